@@ -1,6 +1,7 @@
 """The causal tables of a report: patching maps, unexplained heads, ablations and knockouts."""
 
 from collections.abc import Sequence
+from functools import partial
 
 import pandas as pd
 import torch
@@ -83,10 +84,8 @@ def ablations(
     kinds: tuple[Ablation, ...] = ("mean", "resample") if full else ("resample",)
     sites = [sites_of(role.test, heads) for role, heads in groups.items()]
     names = _names(sample.condition, [([role], heads) for role, heads in groups.items()])
-    return pd.concat(
-        names.join(ablation_losses(sample.model, sample.batch, reference.batch, sites, kind))
-        for kind in kinds
-    )
+    losses = partial(ablation_losses, sample.model, sample.batch, reference.batch, sites)
+    return pd.concat(names.join(losses(kind, intact=sample.intact)) for kind in kinds)
 
 
 def knockouts(sample: Sample, groups: dict[Role, Heads]) -> pd.DataFrame:
@@ -110,7 +109,7 @@ def knockouts(sample: Sample, groups: dict[Role, Heads]) -> pd.DataFrame:
     predictions = torch.stack([run(roles) for roles in cases], dim=1)
     heads = [tuple(sorted({head for role in roles for head in groups[role]})) for roles in cases]
     names = _names(sample.condition, list(zip(cases, heads, strict=True)))
-    return names.join(loss_rises(sample.model, sample.batch, predictions))
+    return names.join(loss_rises(sample.model, sample.batch, predictions, sample.intact))
 
 
 def _names(condition: str, cases: Sequence[tuple[list[Role], Heads]]) -> pd.DataFrame:

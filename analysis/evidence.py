@@ -1,13 +1,16 @@
 """One sample of prompts, and what has been measured on it."""
 
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from functools import cache, cached_property, partial
+from itertools import chain
 
 import pandas as pd
+from jaxtyping import Float
 from torch import Tensor
 
 from ..circuits.pairs import Pairs
-from ..circuits.patching import changes
+from ..circuits.patching import changes_by_source
 from ..probes.attention import RoleScores, score_heads
 from ..probes.output_weights import output_uniformity
 from ..probes.roles import CausalTest, Role
@@ -55,14 +58,23 @@ class Sample:
     def scores(self) -> dict[Role, RoleScores]:
         return score_heads(self.model, self.batch, self.roles)
 
+    @cached_property
+    def intact(self) -> Float[Tensor, "batch 1"]:
+        """The last prediction, with nothing patched."""
+        return self.model.predict(self.batch)[:, -1:]
+
     def prepare(self, patches: Iterable[Patch]) -> None:
         """Run many patches at once, which shares the unpatched runs among them."""
-        new = [patch for patch in dict.fromkeys(patches) if patch not in self._changes]
-        for name in dict.fromkeys(test.counterfactual for test, _ in new):
-            own = [patch for patch in new if patch[0].counterfactual == name]
-            groups = [sites_of(*patch) for patch in own]
-            moved = changes(self.model, self.batch, groups, self.pairs[name].other)
-            self._changes |= zip(own, moved.split(1, dim=1), strict=True)
+        new: dict[str, list[Patch]] = defaultdict(list)
+        for patch in dict.fromkeys(patches):
+            if patch not in self._changes:
+                new[patch[0].counterfactual].append(patch)
+        if sweeps := [
+            ([sites_of(*patch) for patch in own], self.pairs[name].other)
+            for name, own in new.items()
+        ]:
+            moved = changes_by_source(self.model, self.batch, sweeps)
+            self._changes |= zip(chain(*new.values()), moved.split(1, dim=1), strict=True)
 
     def effect(self, test: CausalTest, heads: Heads) -> float:
         self.prepare([(test, heads)])
@@ -78,8 +90,7 @@ class Sample:
 
     def whole_prompt_effects(self) -> pd.DataFrame:
         """The effect of running each counterfactual prompt itself."""
-        before = self.model.predict(self.batch)[:, -1:]
         return pd.concat(
-            pairs.effects(self.model.predict(pairs.other)[:, -1:] - before)
+            pairs.effects(self.model.predict(pairs.other)[:, -1:] - self.intact)
             for pairs in self.pairs.values()
         )

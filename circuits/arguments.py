@@ -6,6 +6,7 @@ from ..trained_models.errors import InputError, require_count
 from ..trained_models.model import Model
 from ..trained_models.seeds import stream
 from ..trained_models.sites import Site
+from ..trained_models.tasks import Batch
 from .pairs import Pairs
 
 Group = Sequence[Site]
@@ -30,6 +31,17 @@ def chosen_pairs(
     for name in task.chosen_conditions(condition):
         for change in task.counterfactuals if counterfactual is None else [counterfactual]:
             yield Pairs.sample(task, name, change, prompts, stream(seed, "patch", name, change))
+
+
+def ablation_prompts(
+    model: Model, condition: str | None, prompts: int, seed: int
+) -> Iterator[tuple[str, Batch, Batch]]:
+    """Each condition, its prompts and as many unrelated ones: the same for nodes and for edges."""
+    require_count("prompts", prompts, 2)
+    for name in model.task.chosen_conditions(condition):
+        generator = stream(seed, "ablate", name)
+        batch, reference = (model.task.sample(prompts, generator, name) for _ in range(2))
+        yield name, batch, reference
 
 
 def _as_group(entry: object) -> list[Site]:

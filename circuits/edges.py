@@ -11,7 +11,7 @@ from ..trained_models.errors import require_count
 from ..trained_models.model import Model
 from ..trained_models.seeds import stream
 from ..trained_models.sites import Edge, Site
-from .arguments import chosen_pairs
+from .arguments import ablation_prompts, chosen_pairs
 from .attribution import estimated_changes
 from .edge_arguments import Edges, edge_groups, single_sites
 from .edge_patching import ablated_values, edge_changes
@@ -57,14 +57,12 @@ def ablate_edges(
     memory: int = MEMORY,
 ) -> pd.DataFrame:
     """Replace what each edge carries, and measure the `rise` in the last prediction's loss."""
-    groups, task, tables = edge_groups(model, edges, by_region), model.task, []
-    require_count("prompts", prompts, 2)
-    for name in task.chosen_conditions(condition):
-        generator = stream(seed, "ablate", name)
-        batch, reference = (task.sample(prompts, generator, name) for _ in range(2))
+    groups, tables = edge_groups(model, edges, by_region), []
+    for name, batch, reference in ablation_prompts(model, condition, prompts, seed):
         values = ablated_values(model, reference, ablation, memory)
         moved = edge_changes(model, batch, groups, values, memory)
-        table = loss_rises(model, batch, model.predict(batch)[:, -1:] + moved)
+        intact = model.predict(batch)[:, -1:]
+        table = loss_rises(model, batch, intact + moved, intact)
         table.insert(0, "condition", name)
         table.insert(1, "ablation", ablation)
         tables.append(_with_names(table, groups))

@@ -8,14 +8,13 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from ..trained_models.errors import InputError, require_count, require_known
+from ..trained_models.errors import InputError, require_known
 from ..trained_models.hooks import Key
 from ..trained_models.intervals import mean_interval
 from ..trained_models.model import Model
-from ..trained_models.seeds import stream
 from ..trained_models.sites import name_sites
 from ..trained_models.tasks import Batch
-from .arguments import Group, Sites, as_groups, chosen_pairs
+from .arguments import Group, Sites, ablation_prompts, as_groups, chosen_pairs
 from .fused_run import FusedRun
 from .hooked_run import NODES, HookedRun, Source, site_key
 from .pairs import Pairs
@@ -72,12 +71,9 @@ def ablate(
     average over such prompts at each position, and `zero` is 0. There is a row for each condition
     and entry of `sites`. `low` and `high` are the 95% interval of `rise`, the change in loss.
     """
-    groups, task, tables = as_groups(sites), model.task, []
-    require_count("prompts", prompts, 2)
+    groups, tables = as_groups(sites), []
     require_known("engine", engine, ENGINES)
-    for name in task.chosen_conditions(condition):
-        generator = stream(seed, "ablate", name)
-        batch, reference = (task.sample(prompts, generator, name) for _ in range(2))
+    for name, batch, reference in ablation_prompts(model, condition, prompts, seed):
         table = ablation_losses(model, batch, reference, groups, ablation, ENGINES[engine])
         table.insert(0, "condition", name)
         tables.append(table)
@@ -92,13 +88,27 @@ def changes(
     engine: Engine = fastest,
 ) -> Float[Tensor, "batch group"]:
     """How the last prediction moves when each group's activations are taken from `source`."""
-    _check(model, groups)
+    return changes_by_source(model, batch, [(groups, source)], engine)
+
+
+def changes_by_source(
+    model: Model,
+    batch: Batch,
+    sweeps: Sequence[tuple[Sequence[Group], Batch | Source]],
+    engine: Engine = fastest,
+) -> Float[Tensor, "batch group"]:
+    """The `changes` of each sweep, side by side. They share the unpatched run."""
+    for groups, _ in sweeps:
+        _check(model, groups)
+
+    def values(source: Batch | Source, rows: slice) -> Source:
+        return engine(model, source[rows]).activation if isinstance(source, Batch) else source
 
     # A function, so that one chunk's caches are freed before the next one's are made.
     def moved(rows: slice) -> Tensor:
         run = engine(model, batch[rows])
-        values = engine(model, source[rows]).activation if isinstance(source, Batch) else source
-        return run.patched(groups, values) - run.prediction[:, None]
+        patched = [run.patched(groups, values(source, rows)) for groups, source in sweeps]
+        return torch.cat(patched, dim=1) - run.prediction[:, None]
 
     return model.in_chunks(len(batch), moved)
 
@@ -123,11 +133,12 @@ def ablation_losses(
     groups: Sequence[Group],
     ablation: Ablation,
     engine: Engine = fastest,
+    intact: Float[Tensor, "batch 1"] | None = None,
 ) -> pd.DataFrame:
     """A row for each group: the last prediction's loss without it, and the rise in that loss.
 
     `reference` holds as many unrelated prompts. `resample` takes activations from them, and
-    `mean` takes their average at each position.
+    `mean` takes their average at each position. `intact` is the last prediction, if known.
     """
     require_known("ablation", ablation, ("zero", "mean", "resample"))
     _check(model, groups)
@@ -137,9 +148,8 @@ def ablation_losses(
     elif ablation == "mean":
         keys = {site_key(site) for group in groups for site in group}
         source = _mean_activations(model, reference, keys).__getitem__
-    before = model.predict(batch)[:, -1:]
-    after = before + changes(model, batch, groups, source, engine)
-    table = loss_rises(model, batch, after, before)
+    intact = model.predict(batch)[:, -1:] if intact is None else intact
+    table = loss_rises(model, batch, intact + changes(model, batch, groups, source, engine), intact)
     table.insert(0, "site", [name_sites(group) for group in groups])
     table.insert(0, "ablation", ablation)
     return table
@@ -149,11 +159,11 @@ def loss_rises(
     model: Model,
     batch: Batch,
     predictions: Float[Tensor, "batch group"],
-    intact: Float[Tensor, "batch 1"] | None = None,
+    intact: Float[Tensor, "batch 1"],
 ) -> pd.DataFrame:
     """The loss of altered last predictions, and its `rise` over the intact model's."""
     targets = batch.targets[:, -1:]
-    before = model.task.loss(model.predict(batch)[:, -1:] if intact is None else intact, targets)
+    before = model.task.loss(intact, targets)
     after = model.task.loss(predictions, targets)
     rise = mean_interval(after - before)
     return pd.DataFrame(

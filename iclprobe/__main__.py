@@ -1,3 +1,3 @@
-from .analysis.cli import main
+from .analysis.cli import run
 
-raise SystemExit(main())
+raise SystemExit(run())

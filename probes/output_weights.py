@@ -23,13 +23,13 @@ def output_uniformity(model: Model, batch: Batch, role: Role, alpha: float) -> E
         predicted = role.predicted(chunk)[:, list(model.task.readout_positions)]
         ambiguous = (predicted > 0).sum(dim=-1) >= 2
         wanted = (predicted > 0) & ambiguous[..., None]
-        before, weights = model.predict(chunk), torch.zeros_like(predicted)
-        for key in wanted.any(dim=1).any(dim=0).nonzero()[:, 0].tolist():
-            prompts = wanted[:, :, key].any(dim=1)
-            flipped = chunk[prompts].values.clone()
-            flipped[:, key] *= -1
-            after = model.predict(replace(chunk[prompts], values=flipped))
-            weights[prompts, :, key] = (after - before[prompts]) / (2 * flipped[:, key, :1])
+        prompts, keys = wanted.any(dim=1).nonzero().unbind(dim=1)
+        weights = torch.zeros_like(predicted)
+        if len(prompts):
+            copies, at = chunk[prompts], (torch.arange(len(keys)), keys)
+            flipped = copies.values.index_put(at, -copies.values[at])
+            moved = model.predict(replace(copies, values=flipped)) - model.predict(chunk)[prompts]
+            weights[prompts, :, keys] = moved / (2 * flipped[at][:, :1])
         overlaps = ambiguous * overlap_within(weights.clamp(min=0), predicted)
         return torch.stack([overlaps, ambiguous.double()], dim=-1).sum(dim=1)
 

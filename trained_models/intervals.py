@@ -39,9 +39,9 @@ def ratio_interval(
     resamples = round(2 * _RESAMPLES_IN_A_TAIL / alpha)
     draw = _kept_counts if resamples * prompts <= _DRAWS_KEPT else _counts
     sides = torch.cat([top, bottom], dim=1)
-    ratios = [_ratio(*(c.double() @ sides).chunk(2, dim=1)) for c in draw(prompts, resamples)]
+    sums = torch.cat([counts.double() @ sides for counts in draw(prompts, resamples)])
     tails = torch.tensor([alpha / 2, 1 - alpha / 2], dtype=torch.float64)
-    columns = torch.cat(ratios).split(512, dim=1)  # nanquantile has a size limit.
+    columns = _ratio(*sums.chunk(2, dim=1)).split(512, dim=1)  # nanquantile has a size limit.
     low, high = torch.cat([part.nanquantile(tails, dim=0) for part in columns], dim=1)
     value = _ratio(top.sum(dim=0), bottom.sum(dim=0))
     return Estimate(value.reshape(shape), low.reshape(shape), high.reshape(shape))

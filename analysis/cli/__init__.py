@@ -1,5 +1,6 @@
 """The command line. Commands import torch only once they run, which keeps `--help` quick."""
 
+import gc
 import signal
 import sys
 from collections.abc import Sequence
@@ -10,6 +11,7 @@ from ...trained_models.errors import InputError
 from . import circuit, compare, importing, models, probe, replicate, segment, sweep, train
 from ._terminal import printable
 
+_ALLOCATIONS_A_COLLECTION = 20_000
 _COMMANDS = (
     probe.probe,
     compare.compare,
@@ -32,6 +34,15 @@ def _app() -> typer.Typer:
     for command in _COMMANDS:
         app.command(command.__name__.rstrip("_"))(command)
     return app
+
+
+def run() -> int:
+    """The program: `main`, in a process that is ours alone."""
+    # Torch and TransformerLens are half a million objects, and each full collection visits them.
+    gc.set_threshold(_ALLOCATIONS_A_COLLECTION)
+    status = main()
+    gc.freeze()  # Exiting would collect several times more.
+    return status
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Sequence
 from functools import wraps
-from io import BytesIO
 from typing import Any, ParamSpec, TypeVar
 
 import matplotlib
@@ -11,6 +10,8 @@ import seaborn as sns
 from cycler import cycler
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+
+from .saving import NotebookFigure
 
 # All of these stay readable with the common kinds of colour blindness.
 PALETTE = sns.color_palette("colorblind")
@@ -23,16 +24,17 @@ VERDICT_COLOURS = {
     "refuted": "#b84a00",
 }
 WIDTH = 10.0
-_NOTEBOOK_DPI = 90
 _MAX_TICKS, _MAX_ANNOTATED_CELLS, _MAX_VECTOR_CELLS = 32, 400, 4000
 
-_RC: dict[Any, Any] = {
+STYLE: dict[Any, Any] = {
     **sns.axes_style("ticks"),
     **sns.plotting_context("paper", font_scale=1.05),
     "axes.spines.top": False,
     "axes.spines.right": False,
-    "axes.prop_cycle": cycler(color=PALETTE),
+    "axes.titley": 1.0,  # The usual place. Finding it anew would measure every tick.
+    "axes.prop_cycle": cycler(color=list(PALETTE)),
     "font.family": "DejaVu Sans",
+    "image.cmap": SEQUENTIAL,  # Seaborn's own is unknown to a process that has not imported it.
     "legend.frameon": False,
     "pdf.fonttype": 42,
     "text.parse_math": False,  # A model's name may hold dollar signs.
@@ -43,30 +45,22 @@ T = TypeVar("T")
 
 
 def styled(draw: Callable[P, T]) -> Callable[P, T]:
-    """Run `draw` under our style. Saving needs it too, as ticks are made late."""
+    """Run `draw` under our style."""
 
     @wraps(draw)
     def wrapper(*args: P.args, **kwargs: P.kwargs) -> T:
-        with matplotlib.rc_context(_RC):
+        with matplotlib.rc_context(STYLE):
             return draw(*args, **kwargs)
 
     return wrapper
-
-
-class _Figure(Figure):
-    @styled
-    def _repr_png_(self) -> bytes:
-        """A notebook shows it without any set-up of pyplot."""
-        png = BytesIO()
-        self.savefig(png, format="png", dpi=_NOTEBOOK_DPI)
-        return png.getvalue()
 
 
 def panels(
     rows: int, columns: int, height: float, width: float = WIDTH, **options: Any
 ) -> tuple[Figure, Any]:
     """A figure and its axes, always as a 2-D array."""
-    figure = _Figure(figsize=(width, height), layout="constrained")
+    figure = NotebookFigure(figsize=(width, height), layout="constrained")
+    figure.style = STYLE
     return figure, figure.subplots(rows, columns, squeeze=False, **options)
 
 
@@ -105,7 +99,7 @@ def heatmap(
     for name, axis, names in (("x", ax.xaxis, cells.columns), ("y", ax.yaxis, cells.index)):
         if name in ticks:
             axis.set_ticks(*_ticks(list(names)))
-    ax.tick_params(length=0)
+    ax.tick_params(length=0, left=False, bottom=False)
 
 
 def colour_bar(figure: Figure, axes: Any, label: str, **options: Any) -> None:

@@ -14,14 +14,15 @@ from typing import Any
 
 import jinja2
 import pandas as pd
+import torch
 from matplotlib.figure import Figure
 
 from ...trained_models.files import expanded, staged
 from ...trained_models.model import Model
-from ..figures.style import styled
+from ..figures.saving import as_files
+from ..figures.style import STYLE
 from .entries import ENTRIES, REPORT, refuse_foreign_entries
 
-_DPI = 150
 _EPONYMS = ("gaussian", "rademacher")
 
 
@@ -41,7 +42,7 @@ class Page:
             (folder / name).mkdir()
         for name, table in self.tables.items():
             write_table(table, folder / "tables" / f"{file_stem(name)}.csv")
-        images = {name: _save(fig, folder / "figures", name) for name, fig in self.figures.items()}
+        images = _save(self.figures, folder / "figures")
         (folder / "run.json").write_text(json.dumps(self.run, indent=1) + "\n", encoding="utf-8")
         html = _templates().get_template(self.template)
         page = html.render(**self.context, tables=self.tables, figures=images, run=self.run)
@@ -108,18 +109,15 @@ def interval(value: Any, low: Any, high: Any, digits: int = 2) -> str:
     return f"{number(value, digits)} [{number(low, digits)}, {number(high, digits)}]"
 
 
-@styled
-def _save(figure: Figure, folder: Path, name: str) -> str:
-    name = file_stem(name)
-    png = folder / f"{name}.png"
-    # Left to `savefig`, each file would cost a layout and an extra drawing.
-    if layout := figure.get_layout_engine():
-        layout.execute(figure)
-    figure.set_layout_engine(None)
-    figure.savefig(png, dpi=_DPI)
-    figure.savefig(folder / f"{name}.pdf", dpi=2 * _DPI)
-    figure.clear()  # Frees its renderer.
-    return f"data:image/png;base64,{base64.b64encode(png.read_bytes()).decode()}"
+def _save(figures: Mapping[str, Figure], folder: Path) -> dict[str, str]:
+    """Write each figure's files, and give the address that shows it in the page."""
+    saved = as_files(list(figures.values()), STYLE, cores=torch.get_num_threads())
+    addresses = {}
+    for name, files in zip(figures, saved, strict=True):
+        for suffix, content in files.items():
+            (folder / f"{file_stem(name)}.{suffix}").write_bytes(content)
+        addresses[name] = f"data:image/png;base64,{base64.b64encode(files['png']).decode()}"
+    return addresses
 
 
 def _templates() -> jinja2.Environment:
