@@ -1,10 +1,14 @@
 """What the command line costs, each in a process of its own."""
 
 import subprocess
-import sys
 import sysconfig
+import time
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from pathlib import Path
-from tempfile import TemporaryDirectory
+from tempfile import TemporaryDirectory, TemporaryFile
+
+import psutil
 
 from iclprobe.trained_models import zoo
 from iclprobe.trained_models.checkpoint import read_config
@@ -14,29 +18,20 @@ from .measure import Row
 
 PROBE_PROMPTS = 1024
 SHORT_STEPS = 300
-
-# A child's peak memory starts at its parent's, so a small parent stands between.
-_LAUNCHER = """
-import resource, subprocess, sys, time
-start = time.perf_counter()
-status = subprocess.run(sys.argv[1:], stdout=subprocess.DEVNULL).returncode
-print(time.perf_counter() - start, resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)
-sys.exit(status)
-"""
+_SAMPLING_SECONDS = 0.05
 
 
 def help_text() -> list[Row]:
-    runs = sorted((_iclprobe("--help") for _ in range(3)), key=lambda row: row["seconds"])
-    return [{"benchmark": "help", "case": "--help", "note": "median of 3"} | runs[1]]
+    return [{"benchmark": "help", "case": "--help"} | _median_of_three(lambda: _iclprobe("--help"))]
 
 
 def probe(name: str) -> list[Row]:
-    rows = []
-    for prompts in (PROBE_PROMPTS, 10 * PROBE_PROMPTS):
+    def cost(prompts: int) -> Row:
         with TemporaryDirectory() as folder:
-            cost = _iclprobe("probe", name, "--out", f"{folder}/out", "--prompts", str(prompts))
-        rows.append({"benchmark": "probe", "case": f"{prompts} prompts"} | cost)
-    return rows
+            found = _iclprobe("probe", name, "--out", f"{folder}/out", "--prompts", str(prompts))
+        return {"benchmark": "probe", "case": f"{prompts} prompts"} | found
+
+    return [_median_of_three(lambda: cost(PROBE_PROMPTS)), cost(10 * PROBE_PROMPTS)]
 
 
 def language_model() -> list[Row]:
@@ -59,12 +54,27 @@ def retrain(name: str, steps: int | None) -> list[Row]:
     return [{"benchmark": "retrain", "case": "projected", "note": note} | cost]
 
 
+def process_cost(command: Sequence[str]) -> Row:
+    """A command's time, and the most memory that it and its workers held together."""
+    with TemporaryFile("w+") as errors:
+        start, peak = time.perf_counter(), 0
+        process = psutil.Popen(command, stdout=subprocess.DEVNULL, stderr=errors)
+        while process.poll() is None:
+            with suppress(psutil.NoSuchProcess):  # One has just ended.
+                family = [process, *process.children(recursive=True)]
+                peak = max(peak, sum(member.memory_info().rss for member in family))
+            time.sleep(_SAMPLING_SECONDS)
+        if process.returncode:
+            errors.seek(0)
+            raise RuntimeError(f"{' '.join(command)} failed:\n{errors.read()}")
+    return {"seconds": time.perf_counter() - start, "peak_mb": peak / 2**20}
+
+
 def _iclprobe(*arguments: str) -> Row:
-    command = [str(Path(sysconfig.get_path("scripts"), "iclprobe")), *arguments]
-    done = subprocess.run(
-        [sys.executable, "-c", _LAUNCHER, *command], capture_output=True, text=True, check=False
-    )
-    if done.returncode:
-        raise RuntimeError(f"iclprobe {' '.join(arguments)} failed:\n{done.stderr}")
-    seconds, peak = map(float, done.stdout.split())
-    return {"seconds": seconds, "peak_mb": peak / (2**20 if sys.platform == "darwin" else 2**10)}
+    return process_cost([str(Path(sysconfig.get_path("scripts"), "iclprobe")), *arguments])
+
+
+def _median_of_three(cost: Callable[[], Row]) -> Row:
+    runs = sorted((cost() for _ in range(3)), key=lambda row: row["seconds"])
+    times = ", ".join(f"{run['seconds']:.3g}" for run in runs)
+    return runs[1] | {"peak_mb": max(run["peak_mb"] for run in runs), "note": f"median of {times}"}

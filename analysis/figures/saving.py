@@ -5,6 +5,8 @@ A worker imports this module, and starts quickly as long as that brings in no to
 
 import pickle
 from collections.abc import Sequence
+from concurrent.futures.process import BrokenProcessPool
+from contextlib import suppress
 from io import BytesIO
 from typing import Any
 
@@ -31,23 +33,20 @@ class NotebookFigure(Figure):
 def as_files(
     figures: Sequence[Figure], style: dict[Any, Any], cores: int
 ) -> list[dict[str, bytes]]:
-    """Each figure's files, by suffix. The figures are used up.
-
-    Saving needs the `style` too, as ticks are made late.
-    """
-    workers = min(cores, cpu_count(), _MAX_WORKERS, len(figures) // _MIN_FIGURES_A_WORKER)
-    if workers < 2:
-        return [_files(figure, style) for figure in figures]
+    """Each figure's files, by suffix. Saving needs the `style` too, as ticks are made late."""
     # Joblib's own pickler is five times slower on a figure's many small objects.
-    jobs = (delayed(_files_of_pickle)(pickle.dumps(figure), style) for figure in figures)
-    return Parallel(workers, batch_size=1)(jobs)
+    pickles = [pickle.dumps(figure) for figure in figures]
+    workers = min(cores, cpu_count(), _MAX_WORKERS, len(figures) // _MIN_FIGURES_A_WORKER)
+    if workers > 1:
+        # The measurements exist nowhere else yet, so a worker's death must not end the run.
+        with suppress(BrokenProcessPool):
+            return Parallel(workers, batch_size=1)(delayed(_files)(one, style) for one in pickles)
+    return [_files(one, style) for one in pickles]
 
 
-def _files_of_pickle(figure: bytes, style: dict[Any, Any]) -> dict[str, bytes]:
-    return _files(pickle.loads(figure), style)
-
-
-def _files(figure: Figure, style: dict[Any, Any]) -> dict[str, bytes]:
+def _files(pickled: bytes, style: dict[Any, Any]) -> dict[str, bytes]:
+    figure: Figure = pickle.loads(pickled)
+    figure.set_dpi(_DPI["png"])
     with rc_context(style):
         # To place a label, even an empty one, every drawing would measure all the ticks again.
         for axis in (axis for ax in figure.axes for axis in (ax.xaxis, ax.yaxis)):

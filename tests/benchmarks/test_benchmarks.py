@@ -1,3 +1,4 @@
+import sys
 from pathlib import Path
 
 import pytest
@@ -40,3 +41,18 @@ def test_products_in_place_are_counted():
 
     left, right = torch.ones(2, 3), torch.ones(3, 5)
     assert matmul_flops(lambda: (left @ right).addmm_(left, right)) == 2 * (2 * 2 * 3 * 5)
+
+
+def test_a_commands_memory_includes_its_workers():
+    from benchmarks.commands import process_cost
+
+    worker = "import time; held = b'x' * 2**27; time.sleep(1)"
+    parent = f"import subprocess, sys; subprocess.run([sys.executable, '-c', {worker!r}])"
+    assert process_cost([sys.executable, "-c", parent])["peak_mb"] > 128
+
+
+def test_a_command_that_fails_has_no_cost():
+    from benchmarks.commands import process_cost
+
+    with pytest.raises(RuntimeError, match="failed:\nthe cause"):
+        process_cost([sys.executable, "-c", "raise SystemExit('the cause')"])
