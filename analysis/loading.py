@@ -44,7 +44,7 @@ def load(
     path = expanded(name)
     if _is_folder(name):
         raise InputError(f"{path} is a Hugging Face model, which {_NEEDS_A_TASK}")
-    if len(path.parts) > 1:
+    if len(path.parts) > 1 or str(name).startswith("./"):
         hub = f", or if it is a Hugging Face model, it {_NEEDS_A_TASK}"
         raise InputError(
             f"there is no checkpoint folder {path}; check the path{hub * (len(path.parts) == 2)}"

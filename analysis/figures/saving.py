@@ -5,14 +5,14 @@ A worker imports this module, and starts quickly as long as that brings in no to
 
 import pickle
 from collections.abc import Sequence
-from concurrent.futures.process import BrokenProcessPool
-from contextlib import suppress
+from functools import partial
 from io import BytesIO
 from typing import Any
 
-from joblib import Parallel, cpu_count, delayed
-from matplotlib import rc_context
 from matplotlib.figure import Figure
+from matplotlib.style import context as style_context
+
+from ..processes import mapped
 
 _DPI = {"png": 150, "pdf": 300}
 _NOTEBOOK_DPI = 90
@@ -26,7 +26,7 @@ class NotebookFigure(Figure):
     style: dict[Any, Any]
 
     def _repr_png_(self) -> bytes:
-        with rc_context(self.style):
+        with style_context(self.style, after_reset=True):
             return _drawn(self, "png", _NOTEBOOK_DPI)
 
 
@@ -34,20 +34,16 @@ def as_files(
     figures: Sequence[Figure], style: dict[Any, Any], cores: int
 ) -> list[dict[str, bytes]]:
     """Each figure's files, by suffix. Saving needs the `style` too, as ticks are made late."""
-    # Joblib's own pickler is five times slower on a figure's many small objects.
-    pickles = [pickle.dumps(figure) for figure in figures]
-    workers = min(cores, cpu_count(), _MAX_WORKERS, len(figures) // _MIN_FIGURES_A_WORKER)
-    if workers > 1:
-        # The measurements exist nowhere else yet, so a worker's death must not end the run.
-        with suppress(BrokenProcessPool):
-            return Parallel(workers, batch_size=1)(delayed(_files)(one, style) for one in pickles)
-    return [_files(one, style) for one in pickles]
+    workers = min(cores, _MAX_WORKERS, len(figures) // _MIN_FIGURES_A_WORKER)
+    # Saving changes a figure, so it is always a copy that is saved.
+    copies = [pickle.dumps(figure) for figure in figures]
+    return list(mapped(partial(_files, style=style), copies, workers))
 
 
 def _files(pickled: bytes, style: dict[Any, Any]) -> dict[str, bytes]:
     figure: Figure = pickle.loads(pickled)
     figure.set_dpi(_DPI["png"])
-    with rc_context(style):
+    with style_context(style, after_reset=True):
         # To place a label, even an empty one, every drawing would measure all the ticks again.
         for axis in (axis for ax in figure.axes for axis in (ax.xaxis, ax.yaxis)):
             if not axis.get_label_text():

@@ -4,12 +4,12 @@ from collections.abc import Callable, Sequence
 from functools import wraps
 from typing import Any, ParamSpec, TypeVar
 
-import matplotlib
 import pandas as pd
 import seaborn as sns
 from cycler import cycler
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.style import context as style_context
 
 from .saving import NotebookFigure
 
@@ -45,11 +45,11 @@ T = TypeVar("T")
 
 
 def styled(draw: Callable[P, T]) -> Callable[P, T]:
-    """Run `draw` under our style."""
+    """Run `draw` under our style alone, whatever the caller has set."""
 
     @wraps(draw)
     def wrapper(*args: P.args, **kwargs: P.kwargs) -> T:
-        with matplotlib.rc_context(STYLE):
+        with style_context(STYLE, after_reset=True):
             return draw(*args, **kwargs)
 
     return wrapper

@@ -2,12 +2,13 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import partial
 
 import pandas as pd
-from joblib import Parallel, cpu_count, delayed
 
 from ...trained_models.intervals import RELIABLE_PROMPTS
 from ..figures.calibration import rates_by_family
+from ..processes import mapped
 from ..rule import THRESHOLDS, Thresholds
 from .calibration_cases import cases, marked, stalled
 from .outcome import Claim, Exhibit, Outcome, Setup, proportion, within
@@ -87,22 +88,19 @@ def judge_cases(
     seeds: range, variants: Mapping[str, Thresholds], setup: Setup, plateau: bool = False
 ) -> pd.DataFrame:
     """Every claim about every case, marked. With `plateau`, one stalled model goes with them."""
-    workers = min(cpu_count(), _MAX_WORKERS) if setup.device == "cpu" else 1
-    jobs = (
-        delayed(_judge_seed)(seed, variants, setup.device, plateau and seed == seeds[0])
-        for seed in seeds
-    )
+    stalling = seeds[0] if plateau else None
+    judge = partial(_judge_seed, variants=variants, device=setup.device, stalling=stalling)
     tables = []
-    for table in Parallel(workers, return_as="generator")(jobs):
+    for table in mapped(judge, seeds, _MAX_WORKERS if setup.device == "cpu" else 1):
         tables.append(table)
         setup.announce(f"Calibration: {len(tables)} of {len(seeds)} seeds judged")
     return pd.concat(tables, ignore_index=True)
 
 
 def _judge_seed(
-    seed: int, variants: Mapping[str, Thresholds], device: str, plateau: bool
+    seed: int, variants: Mapping[str, Thresholds], device: str, stalling: int | None
 ) -> pd.DataFrame:
-    models = [*cases(seed), *([("plateau", stalled(seed))] if plateau else [])]
+    models = [*cases(seed), *([("plateau", stalled(seed))] if seed == stalling else [])]
     return pd.concat(
         table.assign(family=family, seed=seed, thresholds=name)
         for family, model in models

@@ -6,7 +6,6 @@ be stopped, and the caller's script would need a `__main__` guard.
 
 import json
 import os
-import pickle
 import subprocess
 import sys
 from collections import Counter, deque
@@ -15,9 +14,9 @@ from contextlib import suppress
 from pathlib import Path
 from queue import SimpleQueue
 from threading import Thread
-from typing import IO, cast
 
 from ...trained_models.devices import resolve_device
+from ..processes import WorkerProcess
 from .grid import Run
 from .store import run_folder
 
@@ -82,44 +81,31 @@ def run_locally(
         _stop(list(busy))
 
 
-class _Worker:
+class _Worker(WorkerProcess):
     """Takes pickled jobs on its stdin, and answers with lines of JSON: see `worker.py`."""
 
     def __init__(self, messages: "SimpleQueue[tuple[_Worker, str, str]]") -> None:
-        # In a session of its own, so that Ctrl-C reaches the sweep alone, which then stops it.
-        self.process = subprocess.Popen(
-            [sys.executable, "-P", "-m", f"{__package__}.worker"],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            env=os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))},
-            start_new_session=True,
-        )
-        self.jobs = cast(IO[bytes], self.process.stdin)
+        super().__init__(f"{__package__}.worker")
         Thread(target=self._listen, args=(messages,), daemon=True).start()
 
-    def send(self, job: tuple[Run, Path, str]) -> None:
-        with suppress(OSError):  # If it has died, the listener says so.
-            pickle.dump(job, self.jobs)
-            self.jobs.flush()
-
     def _listen(self, messages: "SimpleQueue[tuple[_Worker, str, str]]") -> None:
-        with cast(IO[bytes], self.process.stdout) as lines:
+        with self.answers as lines:
             for line in lines:
                 with suppress(ValueError):  # A library may print while it is imported.
                     kind, text = json.loads(line)
                     messages.put((self, kind, text))
-        status = self.process.wait()
+        status = self.wait()
         messages.put((self, "death", f"signal {-status}" if status < 0 else f"status {status}"))
 
 
 def _stop(workers: Sequence[_Worker]) -> None:
     for worker in workers:
-        worker.process.terminate()
+        worker.terminate()
     for worker in workers:
         try:
-            worker.process.wait(_SECONDS_TO_STOP)
+            worker.wait(_SECONDS_TO_STOP)
         except subprocess.TimeoutExpired:
-            worker.process.kill()
-            worker.process.wait()
+            worker.kill()
+            worker.wait()
         with suppress(OSError):
             worker.jobs.close()

@@ -162,6 +162,7 @@ def test_a_short_training_run_says_that_it_is_on_the_plateau(tmp_path, capsys):
         ("probe retrieval-mixd", "did you mean 'retrieval-mixed'"),
         ("probe one-sparse", "did you mean 'construction:one-sparse'"),
         ("probe no/such/folder", "no checkpoint folder"),
+        ("probe ./retrieval-mixed", "no checkpoint folder"),
         ("probe .", "has no config.json"),
         ("probe file", "not a checkpoint"),
         ("probe retrieval-paper-literal", "iclprobe train"),

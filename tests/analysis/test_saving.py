@@ -1,4 +1,3 @@
-import os
 import subprocess
 import sys
 from io import BytesIO
@@ -8,13 +7,17 @@ import pandas as pd
 import pytest
 from matplotlib import rc_context
 
+from iclprobe.analysis import processes
 from iclprobe.analysis.figures import attention, saving
 from iclprobe.analysis.figures.style import STYLE
 
 
-@pytest.fixture
-def figures(monkeypatch):
-    monkeypatch.setattr(saving, "cpu_count", lambda: 2)
+@pytest.fixture(autouse=True)
+def two_cores(monkeypatch):
+    monkeypatch.setattr(processes, "cpu_count", lambda: 2)
+
+
+def drawn():
     draw, names = np.random.default_rng(0), ["x0.0", "x0.1", "y0"]
     maps = [pd.DataFrame(draw.random((3, 3)), names, names) for _ in range(4)]
     points = pd.DataFrame(draw.random((50, 3)), columns=["query", "key", "attention"])
@@ -31,26 +34,24 @@ def plainly_saved(figure):
 
 
 @pytest.mark.parametrize("cores", [1, 2])
-def test_the_files_are_what_matplotlib_saves_in_order(figures, cores):
+def test_the_files_are_what_matplotlib_saves_in_order(cores):
+    figures = drawn()
     saved = saving.as_files(figures, STYLE, cores)
     assert [files["png"] for files in saved] == [plainly_saved(figure) for figure in figures]
     # Publishers refuse Type 3 fonts, which are matplotlib's default.
     assert all(b"/FontFile2" in files["pdf"] for files in saved)
 
 
-class EndsAnotherProcess:
-    def __reduce__(self):
-        return exec, (f"import os; os.getpid() == {os.getpid()} or os._exit(1)",)
+def test_two_cores_leave_the_saving_to_workers(monkeypatch):
+    monkeypatch.setattr(saving, "_drawn", lambda *_: pytest.fail("saved in this process"))
+    assert len(saving.as_files(drawn(), STYLE, cores=2)) == 4
 
 
-def test_no_figure_is_lost_when_a_worker_dies(figures, monkeypatch):
-    here, drawn = [], saving._drawn
-    monkeypatch.setattr(saving, "_drawn", lambda *args: here.append(1) or drawn(*args))
-    saving.as_files(figures, STYLE, cores=2)
-    assert not here
-    figures[-1].trap = EndsAnotherProcess()
-    saved = saving.as_files(figures, STYLE, cores=2)
-    assert here and saved[-1]["png"] == plainly_saved(figures[-1])
+def test_the_callers_settings_change_no_figure():
+    (usual,) = saving.as_files(drawn()[:1], STYLE, cores=1)
+    with rc_context({"savefig.bbox": "tight", "savefig.facecolor": "k", "font.weight": "bold"}):
+        (saved,) = saving.as_files(drawn()[:1], STYLE, cores=1)
+    assert saved["png"] == usual["png"]
 
 
 def test_a_worker_imports_nothing_heavy():

@@ -47,7 +47,7 @@ def done(monkeypatch):
 @pytest.fixture
 def sweep(tmp_path, done, monkeypatch):
     """Runs a grid's text into one folder. Rendering figures is slow, and is tested elsewhere."""
-    monkeypatch.setattr(page, "_save", lambda figure, folder, name: "")
+    monkeypatch.setattr(page, "_save", lambda figures, folder: dict.fromkeys(figures, ""))
 
     def run(text=TINY):
         (tmp_path / "grid.toml").write_text(text)
