@@ -4,17 +4,17 @@ import os
 from collections.abc import Iterable
 from pathlib import Path
 
-from ..circuits import constructions
-from ..trained_models import zoo
-from ..trained_models.checkpoint import CONFIG, RESUME, WEIGHTS, read_checkpoint
-from ..trained_models.config import Config
-from ..trained_models.errors import InputError, suggest
-from ..trained_models.files import expanded
-from ..trained_models.model import Model
-from ..trained_models.pretrained import language_model
-from ..trained_models.settings import read_json
-from ..trained_models.specs import as_task, describe_task
-from ..trained_models.tasks import Task, also_known
+from iclprobe.circuits import constructions
+from iclprobe.trained_models import zoo
+from iclprobe.trained_models.base.errors import InputError, suggest
+from iclprobe.trained_models.base.files import expanded
+from iclprobe.trained_models.base.settings import read_json
+from iclprobe.trained_models.loading.checkpoint import CONFIG, RESUME, WEIGHTS, read_checkpoint
+from iclprobe.trained_models.loading.pretrained import language_model
+from iclprobe.trained_models.network.config import Config
+from iclprobe.trained_models.network.model import Model
+from iclprobe.trained_models.tasks import Task, also_known
+from iclprobe.trained_models.tasks.specs import as_task, describe_task
 
 _CONSTRUCTION = "construction:"
 _NEEDS_A_TASK = "needs a task, such as --task induction"

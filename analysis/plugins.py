@@ -6,11 +6,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from types import ModuleType
 
-from ..probes.roles import Role, Theory
-from ..probes.theories import roles_for
-from ..trained_models.errors import InputError, describe_exception
-from ..trained_models.settings import read_text
-from ..trained_models.tasks import Task
+from iclprobe.probes.roles import Role, Theory
+from iclprobe.probes.theories.table import roles_for
+from iclprobe.trained_models.base.errors import InputError, describe_exception
+from iclprobe.trained_models.base.settings import read_text
+from iclprobe.trained_models.tasks import Task
 
 _MODULE = "iclprobe_plugin"
 

@@ -5,13 +5,14 @@ from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from ..trained_models import training, zoo
-from ..trained_models.errors import InputError, suggest
-from ..trained_models.evaluation import describe_learning
-from ..trained_models.files import expanded
-from ..trained_models.model import Model
-from ..trained_models.recipe import Recipe, read_recipe
-from ..trained_models.tasks import Task, also_known
+from iclprobe.trained_models import zoo
+from iclprobe.trained_models.base.errors import InputError, suggest
+from iclprobe.trained_models.base.files import expanded
+from iclprobe.trained_models.network.model import Model
+from iclprobe.trained_models.tasks import Task, also_known
+from iclprobe.trained_models.training import run as training
+from iclprobe.trained_models.training.evaluation import describe_learning
+from iclprobe.trained_models.training.recipe import Recipe, read_recipe
 
 
 def train(

@@ -8,8 +8,8 @@ import pandas as pd
 import torch
 
 from iclprobe.analysis.loading import load
-from iclprobe.trained_models.errors import suggest
-from iclprobe.trained_models.model import Model
+from iclprobe.trained_models.base.errors import suggest
+from iclprobe.trained_models.network.model import Model
 
 from . import commands, edge_sweep, node_sweeps, scaling, segmenting
 from .measure import Row, race

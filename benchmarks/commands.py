@@ -11,8 +11,8 @@ from tempfile import TemporaryDirectory, TemporaryFile
 import psutil
 
 from iclprobe.trained_models import zoo
-from iclprobe.trained_models.checkpoint import read_config
-from iclprobe.trained_models.recipe import read_recipe
+from iclprobe.trained_models.loading.checkpoint import read_config
+from iclprobe.trained_models.training.recipe import read_recipe
 
 from .measure import Row
 

@@ -8,11 +8,11 @@ import torch
 from torch import Tensor
 
 from iclprobe.circuits.edge_patching import edge_changes
-from iclprobe.circuits.graph import all_edges
+from iclprobe.circuits.engine.graph import all_edges
 from iclprobe.circuits.pairs import Pairs
-from iclprobe.trained_models.model import Model
-from iclprobe.trained_models.seeds import stream
-from iclprobe.trained_models.sites import Site
+from iclprobe.trained_models.base.seeds import stream
+from iclprobe.trained_models.network.model import Model
+from iclprobe.trained_models.network.sites import Site
 
 
 def contenders(model: Model, prompts: int) -> dict[str, Callable[[], torch.Tensor]]:

@@ -18,9 +18,9 @@ from torch import Tensor
 
 from iclprobe.circuits.pairs import Pairs
 from iclprobe.circuits.patching import changes
-from iclprobe.trained_models.model import Model
-from iclprobe.trained_models.seeds import stream
-from iclprobe.trained_models.sites import Site
+from iclprobe.trained_models.base.seeds import stream
+from iclprobe.trained_models.network.model import Model
+from iclprobe.trained_models.network.sites import Site
 
 Cell = tuple[int, ...]
 """A layer, a position and, for a head, its index: the order that TransformerLens uses."""

@@ -5,9 +5,9 @@ from functools import partial
 
 import torch
 
-from iclprobe.trained_models.learner import initial_weights
-from iclprobe.trained_models.model import Model
-from iclprobe.trained_models.seeds import stream
+from iclprobe.trained_models.base.seeds import stream
+from iclprobe.trained_models.network.model import Model
+from iclprobe.trained_models.training.learner import initial_weights
 
 from .measure import Row, matmul_flops, measure, without_native
 from .node_sweeps import Sweep, ours

@@ -2,8 +2,8 @@
 
 import time
 
-from iclprobe.probes.language_model import LanguageModel
-from iclprobe.probes.prompts import DEFAULT_LM, segment
+from iclprobe.probes.segment.language_model import LanguageModel
+from iclprobe.probes.segment.prompts import DEFAULT_LM, segment
 
 from .measure import Row
 

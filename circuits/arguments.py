@@ -2,11 +2,12 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 
-from ..trained_models.errors import InputError, require_count
-from ..trained_models.model import Model
-from ..trained_models.seeds import stream
-from ..trained_models.sites import Site
-from ..trained_models.tasks import Batch
+from iclprobe.trained_models.base.errors import InputError, require_count
+from iclprobe.trained_models.base.seeds import stream
+from iclprobe.trained_models.network.model import Model
+from iclprobe.trained_models.network.sites import Site
+from iclprobe.trained_models.tasks import Batch
+
 from .pairs import Pairs
 
 Group = Sequence[Site]

@@ -6,14 +6,15 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from ..trained_models.errors import InputError
-from ..trained_models.model import Model
-from ..trained_models.sites import HEAD_COMPONENTS, Edge, Site
-from ..trained_models.tasks import Batch
-from .graph import require_positions
-from .hooked_run import NODES, Source
-from .trace import MEMORY, Trace, chunks, trace, written
-from .wiring import Wiring
+from iclprobe.trained_models.base.errors import InputError
+from iclprobe.trained_models.network.model import Model
+from iclprobe.trained_models.network.sites import HEAD_COMPONENTS, Edge, Site
+from iclprobe.trained_models.tasks import Batch
+
+from .engine.graph import require_positions
+from .engine.hooked_run import NODES, Source
+from .engine.trace import MEMORY, Trace, chunks, trace, written
+from .engine.wiring import Wiring
 
 
 @torch.inference_mode(False)

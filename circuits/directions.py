@@ -8,11 +8,12 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from ..trained_models.hooks import Key
-from ..trained_models.model import Model
-from ..trained_models.sites import Site
-from ..trained_models.tasks import Batch
-from .hooked_run import Source, site_key
+from iclprobe.trained_models.network.hooks import Key
+from iclprobe.trained_models.network.model import Model
+from iclprobe.trained_models.network.sites import Site
+from iclprobe.trained_models.tasks import Batch
+
+from .engine.hooked_run import Source, site_key
 from .patching import fastest
 
 

@@ -6,20 +6,21 @@ from dataclasses import dataclass
 import numpy as np
 import pandas as pd
 
-from ..trained_models.errors import InputError, require_count, require_known
-from ..trained_models.intervals import MAX_PROMPTS, MIN_PROMPTS
-from ..trained_models.model import Model
-from ..trained_models.seeds import stream
-from ..trained_models.sites import Edge
-from . import graph
+from iclprobe.trained_models.base.errors import InputError, require_count, require_known
+from iclprobe.trained_models.base.intervals import MAX_PROMPTS, MIN_PROMPTS
+from iclprobe.trained_models.base.seeds import stream
+from iclprobe.trained_models.network.model import Model
+from iclprobe.trained_models.network.sites import Edge
+
 from .attribution import estimated_changes
-from .circuit_run import CircuitRun
 from .edge_arguments import Edges, edge_groups
 from .edge_patching import ABLATIONS
+from .engine import graph
+from .engine.circuit_run import CircuitRun
+from .engine.trace import MEMORY, chunk_size, chunks
+from .engine.wiring import Wiring
 from .faithfulness import Ablated, completeness, curve, ends, minimality
 from .patching import Ablation
-from .trace import MEMORY, chunk_size, chunks
-from .wiring import Wiring
 
 THRESHOLD = 0.003
 _SEARCH_MEMORY = 2 * 2**30

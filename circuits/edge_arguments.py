@@ -3,11 +3,12 @@
 from collections.abc import Iterable
 from itertools import product
 
-from ..trained_models.errors import InputError
-from ..trained_models.model import Model
-from ..trained_models.sites import Edge, Site
-from . import graph
+from iclprobe.trained_models.base.errors import InputError
+from iclprobe.trained_models.network.model import Model
+from iclprobe.trained_models.network.sites import Edge, Site
+
 from .arguments import as_list
+from .engine import graph
 
 Edges = Edge | str | Iterable[Edge | str | Iterable[Edge | str]]
 """An edge, or a list of them. An inner list, or edges joined by ` + `, is patched together."""

@@ -6,18 +6,19 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from ..trained_models.errors import require_known
-from ..trained_models.hooks import Key
-from ..trained_models.model import Model
-from ..trained_models.sites import Edge
-from ..trained_models.tasks import Batch
-from .circuit_run import CircuitRun
-from .edge_run import EdgeRun
-from .graph import require_positions
-from .hooked_run import Source
-from .threads import spread
-from .trace import MEMORY, chunk_size, chunks, trace
-from .wiring import Wiring
+from iclprobe.trained_models.base.errors import require_known
+from iclprobe.trained_models.network.hooks import Key
+from iclprobe.trained_models.network.model import Model
+from iclprobe.trained_models.network.sites import Edge
+from iclprobe.trained_models.tasks import Batch
+
+from .engine.circuit_run import CircuitRun
+from .engine.edge_run import EdgeRun
+from .engine.graph import require_positions
+from .engine.hooked_run import Source
+from .engine.threads import spread
+from .engine.trace import MEMORY, chunk_size, chunks, trace
+from .engine.wiring import Wiring
 
 ABLATIONS = {
     "resample": "what it carries on an unrelated prompt",

@@ -7,18 +7,19 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from ..trained_models.errors import require_count
-from ..trained_models.model import Model
-from ..trained_models.seeds import stream
-from ..trained_models.sites import Edge, Site
+from iclprobe.trained_models.base.errors import require_count
+from iclprobe.trained_models.base.seeds import stream
+from iclprobe.trained_models.network.model import Model
+from iclprobe.trained_models.network.sites import Edge, Site
+
 from .arguments import ablation_prompts, chosen_pairs
 from .attribution import estimated_changes
 from .edge_arguments import Edges, edge_groups, single_sites
 from .edge_patching import ablated_values, edge_changes
-from .graph import all_edges, sources
+from .engine.graph import all_edges, sources
+from .engine.trace import MEMORY
 from .pairs import Pairs
 from .patching import Ablation, changes, loss_rises
-from .trace import MEMORY
 
 
 def patch_edges(

@@ -13,14 +13,15 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from ..trained_models.errors import InputError
-from ..trained_models.intervals import ratio_interval
-from ..trained_models.model import Model
-from ..trained_models.sites import Edge
-from ..trained_models.tasks import Batch
+from iclprobe.trained_models.base.errors import InputError
+from iclprobe.trained_models.base.intervals import ratio_interval
+from iclprobe.trained_models.network.model import Model
+from iclprobe.trained_models.network.sites import Edge
+from iclprobe.trained_models.tasks import Batch
+
 from .edge_patching import ABLATIONS, ablated_values, circuit_changes, edge_changes
-from .graph import node
-from .hooked_run import Source
+from .engine.graph import node
+from .engine.hooked_run import Source
 
 Groups = Sequence[Sequence[Edge]]
 Columns = dict[str, Any]

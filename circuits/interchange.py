@@ -9,12 +9,13 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from ..trained_models.errors import require_count
-from ..trained_models.intervals import MIN_PROMPTS, ratio_interval
-from ..trained_models.model import Model
-from ..trained_models.seeds import stream
-from ..trained_models.sites import Site, name_sites
-from ..trained_models.tasks import Batch, Task
+from iclprobe.trained_models.base.errors import require_count
+from iclprobe.trained_models.base.intervals import MIN_PROMPTS, ratio_interval
+from iclprobe.trained_models.base.seeds import stream
+from iclprobe.trained_models.network.model import Model
+from iclprobe.trained_models.network.sites import Site, name_sites
+from iclprobe.trained_models.tasks import Batch, Task
+
 from .arguments import Group, Sites, as_groups
 from .pairs import Pairs
 from .patching import changes

@@ -7,11 +7,12 @@ import torch
 from jaxtyping import Bool, Float
 from torch import Tensor
 
-from ..trained_models.hooks import run_hooked
-from ..trained_models.model import Model
-from ..trained_models.sites import Site
-from ..trained_models.tasks import Batch
-from .hooked_run import site_masks
+from iclprobe.trained_models.network.hooks import run_hooked
+from iclprobe.trained_models.network.model import Model
+from iclprobe.trained_models.network.sites import Site
+from iclprobe.trained_models.tasks import Batch
+
+from .engine.hooked_run import site_masks
 
 Keys = Callable[[Batch], Bool[Tensor, "batch query key"]]
 

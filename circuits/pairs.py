@@ -9,9 +9,9 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from ..trained_models.errors import require_known
-from ..trained_models.intervals import ratio_interval
-from ..trained_models.tasks import Batch, Task
+from iclprobe.trained_models.base.errors import require_known
+from iclprobe.trained_models.base.intervals import ratio_interval
+from iclprobe.trained_models.tasks import Batch, Task
 
 
 @dataclass(frozen=True)

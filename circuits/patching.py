@@ -8,15 +8,16 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from ..trained_models.errors import InputError, require_known
-from ..trained_models.hooks import Key
-from ..trained_models.intervals import mean_interval
-from ..trained_models.model import Model
-from ..trained_models.sites import name_sites
-from ..trained_models.tasks import Batch
+from iclprobe.trained_models.base.errors import InputError, require_known
+from iclprobe.trained_models.base.intervals import mean_interval
+from iclprobe.trained_models.network.hooks import Key
+from iclprobe.trained_models.network.model import Model
+from iclprobe.trained_models.network.sites import name_sites
+from iclprobe.trained_models.tasks import Batch
+
 from .arguments import Group, Sites, ablation_prompts, as_groups, chosen_pairs
-from .fused_run import FusedRun
-from .hooked_run import NODES, HookedRun, Source, site_key
+from .engine.fused_run import FusedRun
+from .engine.hooked_run import NODES, HookedRun, Source, site_key
 from .pairs import Pairs
 
 Engine = Callable[[Model, Batch], FusedRun | HookedRun]

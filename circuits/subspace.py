@@ -5,13 +5,14 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from ..trained_models.errors import InputError, require_count
-from ..trained_models.intervals import MIN_PROMPTS
-from ..trained_models.model import Model
-from ..trained_models.network import Block
-from ..trained_models.seeds import stream
-from ..trained_models.sites import Site
-from ..trained_models.tasks import Batch
+from iclprobe.trained_models.base.errors import InputError, require_count
+from iclprobe.trained_models.base.intervals import MIN_PROMPTS
+from iclprobe.trained_models.base.seeds import stream
+from iclprobe.trained_models.network.forward import Block
+from iclprobe.trained_models.network.model import Model
+from iclprobe.trained_models.network.sites import Site
+from iclprobe.trained_models.tasks import Batch
+
 from .arguments import as_groups
 from .interchange import Donors, with_sites
 

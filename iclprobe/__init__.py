@@ -8,25 +8,25 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from .analysis.comparison import Comparison, compare
-    from .analysis.findings import Findings, probe
     from .analysis.loading import load
     from .analysis.training import train
+    from .analysis.verdicts.comparison import Comparison, compare
+    from .analysis.verdicts.findings import Findings, probe
     from .circuits.discovery import Discovery, discover_circuit
     from .circuits.edges import ablate_edges, attribute, patch_edges
     from .circuits.interchange import interchange
     from .circuits.patching import ablate, patch
     from .circuits.subspace import subspace_interchange
     from .probes.linear import linear_probes
-    from .probes.prompts import Segmentation, segment
     from .probes.roles import CausalTest, Role
-    from .probes.theories import roles_for
-    from .trained_models.checkpoint import save
-    from .trained_models.errors import InputError
-    from .trained_models.model import Model
-    from .trained_models.sites import Edge, Site
+    from .probes.segment.prompts import Segmentation, segment
+    from .probes.theories.table import roles_for
+    from .trained_models.base.errors import InputError
+    from .trained_models.loading.checkpoint import save
+    from .trained_models.loading.wrapping import wrap
+    from .trained_models.network.model import Model
+    from .trained_models.network.sites import Edge, Site
     from .trained_models.tasks import Batch, Task
-    from .trained_models.wrapping import wrap
 
 __all__ = [
     "Batch",
@@ -62,8 +62,8 @@ __all__ = [
 
 # Imported on first use, so that `iclprobe --help` does not wait for torch.
 _HOMES = {
-    "analysis.comparison": ("Comparison", "compare"),
-    "analysis.findings": ("Findings", "probe"),
+    "analysis.verdicts.comparison": ("Comparison", "compare"),
+    "analysis.verdicts.findings": ("Findings", "probe"),
     "analysis.loading": ("load",),
     "analysis.training": ("train",),
     "circuits.discovery": ("Discovery", "discover_circuit"),
@@ -72,15 +72,15 @@ _HOMES = {
     "circuits.patching": ("ablate", "patch"),
     "circuits.subspace": ("subspace_interchange",),
     "probes.linear": ("linear_probes",),
-    "probes.prompts": ("Segmentation", "segment"),
+    "probes.segment.prompts": ("Segmentation", "segment"),
     "probes.roles": ("CausalTest", "Role"),
-    "probes.theories": ("roles_for",),
-    "trained_models.checkpoint": ("save",),
-    "trained_models.errors": ("InputError",),
-    "trained_models.model": ("Model",),
-    "trained_models.sites": ("Edge", "Site"),
+    "probes.theories.table": ("roles_for",),
+    "trained_models.loading.checkpoint": ("save",),
+    "trained_models.base.errors": ("InputError",),
+    "trained_models.network.model": ("Model",),
+    "trained_models.network.sites": ("Edge", "Site"),
     "trained_models.tasks": ("Batch", "Task"),
-    "trained_models.wrapping": ("wrap",),
+    "trained_models.loading.wrapping": ("wrap",),
 }
 
 

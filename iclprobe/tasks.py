@@ -1,6 +1,7 @@
 """The built-in tasks."""
 
-from .trained_models.tasks.regression import (
+from .trained_models.tasks.induction import Induction
+from .trained_models.tasks.regression.families import (
     LinearRegression,
     LogisticClassification,
     NoiseMixture,
@@ -8,8 +9,8 @@ from .trained_models.tasks.regression import (
     TaskMixture,
 )
 from .trained_models.tasks.retrieval import SparseRetrieval, VectorRetrieval
-from .trained_models.tasks.segmentation import SegmentationTask
-from .trained_models.tasks.text import Induction, TextRetrieval
+from .trained_models.tasks.segmentation.task import SegmentationTask
+from .trained_models.tasks.text import TextRetrieval
 
 __all__ = [
     "Induction",

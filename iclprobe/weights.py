@@ -2,6 +2,6 @@
 
 from .circuits.constructions.blueprint import Blueprint
 from .circuits.constructions.signals import Signal, stack
-from .trained_models.encodings import Buckets, Fourier, RandomVectors, separation
+from .trained_models.network.encodings import Buckets, Fourier, RandomVectors, separation
 
 __all__ = ["Blueprint", "Buckets", "Fourier", "RandomVectors", "Signal", "separation", "stack"]

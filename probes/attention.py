@@ -10,11 +10,12 @@ import torch
 from jaxtyping import Bool, Float
 from torch import Tensor
 
-from ..trained_models.hooks import attention_patterns
-from ..trained_models.intervals import Estimate, ratio_interval
-from ..trained_models.model import Model
-from ..trained_models.sites import Head
-from ..trained_models.tasks import Batch
+from iclprobe.trained_models.base.intervals import Estimate, ratio_interval
+from iclprobe.trained_models.network.hooks import attention_patterns
+from iclprobe.trained_models.network.model import Model
+from iclprobe.trained_models.network.sites import Head
+from iclprobe.trained_models.tasks import Batch
+
 from .fit import Fit, Rows, fit_heads
 from .roles import Role
 

@@ -15,10 +15,11 @@ import torch
 from jaxtyping import Bool, Float
 from torch import Tensor
 
-from ..trained_models.hooks import attention_patterns
-from ..trained_models.model import Model
-from ..trained_models.sites import Head, name_heads
-from ..trained_models.tasks import Batch
+from iclprobe.trained_models.network.hooks import attention_patterns
+from iclprobe.trained_models.network.model import Model
+from iclprobe.trained_models.network.sites import Head, name_heads
+from iclprobe.trained_models.tasks import Batch
+
 from .roles import Role
 
 FITTING_PROMPTS = 256

@@ -4,9 +4,10 @@ from collections.abc import Sequence
 
 import torch
 
-from ..trained_models.errors import InputError, describe_exception, require_known
-from ..trained_models.seeds import stream
-from ..trained_models.tasks import Batch, Task
+from iclprobe.trained_models.base.errors import InputError, describe_exception, require_known
+from iclprobe.trained_models.base.seeds import stream
+from iclprobe.trained_models.tasks import Batch, Task
+
 from .roles import Role
 
 

@@ -10,13 +10,13 @@ import torch
 from jaxtyping import Bool, Float
 from torch import Tensor
 
-from ..trained_models.errors import InputError, require_count
-from ..trained_models.hooks import read_hooked
-from ..trained_models.intervals import MIN_PROMPTS, ratio_interval
-from ..trained_models.learner import initial_weights
-from ..trained_models.model import Model
-from ..trained_models.seeds import stream
-from ..trained_models.tasks import Batch
+from iclprobe.trained_models.base.errors import InputError, require_count
+from iclprobe.trained_models.base.intervals import MIN_PROMPTS, ratio_interval
+from iclprobe.trained_models.base.seeds import stream
+from iclprobe.trained_models.network.hooks import read_hooked
+from iclprobe.trained_models.network.model import Model
+from iclprobe.trained_models.tasks import Batch
+from iclprobe.trained_models.training.learner import initial_weights
 
 _PENALTIES = np.logspace(-3, 5, 9)
 _MIXED = "mixed"

@@ -4,9 +4,10 @@ from dataclasses import replace
 
 import torch
 
-from ..trained_models.intervals import Estimate, ratio_interval
-from ..trained_models.model import Model
-from ..trained_models.tasks import Batch
+from iclprobe.trained_models.base.intervals import Estimate, ratio_interval
+from iclprobe.trained_models.network.model import Model
+from iclprobe.trained_models.tasks import Batch
+
 from .attention import overlap_within
 from .roles import Role
 

@@ -8,8 +8,8 @@ import torch
 from jaxtyping import Bool, Float
 from torch import Tensor
 
-from ..trained_models.errors import InputError
-from ..trained_models.tasks import Batch
+from iclprobe.trained_models.base.errors import InputError
+from iclprobe.trained_models.tasks import Batch
 
 
 @dataclass(frozen=True)

@@ -8,11 +8,12 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from ..trained_models.hooks import attention_patterns
-from ..trained_models.model import Model
-from ..trained_models.seeds import stream
-from ..trained_models.sites import Head, Site
-from ..trained_models.tasks import Batch, Task
+from iclprobe.trained_models.base.seeds import stream
+from iclprobe.trained_models.network.hooks import attention_patterns
+from iclprobe.trained_models.network.model import Model
+from iclprobe.trained_models.network.sites import Head, Site
+from iclprobe.trained_models.tasks import Batch, Task
+
 from .attention import as_scored, as_shares
 from .roles import Role
 

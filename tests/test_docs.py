@@ -22,8 +22,8 @@ def test_a_pages_python_examples_run(page, tmp_path, monkeypatch):
 
 def test_the_documented_recipe_and_config_are_the_default_models(tmp_path):
     from iclprobe.trained_models import zoo
-    from iclprobe.trained_models.checkpoint import read_config
-    from iclprobe.trained_models.recipe import read_recipe
+    from iclprobe.trained_models.loading.checkpoint import read_config
+    from iclprobe.trained_models.training.recipe import read_recipe
 
     (tmp_path / "recipe.toml").write_text(blocks(ROOT / "docs/training.md", "toml")[0])
     assert read_recipe(tmp_path / "recipe.toml") == read_recipe(zoo.recipes()["retrieval-mixed"])

@@ -4,7 +4,7 @@ import warnings
 
 import torch
 
-from iclprobe.trained_models.seeds import stream
+from iclprobe.trained_models.base.seeds import stream
 from iclprobe.trained_models.tasks.text import TextRetrieval
 
 

@@ -7,7 +7,8 @@ from collections.abc import Sequence
 
 import typer
 
-from ...trained_models.errors import InputError
+from iclprobe.trained_models.base.errors import InputError
+
 from . import circuit, compare, importing, models, probe, replicate, segment, sweep, train
 from ._terminal import printable
 

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from ...trained_models.files import expanded, unused_folder
+from iclprobe.trained_models.base.files import expanded, unused_folder
 
 if TYPE_CHECKING:
     from ..plugins import Plugin

@@ -43,13 +43,14 @@ def circuit(
     plugin: PluginFile = None,
 ) -> None:
     """Find the edges that carry a model's prediction, and write a report that tests them."""
-    from ...circuits.edge_patching import ABLATIONS
-    from ...trained_models.errors import require_known
-    from ..circuit import study_circuit
+    from iclprobe.circuits.edge_patching import ABLATIONS
+    from iclprobe.trained_models.base.errors import require_known
+
     from ..loading import load
     from ..report import circuit_sentences
-    from ..report.circuit import circuit_page
+    from ..report.circuit_page import circuit_page
     from ..report.page import report_folder
+    from ..verdicts.circuit_study import study_circuit
 
     own = opened(plugin)
     subject = load(model, device, task=task, tasks=own.tasks)

@@ -27,10 +27,10 @@ def compare(
     plugin: PluginFile = None,
 ) -> None:
     """Put models side by side: behaviour, roles, attention, and where verdicts differ."""
-    from .. import comparison
     from ..loading import load
     from ..report.comparison import comparison_page, opening
     from ..report.page import report_folder
+    from ..verdicts import comparison
 
     own = opened(plugin)
     subjects = [load(name, device, task=task, tasks=own.tasks) for name in models]

@@ -33,11 +33,12 @@ def import_(
     plugin: PluginFile = None,
 ) -> None:
     """Convert a model that was trained elsewhere into a checkpoint."""
-    from ...trained_models.checkpoint import WEIGHTS, save
-    from ...trained_models.errors import InputError
-    from ...trained_models.files import expanded
-    from ...trained_models.importing import import_model
-    from ...trained_models.tasks import also_known
+    from iclprobe.trained_models.base.errors import InputError
+    from iclprobe.trained_models.base.files import expanded
+    from iclprobe.trained_models.loading.checkpoint import WEIGHTS, save
+    from iclprobe.trained_models.loading.importing import import_model
+    from iclprobe.trained_models.tasks import also_known
+
     from ..report.probe import describe
 
     source, out = expanded(source), expanded(out)

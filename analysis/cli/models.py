@@ -3,9 +3,9 @@ from ._terminal import show_table
 
 def models() -> None:
     """List the shipped models, the constructions, and the recipes that have no model."""
-    from ...circuits.constructions import CONSTRUCTIONS
-    from ...trained_models import zoo
-    from ...trained_models.settings import read_text
+    from iclprobe.circuits.constructions import CONSTRUCTIONS
+    from iclprobe.trained_models import zoo
+    from iclprobe.trained_models.base.settings import read_text
 
     trained = zoo.checkpoints()
     rows = [

@@ -36,12 +36,12 @@ def probe(
     ] = False,
 ) -> None:
     """Test a model against its theory's roles, and write a report with verdicts."""
-    from .. import findings
-    from ..comparison import CLAIM
     from ..loading import load
     from ..report import sentences
     from ..report.page import interval, number, report_folder
     from ..report.probe import probe_page, ranking
+    from ..verdicts import findings
+    from ..verdicts.comparison import CLAIM
 
     own = opened(plugin)
     subject = load(model, device, task=task, tasks=own.tasks)

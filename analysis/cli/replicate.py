@@ -45,7 +45,8 @@ def replicate(
         show_table(("experiment", "what it tests"), EXPERIMENTS.items())
         return
 
-    from ...trained_models.devices import resolve_device
+    from iclprobe.trained_models.base.devices import resolve_device
+
     from ..replicate import replication
     from ..replicate.outcome import Setup
     from ..report.page import report_folder

@@ -6,12 +6,13 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from ...trained_models.errors import InputError
+from iclprobe.trained_models.base.errors import InputError
+
 from ._options import Device, expanded
 from ._terminal import say, show_table, stages
 
 if TYPE_CHECKING:
-    from ...probes.prompts import Segmentation
+    from iclprobe.probes.segment.prompts import Segmentation
 
 MAX_BYTES = 200_000
 _SHOWN_PAIRS = 10
@@ -45,7 +46,7 @@ def segment(
     """Find the delimiters and examples in a few-shot prompt."""
     prompt = _read(file)
 
-    from ...probes import prompts
+    from iclprobe.probes.segment import prompts
 
     with stages() as announce:
         found = prompts.segment(
@@ -73,7 +74,7 @@ def unescaped(delimiters: list[str] | None) -> list[str] | None:
 
 
 def _read(file: str) -> str:
-    from ...trained_models.settings import decode_text, read_text
+    from iclprobe.trained_models.base.settings import decode_text, read_text
 
     if file != "-":
         return read_text(expanded(file), MAX_BYTES)

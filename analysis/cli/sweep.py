@@ -4,7 +4,8 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from ...trained_models.files import expanded
+from iclprobe.trained_models.base.files import expanded
+
 from ._options import Device
 from ._terminal import say, show_report, show_table, stages
 

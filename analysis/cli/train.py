@@ -5,13 +5,14 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from ...trained_models.files import expanded
+from iclprobe.trained_models.base.files import expanded
+
 from ._options import Device, Overwrite, PluginFile, opened
 from ._terminal import say, show_table
 
 if TYPE_CHECKING:
-    from ...trained_models.model import Model
-    from ...trained_models.recipe import Recipe
+    from iclprobe.trained_models.network.model import Model
+    from iclprobe.trained_models.training.recipe import Recipe
 
 
 def train(
@@ -29,7 +30,8 @@ def train(
     plugin: PluginFile = None,
 ) -> None:
     """Train a model from a recipe, showing its distance to the ideal predictor."""
-    from ...trained_models import training
+    from iclprobe.trained_models.training import run as training
+
     from ..training import find_recipe
 
     recipe = find_recipe(config, opened(plugin).tasks).replacing(seed, steps)
@@ -75,7 +77,12 @@ def _progress(recipe: "Recipe") -> Iterator[Callable[[int, list[dict[str, Any]]]
 
 
 def _summarise(model: "Model") -> None:
-    from ...trained_models.evaluation import PLATEAU, behaviour, describe_learning, share_learned
+    from iclprobe.trained_models.training.evaluation import (
+        PLATEAU,
+        behaviour,
+        describe_learning,
+        share_learned,
+    )
 
     table = behaviour(model, seed=1)
     shares, ideal = share_learned(table), model.task.ideal_name

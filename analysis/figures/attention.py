@@ -8,7 +8,8 @@ import seaborn as sns
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from ...probes.views import MeanPattern
+from iclprobe.probes.views import MeanPattern
+
 from .style import SEQUENTIAL, WIDTH, colour_bar, grid, heatmap, panels, prompts_title, styled
 
 

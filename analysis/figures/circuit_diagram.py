@@ -10,8 +10,9 @@ from matplotlib.lines import Line2D
 from matplotlib.patches import FancyArrowPatch, FancyBboxPatch
 from matplotlib.path import Path
 
-from ...circuits.graph import node
-from ...trained_models.sites import Site
+from iclprobe.circuits.engine.graph import node
+from iclprobe.trained_models.network.sites import Site
+
 from .style import GREY, PALETTE, WIDTH, panels, styled
 
 # By the component that an edge enters: its name, colour, and where on the node it arrives.

@@ -19,3 +19,19 @@ EXPERIMENTS = {
 """What each tests. A name's module is the name with underscores, imported only when it runs."""
 NEED_TRAINING = ("formation", "universality", "pretraining")
 NEED_A_LANGUAGE_MODEL = ("segmentation", "delimiters")
+MODULES = {
+    "retrieval-figures": "retrieval.trained_attention",
+    "regression-curves": "regression.curves",
+    "segmentation": "segmentation.success_rate",
+    "delimiters": "segmentation.delimiters",
+    "sample-complexity": "retrieval.sample_complexity",
+    "label-noise": "retrieval.label_noise",
+    "deflation": "retrieval.deflation",
+    "formation": "retrieval.formation",
+    "universality": "retrieval.universality",
+    "calibration": "retrieval.calibration",
+    "gradient-descent": "regression.gradient_descent",
+    "rates": "regression.rates",
+    "algorithm-selection": "regression.algorithm_selection",
+    "pretraining": "regression.pretraining",
+}

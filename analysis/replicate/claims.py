@@ -6,7 +6,8 @@ from typing import NamedTuple, Self
 
 from torch import Tensor
 
-from ...trained_models.intervals import Estimate, ratio_interval
+from iclprobe.trained_models.base.intervals import Estimate, ratio_interval
+
 from .outcome import Claim, within
 
 

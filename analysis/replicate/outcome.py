@@ -8,7 +8,7 @@ import pandas as pd
 from matplotlib.figure import Figure
 from scipy.stats import binomtest
 
-from ...trained_models.model import Model
+from iclprobe.trained_models.network.model import Model
 
 
 @dataclass(frozen=True)

@@ -7,8 +7,9 @@ from pathlib import Path
 
 import pandas as pd
 
-from ...trained_models.errors import InputError, require_known
-from . import EXPERIMENTS, NEED_A_LANGUAGE_MODEL, NEED_TRAINING
+from iclprobe.trained_models.base.errors import InputError, require_known
+
+from . import EXPERIMENTS, MODULES, NEED_A_LANGUAGE_MODEL, NEED_TRAINING
 from .outcome import Outcome, Setup
 
 _COLUMNS = ["experiment", "claim", "measured", "low", "high", "held", "source", "measure"]
@@ -58,6 +59,6 @@ def replicate(names: Sequence[str] = (), setup: Setup | None = None) -> Replicat
     setup, outcomes = setup or Setup(), {}
     for name in chosen(names, setup):
         setup.announce(f"Running {name}")
-        module = importlib.import_module(f".{name.replace('-', '_')}", __package__)
+        module = importlib.import_module(f"iclprobe.analysis.papers.{MODULES[name]}")
         outcomes[name] = module.run(setup)
     return Replication(setup, outcomes)

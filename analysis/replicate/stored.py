@@ -9,13 +9,14 @@ from typing import Any
 
 import pandas as pd
 
-from ...probes.language_model import LanguageModel
-from ...trained_models.errors import InputError
-from ...trained_models.files import staged
-from ...trained_models.model import Model
-from ...trained_models.settings import read_json
+from iclprobe.probes.segment.language_model import LanguageModel
+from iclprobe.trained_models.base.errors import InputError
+from iclprobe.trained_models.base.files import staged
+from iclprobe.trained_models.base.settings import read_json
+from iclprobe.trained_models.network.model import Model
+
 from ..report.page import provenance, write_table
-from ..rule import THRESHOLDS
+from ..verdicts.rule import THRESHOLDS
 from .outcome import Setup
 
 SHIPPED = Path(__file__).with_name("results")

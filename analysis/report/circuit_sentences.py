@@ -1,11 +1,12 @@
 """A discovered circuit in plain sentences, generated from its tables."""
 
-from ...circuits.discovery import Discovery
-from ...circuits.edge_patching import ABLATIONS
-from ...circuits.graph import node
-from ...trained_models.sites import Edge, Head, Site, name_heads
-from ..circuit import CircuitFindings
-from ..figures.circuit import FLOOR, found_share
+from iclprobe.circuits.discovery import Discovery
+from iclprobe.circuits.edge_patching import ABLATIONS
+from iclprobe.circuits.engine.graph import node
+from iclprobe.trained_models.network.sites import Edge, Head, Site, name_heads
+
+from ..figures.edges import FLOOR, found_share
+from ..verdicts.circuit_study import CircuitFindings
 from .page import interval, number
 from .sentences import counted, listed
 

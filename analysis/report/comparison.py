@@ -7,14 +7,15 @@ from typing import Any
 
 import pandas as pd
 
-from ...probes.roles import Role
-from ...trained_models.evaluation import share_learned
-from ...trained_models.seeds import stream
-from ...trained_models.tasks import Task
-from ..comparison import CLAIM, Comparison
+from iclprobe.probes.roles import Role
+from iclprobe.trained_models.base.seeds import stream
+from iclprobe.trained_models.tasks import Task
+from iclprobe.trained_models.training.evaluation import share_learned
+
 from ..figures import attention, behaviour
 from ..figures.style import prompts_title
-from ..findings import Findings
+from ..verdicts.comparison import CLAIM, Comparison
+from ..verdicts.findings import Findings
 from . import sentences
 from .page import Page, provenance
 from .probe import describe, figure_name, role_patterns

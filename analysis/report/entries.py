@@ -5,7 +5,7 @@ import os
 from contextlib import suppress
 from pathlib import Path
 
-from ...trained_models.errors import InputError
+from iclprobe.trained_models.base.errors import InputError
 
 REPORT = "report.html"
 # The page moves in last, so a folder that has one is complete.

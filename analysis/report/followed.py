@@ -2,11 +2,12 @@
 
 from matplotlib.figure import Figure
 
-from ...probes.fit import against_quantities
-from ...probes.roles import Role
-from ..evidence import Heads
+from iclprobe.probes.fit import against_quantities
+from iclprobe.probes.roles import Role
+
 from ..figures import attention
-from ..findings import Findings
+from ..verdicts.evidence import Heads
+from ..verdicts.findings import Findings
 
 _MAX_HEADS = 4
 

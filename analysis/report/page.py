@@ -17,8 +17,9 @@ import pandas as pd
 import torch
 from matplotlib.figure import Figure
 
-from ...trained_models.files import expanded, staged
-from ...trained_models.model import Model
+from iclprobe.trained_models.base.files import expanded, staged
+from iclprobe.trained_models.network.model import Model
+
 from ..figures.saving import as_files
 from ..figures.style import STYLE
 from .entries import ENTRIES, REPORT, refuse_foreign_entries

@@ -6,13 +6,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...probes.fit import Fit, Rows, fit_heads
-from ...probes.views import mean_attention
-from ...trained_models.hooks import attention_patterns
-from ...trained_models.model import Model
-from ...trained_models.sites import name_heads
-from ...trained_models.tasks import Batch
-from ..findings import Findings
+from iclprobe.probes.fit import Fit, Rows, fit_heads
+from iclprobe.probes.views import mean_attention
+from iclprobe.trained_models.network.hooks import attention_patterns
+from iclprobe.trained_models.network.model import Model
+from iclprobe.trained_models.network.sites import name_heads
+from iclprobe.trained_models.tasks import Batch
+
+from ..verdicts.findings import Findings
 
 _SINGLE_PROMPTS = 5
 _MAX_CELLS = 3_000_000

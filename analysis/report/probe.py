@@ -6,18 +6,19 @@ from typing import Any
 import pandas as pd
 from matplotlib.figure import Figure
 
-from ...probes.roles import Role
-from ...probes.views import MeanPattern, attention_against_values, mean_patterns
-from ...trained_models.model import Model
-from ...trained_models.sites import Site, name_heads
-from ...trained_models.specs import describe_task
-from ..evidence import Heads
+from iclprobe.probes.roles import Role
+from iclprobe.probes.views import MeanPattern, attention_against_values, mean_patterns
+from iclprobe.trained_models.network.model import Model
+from iclprobe.trained_models.network.sites import Site, name_heads
+from iclprobe.trained_models.tasks.specs import describe_task
+
 from ..figures import attention, behaviour, causal
 from ..figures.heads import coarse_maps, lift_by_layer_and_head
 from ..figures.style import prompts_title
-from ..findings import Findings, has_variables
-from ..rule import THRESHOLDS
-from ..studies import study_sections
+from ..papers.regression.studies import study_sections
+from ..verdicts.evidence import Heads
+from ..verdicts.findings import Findings, has_variables
+from ..verdicts.rule import THRESHOLDS
 from . import sentences
 from .followed import followed_figure
 from .page import Page, provenance

@@ -5,11 +5,12 @@ from typing import Any
 
 import pandas as pd
 
-from ...trained_models.evaluation import PLATEAU, share_learned
-from ...trained_models.intervals import RELIABLE_PROMPTS
-from ..budget import USUAL_PROMPTS
-from ..findings import Findings
-from ..rule import THRESHOLDS
+from iclprobe.trained_models.base.intervals import RELIABLE_PROMPTS
+from iclprobe.trained_models.training.evaluation import PLATEAU, share_learned
+
+from ..verdicts.budget import USUAL_PROMPTS
+from ..verdicts.findings import Findings
+from ..verdicts.rule import THRESHOLDS
 from .page import interval, number, spoken
 
 Row = dict[str, Any]

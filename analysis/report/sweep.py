@@ -6,9 +6,9 @@ from typing import Any
 
 import pandas as pd
 
-from ..comparison import CLAIM
-from ..rule import VERDICTS
 from ..sweep.results import Sweep
+from ..verdicts.comparison import CLAIM
+from ..verdicts.rule import VERDICTS
 from .comparison import comparison_page
 from .page import Page, provenance
 from .sentences import counted

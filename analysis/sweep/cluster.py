@@ -11,9 +11,10 @@ from tempfile import TemporaryDirectory
 from typing import Any
 from uuid import uuid4
 
-from ...trained_models.checkpoint import CONFIG
-from ...trained_models.errors import InputError
-from ...trained_models.files import staged, write_atomically
+from iclprobe.trained_models.base.errors import InputError
+from iclprobe.trained_models.base.files import staged, write_atomically
+from iclprobe.trained_models.loading.checkpoint import CONFIG
+
 from .grid import Run
 from .store import FINDINGS, complete, one_line, run_folder
 

@@ -8,13 +8,13 @@ from typing import Annotated, Any
 
 from pydantic import Field, StrictInt
 
-from ...trained_models import zoo
-from ...trained_models.architecture import Architecture
-from ...trained_models.errors import InputError, suggest
-from ...trained_models.intervals import MAX_PROMPTS, MIN_PROMPTS
-from ...trained_models.recipe import Recipe
-from ...trained_models.seeds import stream
-from ...trained_models.settings import Settings, read_toml
+from iclprobe.trained_models import zoo
+from iclprobe.trained_models.base.errors import InputError, suggest
+from iclprobe.trained_models.base.intervals import MAX_PROMPTS, MIN_PROMPTS
+from iclprobe.trained_models.base.seeds import stream
+from iclprobe.trained_models.base.settings import Settings, read_toml
+from iclprobe.trained_models.network.architecture import Architecture
+from iclprobe.trained_models.training.recipe import Recipe
 
 MAX_RUNS = 1000
 _SECTIONS = ("task", "model", "training")

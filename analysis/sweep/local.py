@@ -15,7 +15,8 @@ from pathlib import Path
 from queue import SimpleQueue
 from threading import Thread
 
-from ...trained_models.devices import resolve_device
+from iclprobe.trained_models.base.devices import resolve_device
+
 from ..processes import WorkerProcess
 from .grid import Run
 from .store import run_folder

@@ -8,9 +8,10 @@ from typing import Any
 import pandas as pd
 from scipy.stats import binomtest
 
-from ...trained_models.evaluation import share_learned
-from ..comparison import CLAIM, Comparison
-from ..rule import VERDICTS
+from iclprobe.trained_models.training.evaluation import share_learned
+
+from ..verdicts.comparison import CLAIM, Comparison
+from ..verdicts.rule import VERDICTS
 from .grid import Run
 
 _RUN_COLUMNS = (

@@ -3,11 +3,12 @@
 from collections.abc import Callable
 from pathlib import Path
 
-from ...trained_models.devices import resolve_device
-from ...trained_models.errors import InputError
-from ...trained_models.files import expanded
-from ..comparison import Comparison
+from iclprobe.trained_models.base.devices import resolve_device
+from iclprobe.trained_models.base.errors import InputError
+from iclprobe.trained_models.base.files import expanded
+
 from ..report.entries import refuse_foreign_entries
+from ..verdicts.comparison import Comparison
 from . import store
 from .cluster import run_on_cluster
 from .grid import Run, read_grid

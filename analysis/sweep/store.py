@@ -11,14 +11,15 @@ from typing import Any
 import pandas as pd
 import torch
 
-from ...probes.theories import roles_for
-from ...trained_models import training
-from ...trained_models.checkpoint import CONFIG, read_checkpoint, read_config
-from ...trained_models.errors import InputError
-from ...trained_models.files import write_atomically
-from ...trained_models.model import Model
-from ..findings import Findings, assess
-from ..rule import THRESHOLDS
+from iclprobe.probes.theories.table import roles_for
+from iclprobe.trained_models.base.errors import InputError
+from iclprobe.trained_models.base.files import write_atomically
+from iclprobe.trained_models.loading.checkpoint import CONFIG, read_checkpoint, read_config
+from iclprobe.trained_models.network.model import Model
+from iclprobe.trained_models.training import run as training
+
+from ..verdicts.findings import Findings, assess
+from ..verdicts.rule import THRESHOLDS
 from .grid import Run
 
 FINDINGS = "findings.json"

@@ -7,15 +7,16 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from ...trained_models.architecture import Architecture
-from ...trained_models.circuit import Circuit, DeclaredRole, DeclaredSubspace
-from ...trained_models.config import Config
-from ...trained_models.encodings import Encoding
-from ...trained_models.errors import InputError
-from ...trained_models.model import Model
-from ...trained_models.network import Attention
-from ...trained_models.sites import Edge, Head, Site
-from ...trained_models.tasks import Task
+from iclprobe.trained_models.base.errors import InputError
+from iclprobe.trained_models.network.architecture import Architecture
+from iclprobe.trained_models.network.config import Config
+from iclprobe.trained_models.network.declared import Circuit, DeclaredRole, DeclaredSubspace
+from iclprobe.trained_models.network.encodings import Encoding
+from iclprobe.trained_models.network.forward import Attention
+from iclprobe.trained_models.network.model import Model
+from iclprobe.trained_models.network.sites import Edge, Head, Site
+from iclprobe.trained_models.tasks import Task
+
 from .signals import Signal, Subspace
 
 MAX_PARAMETERS = 50_000_000

@@ -6,12 +6,13 @@ from typing import Any, get_args
 
 import torch
 
-from ...trained_models.encodings import Encoding, Raw
-from ...trained_models.errors import InputError, require_known
-from ...trained_models.model import Model
-from ...trained_models.network import Attention
-from ...trained_models.sites import Site
-from ...trained_models.tasks import Task
+from iclprobe.trained_models.base.errors import InputError, require_known
+from iclprobe.trained_models.network.encodings import Encoding, Raw
+from iclprobe.trained_models.network.forward import Attention
+from iclprobe.trained_models.network.model import Model
+from iclprobe.trained_models.network.sites import Site
+from iclprobe.trained_models.tasks import Task
+
 from .assembly import Part, assemble
 from .signals import Signal, Subspace, aligned, as_numbers, as_signal, stack
 

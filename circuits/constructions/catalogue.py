@@ -2,10 +2,13 @@
 
 from collections.abc import Mapping
 
-from ...trained_models.errors import InputError, require_known
-from ...trained_models.model import Model
-from ...trained_models.specs import split_spec
-from . import retrieval, segmentation, statisticians
+from iclprobe.trained_models.base.errors import InputError, require_known
+from iclprobe.trained_models.network.model import Model
+from iclprobe.trained_models.tasks.specs import split_spec
+
+from .regression import named as statisticians
+from .retrieval import named as retrieval
+from .segmentation import likelihood as segmentation
 
 _CATALOGUE = {**retrieval.CATALOGUE, **statisticians.CATALOGUE, **segmentation.CATALOGUE}
 CONSTRUCTIONS: Mapping[str, str] = {name: about for name, (_, about) in _CATALOGUE.items()}

@@ -3,8 +3,8 @@
 from abc import abstractmethod
 from collections.abc import Mapping
 
-from ...trained_models.model import Model
-from ...trained_models.settings import Settings
+from iclprobe.trained_models.base.settings import Settings
+from iclprobe.trained_models.network.model import Model
 
 
 class Construction(Settings):

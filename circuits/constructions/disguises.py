@@ -5,10 +5,10 @@ from dataclasses import replace
 
 import torch
 
-from ...trained_models.circuit import Circuit
-from ...trained_models.errors import InputError
-from ...trained_models.model import Model
-from ...trained_models.sites import Edge, Head, Site
+from iclprobe.trained_models.base.errors import InputError
+from iclprobe.trained_models.network.declared import Circuit
+from iclprobe.trained_models.network.model import Model
+from iclprobe.trained_models.network.sites import Edge, Head, Site
 
 _READERS = ("W_Q", "W_K", "W_V", "W_in", "W_U")
 _WRITERS = ("W_E", "W_pos", "W_O", "b_O", "W_out", "b_out")

@@ -8,8 +8,8 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from ...trained_models.errors import InputError
-from ...trained_models.sites import Site
+from iclprobe.trained_models.base.errors import InputError
+from iclprobe.trained_models.network.sites import Site
 
 
 @dataclass(frozen=True, eq=False)

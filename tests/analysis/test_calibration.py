@@ -2,11 +2,11 @@ from dataclasses import replace
 
 import pytest
 
-from iclprobe.analysis.replicate import calibration
-from iclprobe.analysis.replicate.calibration_cases import marked
+from iclprobe.analysis.papers.retrieval import calibration
+from iclprobe.analysis.papers.retrieval.calibration_cases import marked
 from iclprobe.analysis.replicate.outcome import Setup
-from iclprobe.analysis.rule import THRESHOLDS
-from iclprobe.circuits.constructions.controls import CONTROLS
+from iclprobe.analysis.verdicts.rule import THRESHOLDS
+from iclprobe.circuits.constructions.retrieval.controls import CONTROLS
 
 
 def test_the_marking_sees_a_rule_that_is_too_lax_or_too_strict():

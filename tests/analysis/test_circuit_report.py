@@ -5,11 +5,11 @@ import pandas as pd
 import pytest
 from sklearn.metrics import roc_auc_score
 
-from iclprobe.analysis.circuit import construction_for, study_circuit
 from iclprobe.analysis.cli import main
 from iclprobe.analysis.loading import load
 from iclprobe.analysis.report import circuit_sentences
-from iclprobe.analysis.report.circuit import circuit_page
+from iclprobe.analysis.report.circuit_page import circuit_page
+from iclprobe.analysis.verdicts.circuit_study import construction_for, study_circuit
 from iclprobe.trained_models.tasks import SparseRetrieval, VectorRetrieval
 
 SMALL = "construction:one-sparse-decoy,m=3,examples=3"

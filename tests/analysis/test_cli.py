@@ -12,7 +12,7 @@ import torch
 
 from iclprobe.analysis.cli import main
 from iclprobe.analysis.loading import load
-from iclprobe.trained_models.checkpoint import save
+from iclprobe.trained_models.loading.checkpoint import save
 
 COLUMNS = {
     "behaviour": "condition example loss ideal_loss excess",

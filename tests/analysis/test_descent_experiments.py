@@ -1,9 +1,9 @@
 """The measures behind `gradient-descent` and `rates`: right, and able to fail."""
 
-from iclprobe.analysis.replicate import gradient_descent, rates
+from iclprobe.analysis.papers.regression import gradient_descent, rates
 from iclprobe.analysis.replicate.outcome import Setup
-from iclprobe.circuits.constructions.statisticians import Ridge
-from iclprobe.trained_models.tasks.estimators import Objective
+from iclprobe.circuits.constructions.regression.named import Ridge
+from iclprobe.trained_models.tasks.regression.estimators import Objective
 
 
 def test_the_ridge_claims_fail_for_another_penalty_and_for_too_few_steps():

@@ -11,16 +11,16 @@ from tiny_models import save_language_model
 
 import iclprobe
 from iclprobe import InputError
-from iclprobe.analysis import budget
-from iclprobe.analysis.budget import Budget
 from iclprobe.analysis.cli import main
+from iclprobe.analysis.verdicts import budget
+from iclprobe.analysis.verdicts.budget import Budget
 from iclprobe.circuits.constructions import CONSTRUCTIONS
 from iclprobe.probes.attention import score_heads
-from iclprobe.probes.theories import roles_for
+from iclprobe.probes.theories.table import roles_for
 from iclprobe.trained_models import zoo
-from iclprobe.trained_models.architecture import Architecture
-from iclprobe.trained_models.seeds import stream
-from iclprobe.trained_models.tasks.text import Induction
+from iclprobe.trained_models.base.seeds import stream
+from iclprobe.trained_models.network.architecture import Architecture
+from iclprobe.trained_models.tasks.induction import Induction
 
 INDUCTION = "induction,span=2,vocabulary=20"
 

@@ -6,12 +6,16 @@ import pandas as pd
 import pytest
 import torch
 
-from iclprobe.analysis.replicate import pretraining, stored
+from iclprobe.analysis.papers.regression import pretraining
+from iclprobe.analysis.papers.regression.measures import BAYES, Contest, predict
+from iclprobe.analysis.replicate import stored
 from iclprobe.analysis.replicate.outcome import Setup
-from iclprobe.analysis.replicate.regression_measures import BAYES, Contest, predict
-from iclprobe.trained_models.recipe import Recipe
-from iclprobe.trained_models.seeds import stream
-from iclprobe.trained_models.tasks.regression import LinearRegression, LogisticClassification
+from iclprobe.trained_models.base.seeds import stream
+from iclprobe.trained_models.tasks.regression.families import (
+    LinearRegression,
+    LogisticClassification,
+)
+from iclprobe.trained_models.training.recipe import Recipe
 
 
 def test_the_ratios_of_predictors_that_are_solved_by_hand():

@@ -9,23 +9,17 @@ import pandas as pd
 import pytest
 
 from iclprobe.analysis.cli import main
-from iclprobe.analysis.replicate import (
-    EXPERIMENTS,
-    NEED_A_LANGUAGE_MODEL,
-    NEED_TRAINING,
-    deflation,
-    formation,
-    stored,
-)
+from iclprobe.analysis.papers.retrieval import deflation, formation
+from iclprobe.analysis.replicate import EXPERIMENTS, NEED_A_LANGUAGE_MODEL, NEED_TRAINING, stored
 from iclprobe.analysis.replicate.outcome import Claim, Exhibit, Outcome, Setup
 from iclprobe.analysis.replicate.replication import replicate
 from iclprobe.analysis.report.page import Page
-from iclprobe.analysis.rule import THRESHOLDS
 from iclprobe.analysis.sweep import read_grid, store
-from iclprobe.trained_models.checkpoint import read_checkpoint
-from iclprobe.trained_models.errors import InputError
-from iclprobe.trained_models.learner import Learner
-from iclprobe.trained_models.recipe import Recipe, read_recipe
+from iclprobe.analysis.verdicts.rule import THRESHOLDS
+from iclprobe.trained_models.base.errors import InputError
+from iclprobe.trained_models.loading.checkpoint import read_checkpoint
+from iclprobe.trained_models.training.learner import Learner
+from iclprobe.trained_models.training.recipe import Recipe, read_recipe
 
 TINY = """
 [task]

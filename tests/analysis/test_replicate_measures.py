@@ -7,20 +7,20 @@ import pytest
 import torch
 
 from iclprobe.analysis.loading import load
-from iclprobe.analysis.replicate import (
+from iclprobe.analysis.papers.retrieval import (
     deflation,
     estimators,
     formation,
     label_noise,
-    retrieval_figures,
+    measures,
     sample_complexity,
     scaling,
     universality,
 )
-from iclprobe.analysis.replicate import retrieval_measures as measures
+from iclprobe.analysis.papers.retrieval import trained_attention as retrieval_figures
 from iclprobe.analysis.replicate.claims import Measured, highest, judged, lowest
 from iclprobe.analysis.replicate.outcome import Setup
-from iclprobe.trained_models.seeds import stream
+from iclprobe.trained_models.base.seeds import stream
 
 
 def prompts(inputs, epsilon, m, sparsity, examples=5, size=20_000):

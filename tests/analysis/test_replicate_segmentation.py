@@ -9,13 +9,15 @@ import pytest
 from byte_model import save_byte_model
 
 from iclprobe.analysis.cli import main
-from iclprobe.analysis.replicate import ambiguous_text, delimiters, segmentation, stored
+from iclprobe.analysis.papers.segmentation import ambiguous_text, delimiters
+from iclprobe.analysis.papers.segmentation import success_rate as segmentation
+from iclprobe.analysis.papers.segmentation.synthetic_source import P0, RIVALS, TRUE, Source
+from iclprobe.analysis.papers.segmentation.word_pairs import read_pairs
+from iclprobe.analysis.replicate import stored
 from iclprobe.analysis.replicate.outcome import Setup
-from iclprobe.analysis.replicate.pairs import read_pairs
 from iclprobe.analysis.replicate.replication import chosen, replicate
-from iclprobe.analysis.replicate.synthetic_source import P0, RIVALS, TRUE, Source
-from iclprobe.probes.prompts import feasible_parses
-from iclprobe.trained_models.errors import InputError
+from iclprobe.probes.segment.prompts import feasible_parses
+from iclprobe.trained_models.base.errors import InputError
 
 
 @pytest.fixture(scope="module")

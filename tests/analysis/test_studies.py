@@ -7,14 +7,14 @@ import pytest
 import torch
 
 from iclprobe import InputError, load
+from iclprobe.analysis.papers.regression.studies import rules, study_sections, study_tables
+from iclprobe.analysis.papers.regression.studies.algorithms import study_algorithm
+from iclprobe.analysis.papers.regression.studies.readings import Readings, shortened
 from iclprobe.analysis.report.page import Page
-from iclprobe.analysis.studies import rules, study_sections, study_tables
-from iclprobe.analysis.studies.algorithms import study_algorithm
-from iclprobe.analysis.studies.readings import Readings, shortened
-from iclprobe.circuits.constructions.statisticians import Lasso, Logistic, Ridge
+from iclprobe.circuits.constructions.regression.named import Lasso, Logistic, Ridge
 from iclprobe.probes.linear import untrained_twin
-from iclprobe.trained_models.tasks.regression import LinearRegression, NoiseMixture
-from iclprobe.trained_models.wrapping import wrap
+from iclprobe.trained_models.loading.wrapping import wrap
+from iclprobe.trained_models.tasks.regression.families import LinearRegression, NoiseMixture
 
 RIDGE = "construction:ridge,d=3,examples=13,steps=4"
 SELECT_TASK = "construction:select-task,d=3,examples=11,steps=3"
@@ -218,7 +218,7 @@ def test_the_rule_for_optimisers(steps, lead, answer):
 @pytest.mark.slow
 def test_a_model_under_plain_hooks_gives_the_same_tables(monkeypatch):
     fused = load(RIDGE)
-    monkeypatch.setattr("iclprobe.trained_models.wrapping.TOLERANCE", -1.0)
+    monkeypatch.setattr("iclprobe.trained_models.loading.wrapping.TOLERANCE", -1.0)
     hooked = wrap(fused.hooked(), fused.task)
     assert not hooked.is_fused
     tables = study_algorithm(hooked, prompts=256)

@@ -11,13 +11,13 @@ import pytest
 from scipy.stats import binom
 
 from iclprobe.analysis.cli import main
-from iclprobe.analysis.findings import assess
 from iclprobe.analysis.report import page
 from iclprobe.analysis.sweep import cluster, read_grid, run_sweep, running, store
 from iclprobe.analysis.sweep.results import verdict_shares
-from iclprobe.trained_models import training
-from iclprobe.trained_models.checkpoint import read_checkpoint
-from iclprobe.trained_models.errors import InputError
+from iclprobe.analysis.verdicts.findings import assess
+from iclprobe.trained_models.base.errors import InputError
+from iclprobe.trained_models.loading.checkpoint import read_checkpoint
+from iclprobe.trained_models.training import run as training
 
 TINY = """
 prompts = 16

@@ -7,8 +7,8 @@ from iclprobe.analysis.cli import main
 from iclprobe.analysis.sweep import grid as grid_module
 from iclprobe.analysis.sweep import read_grid
 from iclprobe.trained_models import zoo
-from iclprobe.trained_models.recipe import Recipe, read_recipe
-from iclprobe.trained_models.settings import read_toml
+from iclprobe.trained_models.base.settings import read_toml
+from iclprobe.trained_models.training.recipe import Recipe, read_recipe
 
 BASE = 'base = "retrieval-mixed"\n'
 

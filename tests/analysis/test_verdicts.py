@@ -4,17 +4,17 @@ import pandas as pd
 import pytest
 import torch
 
-from iclprobe.analysis.findings import assess, probe
 from iclprobe.analysis.loading import load
-from iclprobe.analysis.replicate.calibration_cases import stalled
+from iclprobe.analysis.papers.retrieval.calibration_cases import stalled
 from iclprobe.analysis.report.sentences import claims, opening
-from iclprobe.analysis.rule import THRESHOLDS, pruned
-from iclprobe.analysis.verdicts import Trial, judge
-from iclprobe.circuits.constructions.one_sparse import uniform_retrieval
-from iclprobe.circuits.constructions.variants import Duplicating
-from iclprobe.probes.theories import roles_for
-from iclprobe.trained_models.encodings import Fourier
-from iclprobe.trained_models.errors import InputError
+from iclprobe.analysis.verdicts.findings import assess, probe
+from iclprobe.analysis.verdicts.rule import THRESHOLDS, pruned
+from iclprobe.analysis.verdicts.trial import Trial, judge
+from iclprobe.circuits.constructions.retrieval.one_sparse import uniform_retrieval
+from iclprobe.circuits.constructions.retrieval.variants import Duplicating
+from iclprobe.probes.theories.table import roles_for
+from iclprobe.trained_models.base.errors import InputError
+from iclprobe.trained_models.network.encodings import Fourier
 from iclprobe.trained_models.tasks import SparseRetrieval
 
 pytestmark = pytest.mark.lens

@@ -9,7 +9,7 @@ import torch
 def test_the_contenders_agree(random_model, monkeypatch, fields):
     monkeypatch.syspath_prepend(Path(__file__).parents[2])
     from benchmarks.edge_sweep import contenders
-    from iclprobe.trained_models.lens import HAS_HOOKED_TRANSFORMER
+    from iclprobe.trained_models.network.lens import HAS_HOOKED_TRANSFORMER
 
     if not HAS_HOOKED_TRANSFORMER:
         pytest.skip("a native TransformerLens 4.x model has no split-input hooks")

@@ -3,12 +3,12 @@ import torch
 
 from iclprobe.circuits.attribution import estimated_changes
 from iclprobe.circuits.edge_patching import ablated_values, edge_changes
-from iclprobe.circuits.graph import all_edges, sources
+from iclprobe.circuits.engine.graph import all_edges, sources
+from iclprobe.circuits.engine.trace import trace
 from iclprobe.circuits.patching import changes
-from iclprobe.circuits.trace import trace
-from iclprobe.trained_models.errors import InputError
-from iclprobe.trained_models.seeds import stream
-from iclprobe.trained_models.sites import Edge, Site
+from iclprobe.trained_models.base.errors import InputError
+from iclprobe.trained_models.base.seeds import stream
+from iclprobe.trained_models.network.sites import Edge, Site
 
 
 def sites_of(model):

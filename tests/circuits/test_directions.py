@@ -4,11 +4,11 @@ import torch
 from iclprobe.circuits.directions import mirrored, moves, swap_changes
 from iclprobe.circuits.interchange import shares
 from iclprobe.circuits.patching import changes
-from iclprobe.trained_models.hooks import read_hooked, run_hooked
-from iclprobe.trained_models.model import Model
-from iclprobe.trained_models.seeds import stream
-from iclprobe.trained_models.sites import Site
-from iclprobe.trained_models.tasks.regression import LinearRegression
+from iclprobe.trained_models.base.seeds import stream
+from iclprobe.trained_models.network.hooks import read_hooked, run_hooked
+from iclprobe.trained_models.network.model import Model
+from iclprobe.trained_models.network.sites import Site
+from iclprobe.trained_models.tasks.regression.families import LinearRegression
 
 
 def normal(*size):

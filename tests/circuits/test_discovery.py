@@ -3,14 +3,15 @@ import pytest
 import torch
 from sklearn.metrics import roc_auc_score
 
-from iclprobe.circuits.constructions import construct, retrieval
+from iclprobe.circuits.constructions import construct
+from iclprobe.circuits.constructions.retrieval import named as retrieval
 from iclprobe.circuits.discovery import declared_auroc, discover_circuit, edge_scores
+from iclprobe.circuits.engine.graph import all_edges
+from iclprobe.circuits.engine.trace import MEMORY
 from iclprobe.circuits.faithfulness import Ablated, completeness, minimality
-from iclprobe.circuits.graph import all_edges
-from iclprobe.circuits.trace import MEMORY
-from iclprobe.trained_models.errors import InputError
-from iclprobe.trained_models.seeds import stream
-from iclprobe.trained_models.sites import Edge
+from iclprobe.trained_models.base.errors import InputError
+from iclprobe.trained_models.base.seeds import stream
+from iclprobe.trained_models.network.sites import Edge
 
 
 def sample(model, ablation="resample", prompts=32):

@@ -7,14 +7,14 @@ import torch
 from iclprobe.circuits import edge_patching
 from iclprobe.circuits.constructions import construct
 from iclprobe.circuits.edge_patching import ablated_values, circuit_changes, edge_changes
-from iclprobe.circuits.graph import all_edges, sources
-from iclprobe.circuits.hooked_run import HookedRun
+from iclprobe.circuits.engine.graph import all_edges, sources
+from iclprobe.circuits.engine.hooked_run import HookedRun
+from iclprobe.circuits.engine.trace import chunk_size, trace
 from iclprobe.circuits.pairs import Pairs
 from iclprobe.circuits.patching import changes
-from iclprobe.circuits.trace import chunk_size, trace
-from iclprobe.trained_models.errors import InputError
-from iclprobe.trained_models.seeds import stream
-from iclprobe.trained_models.sites import Edge, Site
+from iclprobe.trained_models.base.errors import InputError
+from iclprobe.trained_models.base.seeds import stream
+from iclprobe.trained_models.network.sites import Edge, Site
 from iclprobe.trained_models.tasks import Batch
 
 assert_close = partial(torch.testing.assert_close, atol=1e-5, rtol=0)

@@ -2,10 +2,10 @@ import pytest
 
 from iclprobe.circuits.constructions import construct
 from iclprobe.circuits.edges import ablate_edges, attribute, patch_edges
-from iclprobe.circuits.graph import all_edges
+from iclprobe.circuits.engine.graph import all_edges
 from iclprobe.circuits.patching import ablate, patch
-from iclprobe.trained_models.errors import InputError
-from iclprobe.trained_models.sites import Edge
+from iclprobe.trained_models.base.errors import InputError
+from iclprobe.trained_models.network.sites import Edge
 
 ONE = {"condition": "gaussian", "counterfactual": "relabel", "prompts": 16}
 INTERVAL = ["effect", "low", "high"]

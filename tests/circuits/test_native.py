@@ -4,13 +4,13 @@ import shutil
 import pytest
 import torch
 
-from iclprobe.circuits import native
 from iclprobe.circuits.constructions import construct
-from iclprobe.circuits.hooked_run import HookedRun
+from iclprobe.circuits.engine import native
+from iclprobe.circuits.engine.hooked_run import HookedRun
 from iclprobe.circuits.pairs import Pairs
 from iclprobe.circuits.patching import changes
-from iclprobe.trained_models.seeds import stream
-from iclprobe.trained_models.sites import Site
+from iclprobe.trained_models.base.seeds import stream
+from iclprobe.trained_models.network.sites import Site
 
 pytestmark = pytest.mark.lens
 

@@ -8,15 +8,15 @@ import pandas as pd
 import pytest
 import torch
 
-from iclprobe.circuits import fused_run
 from iclprobe.circuits.constructions import construct
-from iclprobe.circuits.fused_run import FusedRun
-from iclprobe.circuits.hooked_run import HookedRun
+from iclprobe.circuits.engine import fused_run
+from iclprobe.circuits.engine.fused_run import FusedRun
+from iclprobe.circuits.engine.hooked_run import HookedRun
 from iclprobe.circuits.pairs import Pairs
 from iclprobe.circuits.patching import changes
-from iclprobe.trained_models import model as model_module
-from iclprobe.trained_models.seeds import stream
-from iclprobe.trained_models.sites import Site
+from iclprobe.trained_models.base.seeds import stream
+from iclprobe.trained_models.network import model as model_module
+from iclprobe.trained_models.network.sites import Site
 from iclprobe.trained_models.tasks import SparseRetrieval, VectorRetrieval
 
 pytestmark = pytest.mark.lens

@@ -7,15 +7,15 @@ import pytest
 import torch
 
 from iclprobe.circuits.constructions import construct
-from iclprobe.circuits.fused_run import FusedRun
-from iclprobe.circuits.hooked_run import HookedRun
+from iclprobe.circuits.engine.fused_run import FusedRun
+from iclprobe.circuits.engine.hooked_run import HookedRun
 from iclprobe.circuits.interchange import interchange
 from iclprobe.circuits.patching import ablate, changes, patch
 from iclprobe.circuits.subspace import subspace_interchange
-from iclprobe.trained_models import hooks
-from iclprobe.trained_models.errors import InputError
-from iclprobe.trained_models.seeds import stream
-from iclprobe.trained_models.sites import Site
+from iclprobe.trained_models.base.errors import InputError
+from iclprobe.trained_models.base.seeds import stream
+from iclprobe.trained_models.network import hooks
+from iclprobe.trained_models.network.sites import Site
 
 SITES = ["L0H1.z@labels", "L1.resid@context-labels", ["L0.mlp", "L1H0.pattern"]]
 CALLS = {

@@ -3,13 +3,13 @@ import random
 import pytest
 import torch
 
-from iclprobe.circuits.fused_run import FusedRun
-from iclprobe.circuits.hooked_run import HookedRun
+from iclprobe.circuits.engine.fused_run import FusedRun
+from iclprobe.circuits.engine.hooked_run import HookedRun
 from iclprobe.circuits.pairs import Pairs
 from iclprobe.circuits.patching import ablation_losses, changes
-from iclprobe.trained_models.errors import InputError
-from iclprobe.trained_models.seeds import stream
-from iclprobe.trained_models.sites import Site
+from iclprobe.trained_models.base.errors import InputError
+from iclprobe.trained_models.base.seeds import stream
+from iclprobe.trained_models.network.sites import Site
 
 pytestmark = pytest.mark.lens
 

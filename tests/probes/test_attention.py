@@ -8,9 +8,9 @@ import torch
 from iclprobe.circuits.constructions import construct
 from iclprobe.probes.attention import SCORES, score_heads
 from iclprobe.probes.output_weights import output_uniformity
-from iclprobe.probes.theories import roles_for
-from iclprobe.trained_models.model import Model
-from iclprobe.trained_models.seeds import stream
+from iclprobe.probes.theories.table import roles_for
+from iclprobe.trained_models.base.seeds import stream
+from iclprobe.trained_models.network.model import Model
 from iclprobe.trained_models.tasks import SparseRetrieval
 
 pytestmark = pytest.mark.lens

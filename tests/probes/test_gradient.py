@@ -8,26 +8,26 @@ import pytest
 import torch
 from sklearn.linear_model import LinearRegression as LeastSquares
 
-from iclprobe.analysis.findings import assess
 from iclprobe.analysis.report.picker import picker_data
-from iclprobe.analysis.verdicts import judge
+from iclprobe.analysis.verdicts.findings import assess
+from iclprobe.analysis.verdicts.trial import judge
 from iclprobe.circuits.constructions import construct
-from iclprobe.circuits.constructions.descent import MASK, SQUARED_LOSS, Descent
-from iclprobe.circuits.constructions.statisticians import CATALOGUE
+from iclprobe.circuits.constructions.regression.descent import MASK, SQUARED_LOSS, Descent
+from iclprobe.circuits.constructions.regression.named import CATALOGUE
 from iclprobe.probes.attention import score_heads
 from iclprobe.probes.fit import against_quantities
-from iclprobe.probes.gradient import DUAL_STEP
 from iclprobe.probes.interface import check_roles
-from iclprobe.probes.retrieval import BROADCAST
-from iclprobe.probes.theories import roles_for
-from iclprobe.trained_models.errors import InputError
-from iclprobe.trained_models.hooks import attention_patterns
-from iclprobe.trained_models.model import Model
-from iclprobe.trained_models.seeds import stream
-from iclprobe.trained_models.sites import parse_heads
+from iclprobe.probes.theories.regression import DUAL_STEP
+from iclprobe.probes.theories.retrieval import BROADCAST
+from iclprobe.probes.theories.table import roles_for
+from iclprobe.trained_models.base.errors import InputError
+from iclprobe.trained_models.base.seeds import stream
+from iclprobe.trained_models.network.hooks import attention_patterns
+from iclprobe.trained_models.network.model import Model
+from iclprobe.trained_models.network.sites import parse_heads
 from iclprobe.trained_models.tasks import TASKS, SparseRetrieval
-from iclprobe.trained_models.tasks.linear import LinearTask
-from iclprobe.trained_models.tasks.regression import LinearRegression
+from iclprobe.trained_models.tasks.regression.families import LinearRegression
+from iclprobe.trained_models.tasks.regression.linear import LinearTask
 from iclprobe.weights import Blueprint
 
 pytestmark = pytest.mark.lens

@@ -8,9 +8,9 @@ from byte_model import CONTEXT, save_byte_model
 from safetensors.torch import load_file, save_file
 from tiny_models import randomised
 
-from iclprobe.probes.language_model import LanguageModel
-from iclprobe.probes.parses import Span
-from iclprobe.trained_models.errors import InputError
+from iclprobe.probes.segment.language_model import LanguageModel
+from iclprobe.probes.segment.parses import Span
+from iclprobe.trained_models.base.errors import InputError
 
 TEXTS = ["cat", "", "a much longer span, with a\n\nblank line", "café 猫", "dog", "x"]
 

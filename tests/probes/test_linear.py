@@ -3,8 +3,8 @@ import torch
 
 from iclprobe.circuits.constructions import construct
 from iclprobe.probes.linear import linear_probes
-from iclprobe.trained_models.errors import InputError
-from iclprobe.trained_models.seeds import stream
+from iclprobe.trained_models.base.errors import InputError
+from iclprobe.trained_models.base.seeds import stream
 from iclprobe.trained_models.tasks import SparseRetrieval, Task
 
 pytestmark = pytest.mark.lens

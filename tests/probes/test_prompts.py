@@ -7,16 +7,16 @@ import pytest
 from byte_model import save_byte_model
 from written_prompts import HELD_OUT, VARIED, unmarked
 
-from iclprobe.probes.language_model import LanguageModel
-from iclprobe.probes.parses import Span
-from iclprobe.probes.prompts import (
+from iclprobe.probes.segment.language_model import LanguageModel
+from iclprobe.probes.segment.parses import Span
+from iclprobe.probes.segment.prompts import (
     DEFAULT_LM,
     MAX_CHARACTERS,
     conclude,
     feasible_parses,
     segment,
 )
-from iclprobe.trained_models.errors import InputError
+from iclprobe.trained_models.base.errors import InputError
 
 PAIRS = [("crème brûlée", "dessert"), ("борщ", "soup"), ("寿司", "fish dish")]
 PLAYS = (

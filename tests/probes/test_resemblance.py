@@ -2,11 +2,14 @@ import numpy as np
 import pytest
 import torch
 
-from iclprobe.probes.optimisers import PENALTIES, optimisers
-from iclprobe.probes.resemblance import beyond, fit_path, match
-from iclprobe.trained_models.seeds import stream
-from iclprobe.trained_models.tasks.estimators import Objective
-from iclprobe.trained_models.tasks.regression import LinearRegression, LogisticClassification
+from iclprobe.probes.theories.optimisers import PENALTIES, optimisers
+from iclprobe.probes.theories.resemblance import beyond, fit_path, match
+from iclprobe.trained_models.base.seeds import stream
+from iclprobe.trained_models.tasks.regression.estimators import Objective
+from iclprobe.trained_models.tasks.regression.families import (
+    LinearRegression,
+    LogisticClassification,
+)
 
 RIDGE = Objective(l2=1.25)
 

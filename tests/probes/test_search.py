@@ -1,7 +1,7 @@
 import torch
 
-from iclprobe.probes.search import bit_search, deflation
-from iclprobe.probes.theories import roles_for
+from iclprobe.probes.theories.search import bit_search, deflation
+from iclprobe.probes.theories.table import roles_for
 from iclprobe.trained_models.tasks import SparseRetrieval, VectorRetrieval
 
 

@@ -7,9 +7,9 @@ import pytest
 import safetensors.torch
 import torch
 
-from iclprobe.trained_models.checkpoint import read_checkpoint, save
-from iclprobe.trained_models.errors import InputError
-from iclprobe.trained_models.seeds import stream
+from iclprobe.trained_models.base.errors import InputError
+from iclprobe.trained_models.base.seeds import stream
+from iclprobe.trained_models.loading.checkpoint import read_checkpoint, save
 
 
 @pytest.fixture

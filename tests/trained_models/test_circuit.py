@@ -1,8 +1,8 @@
 import pytest
 
-from iclprobe.trained_models.config import Config
-from iclprobe.trained_models.errors import InputError
-from iclprobe.trained_models.sites import Edge, Site
+from iclprobe.trained_models.base.errors import InputError
+from iclprobe.trained_models.network.config import Config
+from iclprobe.trained_models.network.sites import Edge, Site
 
 
 def role(*heads):

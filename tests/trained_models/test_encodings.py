@@ -4,10 +4,10 @@ from statistics import NormalDist
 import pytest
 import torch
 
-from iclprobe.trained_models.config import Config
-from iclprobe.trained_models.encodings import Buckets, Fourier, RandomVectors, separation
-from iclprobe.trained_models.errors import InputError
-from iclprobe.trained_models.seeds import stream
+from iclprobe.trained_models.base.errors import InputError
+from iclprobe.trained_models.base.seeds import stream
+from iclprobe.trained_models.network.config import Config
+from iclprobe.trained_models.network.encodings import Buckets, Fourier, RandomVectors, separation
 from iclprobe.trained_models.tasks import SparseRetrieval, VectorRetrieval
 
 CODES = [Buckets(), RandomVectors(), Fourier()]

@@ -4,10 +4,10 @@ import pytest
 import torch
 from sklearn import linear_model
 
-from iclprobe.trained_models.errors import InputError
-from iclprobe.trained_models.seeds import stream
-from iclprobe.trained_models.tasks import estimators
-from iclprobe.trained_models.tasks.estimators import Objective
+from iclprobe.trained_models.base.errors import InputError
+from iclprobe.trained_models.base.seeds import stream
+from iclprobe.trained_models.tasks.regression import estimators
+from iclprobe.trained_models.tasks.regression.estimators import Objective
 
 SHAPES = [(2, 6), (5, 6), (6, 6), (30, 4), (9, 1)]
 

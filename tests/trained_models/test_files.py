@@ -1,7 +1,7 @@
 import pytest
 
-from iclprobe.trained_models.errors import InputError
-from iclprobe.trained_models.files import claimed, staged, unused_folder
+from iclprobe.trained_models.base.errors import InputError
+from iclprobe.trained_models.base.files import claimed, staged, unused_folder
 
 
 def contents(folder):

@@ -9,11 +9,11 @@ from torch import nn
 import iclprobe
 from iclprobe import InputError
 from iclprobe.analysis.cli import main
-from iclprobe.trained_models.importing import import_model
-from iclprobe.trained_models.lens import HAS_HOOKED_TRANSFORMER
-from iclprobe.trained_models.seeds import stream
-from iclprobe.trained_models.tasks.regression import LinearRegression, SparseRegression
-from iclprobe.trained_models.wrapping import wrap
+from iclprobe.trained_models.base.seeds import stream
+from iclprobe.trained_models.loading.importing import import_model
+from iclprobe.trained_models.loading.wrapping import wrap
+from iclprobe.trained_models.network.lens import HAS_HOOKED_TRANSFORMER
+from iclprobe.trained_models.tasks.regression.families import LinearRegression, SparseRegression
 
 only_on_3 = pytest.mark.skipif(not HAS_HOOKED_TRANSFORMER, reason="4.x has no HookedTransformer")
 TASK = "sparse-retrieval,m=3,examples=3"

@@ -3,8 +3,8 @@ import pytest
 import scipy.stats
 import torch
 
-from iclprobe.trained_models.intervals import mean_interval, ratio_interval
-from iclprobe.trained_models.seeds import stream
+from iclprobe.trained_models.base.intervals import mean_interval, ratio_interval
+from iclprobe.trained_models.base.seeds import stream
 
 
 @pytest.mark.parametrize("alpha", [0.05, 0.005])

@@ -1,9 +1,9 @@
 import pytest
 import torch
 
-from iclprobe.trained_models.errors import InputError
-from iclprobe.trained_models.hooks import attention_patterns, run_hooked
-from iclprobe.trained_models.seeds import stream
+from iclprobe.trained_models.base.errors import InputError
+from iclprobe.trained_models.base.seeds import stream
+from iclprobe.trained_models.network.hooks import attention_patterns, run_hooked
 from iclprobe.trained_models.tasks import VectorRetrieval
 
 pytestmark = pytest.mark.lens
@@ -34,7 +34,7 @@ def test_it_is_a_real_transformer_lens_model(random_model):
     import transformer_lens
     from transformer_lens.model_bridge import TransformerBridge
 
-    from iclprobe.trained_models.lens import HAS_HOOKED_TRANSFORMER
+    from iclprobe.trained_models.network.lens import HAS_HOOKED_TRANSFORMER
 
     kind = transformer_lens.HookedTransformer if HAS_HOOKED_TRANSFORMER else TransformerBridge
     assert isinstance(random_model().hooked(), kind)

@@ -6,18 +6,18 @@ import pytest
 import torch
 from torch.distributions import MultivariateNormal
 
-from iclprobe.trained_models.errors import InputError
-from iclprobe.trained_models.seeds import stream
+from iclprobe.trained_models.base.errors import InputError
+from iclprobe.trained_models.base.seeds import stream
 from iclprobe.trained_models.tasks import TASKS, check_interface, named_task
-from iclprobe.trained_models.tasks.estimators import least_squares
-from iclprobe.trained_models.tasks.linear import LinearTask
-from iclprobe.trained_models.tasks.regression import (
+from iclprobe.trained_models.tasks.regression.estimators import least_squares
+from iclprobe.trained_models.tasks.regression.families import (
     LinearRegression,
     LogisticClassification,
     NoiseMixture,
     SparseRegression,
     TaskMixture,
 )
+from iclprobe.trained_models.tasks.regression.linear import LinearTask
 
 KINDS = [task for task in TASKS.values() if issubclass(task, LinearTask)]
 

@@ -3,8 +3,8 @@ from itertools import combinations
 import pytest
 import torch
 
-from iclprobe.trained_models.errors import InputError
-from iclprobe.trained_models.seeds import stream
+from iclprobe.trained_models.base.errors import InputError
+from iclprobe.trained_models.base.seeds import stream
 from iclprobe.trained_models.tasks import SparseRetrieval, VectorRetrieval
 
 TASKS = [

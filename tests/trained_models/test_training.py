@@ -8,12 +8,12 @@ import pandas as pd
 import pytest
 import torch
 
-from iclprobe.trained_models.checkpoint import read_checkpoint
-from iclprobe.trained_models.errors import InputError
-from iclprobe.trained_models.evaluation import behaviour, share_learned
-from iclprobe.trained_models.learner import Learner
-from iclprobe.trained_models.recipe import Recipe, Schedule, read_recipe
-from iclprobe.trained_models.training import train
+from iclprobe.trained_models.base.errors import InputError
+from iclprobe.trained_models.loading.checkpoint import read_checkpoint
+from iclprobe.trained_models.training.evaluation import behaviour, share_learned
+from iclprobe.trained_models.training.learner import Learner
+from iclprobe.trained_models.training.recipe import Recipe, Schedule, read_recipe
+from iclprobe.trained_models.training.run import train
 
 RECIPE = """\
 [task]

@@ -8,13 +8,13 @@ from tiny_models import bridge, hooked_transformer, save_language_model
 import iclprobe
 from iclprobe import InputError
 from iclprobe.circuits.patching import ablation_losses
-from iclprobe.trained_models.hooks import attention_patterns
-from iclprobe.trained_models.lens import HAS_HOOKED_TRANSFORMER
-from iclprobe.trained_models.seeds import stream
+from iclprobe.trained_models.base.seeds import stream
+from iclprobe.trained_models.loading.vocabulary import token_ids
+from iclprobe.trained_models.loading.wrapping import wrap
+from iclprobe.trained_models.network.hooks import attention_patterns
+from iclprobe.trained_models.network.lens import HAS_HOOKED_TRANSFORMER
 from iclprobe.trained_models.tasks import SparseRetrieval
-from iclprobe.trained_models.tasks.text import Induction
-from iclprobe.trained_models.vocabulary import token_ids
-from iclprobe.trained_models.wrapping import wrap
+from iclprobe.trained_models.tasks.induction import Induction
 
 pytestmark = pytest.mark.lens
 only_on_3 = pytest.mark.skipif(not HAS_HOOKED_TRANSFORMER, reason="4.x has no HookedTransformer")
@@ -69,7 +69,7 @@ def test_a_bridge_predicts_and_patches_as_it_does_itself(folders, kind, fused):
 def test_the_two_engines_give_one_table(folders, monkeypatch):
     module = bridge(folders["gpt2"])
     fused = iclprobe.patch(wrap(module, TOKENS), SITES, prompts=16)
-    monkeypatch.setattr("iclprobe.trained_models.wrapping.TOLERANCE", -1.0)
+    monkeypatch.setattr("iclprobe.trained_models.loading.wrapping.TOLERANCE", -1.0)
     hooked = wrap(module, TOKENS)
     assert not hooked.is_fused and fused["effect"].abs().max() > 0.01
     pd.testing.assert_frame_equal(iclprobe.patch(hooked, SITES, prompts=16), fused, atol=1e-4)

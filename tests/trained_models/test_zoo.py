@@ -4,11 +4,11 @@ import pandas as pd
 import pytest
 
 from iclprobe.trained_models import zoo
-from iclprobe.trained_models.checkpoint import read_checkpoint
-from iclprobe.trained_models.evaluation import behaviour
-from iclprobe.trained_models.recipe import Recipe, read_recipe
-from iclprobe.trained_models.seeds import stream
-from iclprobe.trained_models.tasks.estimators import ridge
+from iclprobe.trained_models.base.seeds import stream
+from iclprobe.trained_models.loading.checkpoint import read_checkpoint
+from iclprobe.trained_models.tasks.regression.estimators import ridge
+from iclprobe.trained_models.training.evaluation import behaviour
+from iclprobe.trained_models.training.recipe import Recipe, read_recipe
 
 
 def on_fresh_prompts(name, condition=None, prompts=1024):

@@ -7,11 +7,13 @@ from typing import Annotated, Any
 
 from pydantic import BeforeValidator, SerializeAsAny
 
-from ..errors import InputError, suggest
-from . import regression, segmentation, text
+from ..base.errors import InputError, suggest
+from . import induction, text
 from .base import Batch, Task
 from .interface import check_interface, name_of
+from .regression import families as regression
 from .retrieval import SparseRetrieval, VectorRetrieval
+from .segmentation import task as segmentation
 
 _BUILT_IN: tuple[type[Task], ...] = (
     SparseRetrieval,
@@ -22,7 +24,7 @@ _BUILT_IN: tuple[type[Task], ...] = (
     regression.NoiseMixture,
     regression.TaskMixture,
     segmentation.SegmentationTask,
-    text.Induction,
+    induction.Induction,
     text.TextRetrieval,
 )
 TASKS: Mapping[str, type[Task]] = {name_of(task): task for task in _BUILT_IN}

@@ -9,8 +9,8 @@ import torch
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
-from ..errors import InputError, require_known
-from ..settings import Settings
+from ..base.errors import InputError, require_known
+from ..base.settings import Settings
 
 MAX_TOKENS = 2048
 

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..errors import InputError, describe_exception
-from ..seeds import stream
+from ..base.errors import InputError, describe_exception
+from ..base.seeds import stream
 from .base import MAX_TOKENS, Batch, Task
 
 _PROMPTS = 64

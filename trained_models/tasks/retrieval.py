@@ -10,7 +10,7 @@ from jaxtyping import Bool, Float
 from pydantic import Field, model_validator
 from torch import Tensor
 
-from ..errors import InputError, require_known
+from ..base.errors import InputError, require_known
 from .base import MAX_TOKENS, Batch, Task
 
 MAX_SUBSETS = 100_000

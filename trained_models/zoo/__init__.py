@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from ..checkpoint import CONFIG
+from ..loading.checkpoint import CONFIG
 
 _FOLDER = Path(__file__).parent
 

@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from iclprobe.circuits.constructions import blueprint
-from iclprobe.trained_models.errors import InputError
-from iclprobe.trained_models.seeds import stream
+from iclprobe.trained_models.base.errors import InputError
+from iclprobe.trained_models.base.seeds import stream
 from iclprobe.trained_models.tasks import SparseRetrieval
 from iclprobe.weights import Blueprint, stack
 

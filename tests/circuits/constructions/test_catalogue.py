@@ -5,14 +5,14 @@ from itertools import combinations
 import pytest
 import torch
 
-from iclprobe.analysis.verdicts import judge
+from iclprobe.analysis.verdicts.trial import judge
 from iclprobe.circuits.constructions import CONSTRUCTIONS, construct
-from iclprobe.circuits.constructions.consistency import applied_hypothesis, inconsistency
-from iclprobe.trained_models.checkpoint import read_checkpoint, save
-from iclprobe.trained_models.errors import InputError
-from iclprobe.trained_models.hooks import run_hooked
-from iclprobe.trained_models.seeds import stream
-from iclprobe.trained_models.sites import name_heads
+from iclprobe.circuits.constructions.retrieval.consistency import applied_hypothesis, inconsistency
+from iclprobe.trained_models.base.errors import InputError
+from iclprobe.trained_models.base.seeds import stream
+from iclprobe.trained_models.loading.checkpoint import read_checkpoint, save
+from iclprobe.trained_models.network.hooks import run_hooked
+from iclprobe.trained_models.network.sites import name_heads
 
 CONDITIONS = ["gaussian", "rademacher"]
 SIZES = ["m=2,examples=2", "m=5,examples=5", "m=8,examples=3", "m=3,examples=12", "m=17,examples=4"]

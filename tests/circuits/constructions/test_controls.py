@@ -4,13 +4,13 @@ import pytest
 import torch
 
 from iclprobe.circuits.constructions import construct
-from iclprobe.circuits.constructions.controls import CONTROLS
 from iclprobe.circuits.constructions.disguises import rotated, shuffled
-from iclprobe.probes.theories import roles_for
-from iclprobe.trained_models.checkpoint import read_checkpoint, save
-from iclprobe.trained_models.errors import InputError
-from iclprobe.trained_models.hooks import attention_patterns
-from iclprobe.trained_models.seeds import stream
+from iclprobe.circuits.constructions.retrieval.controls import CONTROLS
+from iclprobe.probes.theories.table import roles_for
+from iclprobe.trained_models.base.errors import InputError
+from iclprobe.trained_models.base.seeds import stream
+from iclprobe.trained_models.loading.checkpoint import read_checkpoint, save
+from iclprobe.trained_models.network.hooks import attention_patterns
 
 
 def excess(model, condition):

@@ -6,11 +6,11 @@ from math import e
 import pytest
 import torch
 
-from iclprobe.circuits.constructions import one_sparse
-from iclprobe.circuits.constructions.s_sparse import deflating_retrieval
-from iclprobe.circuits.constructions.tokenised import Tokenised
-from iclprobe.trained_models.encodings import Buckets, Fourier, RandomVectors, separation
-from iclprobe.trained_models.seeds import stream
+from iclprobe.circuits.constructions.retrieval import one_sparse
+from iclprobe.circuits.constructions.retrieval.s_sparse import deflating_retrieval
+from iclprobe.circuits.constructions.retrieval.tokenised import Tokenised
+from iclprobe.trained_models.base.seeds import stream
+from iclprobe.trained_models.network.encodings import Buckets, Fourier, RandomVectors, separation
 from iclprobe.trained_models.tasks import SparseRetrieval
 
 PROMPTS = 24

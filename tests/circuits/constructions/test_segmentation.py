@@ -4,15 +4,15 @@ from math import inf
 import pytest
 import torch
 
-from iclprobe.analysis.verdicts import judge
+from iclprobe.analysis.verdicts.trial import judge
 from iclprobe.circuits.constructions import construct
-from iclprobe.circuits.constructions.segmentation import Segmenting
-from iclprobe.trained_models.errors import InputError
-from iclprobe.trained_models.seeds import stream
-from iclprobe.trained_models.sites import name_heads
-from iclprobe.trained_models.tasks.bigram import WORDS, Bigram
+from iclprobe.circuits.constructions.segmentation.likelihood import Segmenting
+from iclprobe.trained_models.base.errors import InputError
+from iclprobe.trained_models.base.seeds import stream
+from iclprobe.trained_models.network.sites import name_heads
 from iclprobe.trained_models.tasks.interface import check_interface
-from iclprobe.trained_models.tasks.segmentation import SegmentationTask
+from iclprobe.trained_models.tasks.segmentation.bigram import WORDS, Bigram
+from iclprobe.trained_models.tasks.segmentation.task import SegmentationTask
 
 
 def equation_4(p0, tokens):

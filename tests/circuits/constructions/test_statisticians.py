@@ -6,17 +6,21 @@ import torch
 from sklearn import linear_model
 
 from iclprobe.circuits.constructions import construct
-from iclprobe.circuits.constructions.descent import held_by_layer, sigmoid_error, sigmoid_pieces
 from iclprobe.circuits.constructions.disguises import rotated, shuffled
-from iclprobe.circuits.constructions.selection import NEAR_BINARY, TIE
-from iclprobe.circuits.constructions.statisticians import CATALOGUE, SelectRidge
+from iclprobe.circuits.constructions.regression.descent import (
+    held_by_layer,
+    sigmoid_error,
+    sigmoid_pieces,
+)
+from iclprobe.circuits.constructions.regression.named import CATALOGUE, SelectRidge
+from iclprobe.circuits.constructions.regression.selection import NEAR_BINARY, TIE
 from iclprobe.circuits.discovery import declared_auroc, edge_scores
+from iclprobe.circuits.engine.graph import all_edges
+from iclprobe.circuits.engine.trace import MEMORY
 from iclprobe.circuits.faithfulness import Ablated
-from iclprobe.circuits.graph import all_edges
-from iclprobe.circuits.trace import MEMORY
-from iclprobe.trained_models.errors import InputError
-from iclprobe.trained_models.hooks import read_hooked
-from iclprobe.trained_models.seeds import stream
+from iclprobe.trained_models.base.errors import InputError
+from iclprobe.trained_models.base.seeds import stream
+from iclprobe.trained_models.network.hooks import read_hooked
 
 
 def prompts(model, count=16, condition=None):

@@ -1,0 +1,1 @@
+"""The built-in theories, one folder each."""

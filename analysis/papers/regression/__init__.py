@@ -1,0 +1,1 @@
+"""Transformers as statisticians (Bai et al. 2023)."""

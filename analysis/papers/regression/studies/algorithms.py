@@ -1,0 +1,120 @@
+"""Which algorithm a model runs on a regression or classification task, as tidy tables."""
+
+from collections import defaultdict
+from collections.abc import Callable, Mapping
+
+import pandas as pd
+
+from iclprobe.analysis.verdicts.tables import joined_tables
+from iclprobe.probes.linear import untrained_twin
+from iclprobe.trained_models.base.errors import InputError, require_count
+from iclprobe.trained_models.base.intervals import MIN_PROMPTS, RELIABLE_PROMPTS
+from iclprobe.trained_models.network.model import Model
+from iclprobe.trained_models.tasks.regression.families import Mixture
+from iclprobe.trained_models.tasks.regression.linear import LinearTask
+
+from . import layers, rules, selection, weights
+from .readings import Readings, linear_task, shortened, worth_patching
+from .rules import RULES
+
+_MAX_PROMPTS = 4096
+_SHUFFLED = "shuffled-labels"
+
+
+def can_study(model: Model) -> bool:
+    return isinstance(model.task, LinearTask)
+
+
+def _fitted_prompts(prompts: int) -> int:
+    """Read-outs need more prompts than the stream is wide, and all of them are held in memory."""
+    return min(max(prompts, RELIABLE_PROMPTS), _MAX_PROMPTS)
+
+
+def study_algorithm(
+    model: Model,
+    *,
+    prompts: int = 1024,
+    seed: int = 0,
+    on_stage: Callable[[str], None] = lambda stage: None,
+) -> dict[str, pd.DataFrame]:
+    """What each layer computes, whether w is used and, in a mixture, how an algorithm is chosen.
+
+    The `answers` table has the conclusions, and the others the evidence. Read-outs are fitted on
+    `prompts` prompts (at least 256, at most 4,096), and scored on as many others.
+    """
+    require_count("prompts", prompts, MIN_PROMPTS)
+    if not can_study(model):
+        raise InputError(
+            f"{model.name} is not a model of regression or classification; use `probe` for it"
+        )
+    model, prompts = shortened(model), _fitted_prompts(prompts)
+    subjects = {"none": model}
+    if model.is_fused:
+        subjects["untrained-model"] = untrained_twin(model, seed)
+    taken: dict[str, list[Readings]] = defaultdict(list)
+    parts: dict[str, list[pd.DataFrame]] = defaultdict(list)
+    for condition in model.task.conditions:
+        on_stage(f"Reading each layer's estimate on {condition} prompts")
+        readings = {
+            name: Readings.take(m, condition, prompts, seed) for name, m in subjects.items()
+        }
+        for name, own in readings.items():
+            taken[name].append(own)
+        for name, table in _one_condition(readings, seed).items():
+            parts[name].append(table.assign(condition=condition)[["condition", *table.columns]])
+    tables = {name: joined_tables(part) for name, part in parts.items()}
+    if isinstance(model.task, Mixture):
+        on_stage("Switching the algorithm between prompts")
+        tables |= _selection(taken, seed)
+        mechanism = rules.which_mechanism(tables["layers"], tables["choice_swaps"])
+        tables["answers"].loc[len(tables["answers"])] = ["both", "selection", mechanism]
+    seen = linear_task(model).examples - 1
+    return tables | {"answers": tables["answers"].assign(examples=seen, prompts=prompts)}
+
+
+def _one_condition(readings: Mapping[str, Readings], seed: int) -> dict[str, pd.DataFrame]:
+    """`readings` are by control, as are the tables of probes."""
+    own = readings["none"]
+    progress = _by_control({name: layers.progress(each) for name, each in readings.items()})
+    holding = rules.holding(progress)["layer"].tolist()
+    steps, leads = layers.steps(own, holding)
+    probes = _by_control(
+        {name: weights.decodability(each) for name, each in readings.items()}
+        | {_SHUFFLED: weights.decodability(own, shuffled=True)}
+    )
+    sites = worth_patching(probes, RULES.readable)
+    swaps = weights.use(own, sites, own.half // 4, seed) if sites else _no_swaps()
+    answers = {
+        "optimiser": rules.which_optimiser(steps, leads),
+        "w": rules.use_of_weights(probes, swaps.assign(condition=own.condition)),
+    }
+    return {
+        "answers": pd.DataFrame(answers.items(), columns=["question", "answer"]),
+        "layers": progress,
+        "estimators": layers.estimators(own, holding),
+        "steps": steps,
+        "leads": leads,
+        "w_probes": probes,
+        "w_swaps": swaps,
+    }
+
+
+def _selection(pairs: Mapping[str, list[Readings]], seed: int) -> dict[str, pd.DataFrame]:
+    pair = pairs["none"]
+    probes = _by_control(
+        {name: selection.representation(each, seed) for name, each in pairs.items()}
+        | {_SHUFFLED: selection.representation(pair, seed, shuffled=True)}
+    )
+    sites = worth_patching(probes, RULES.readable)
+    swaps = selection.switches(pair, sites, pair[0].half, seed) if sites else _no_swaps()
+    return {"choice_probes": probes, "choice_swaps": swaps}
+
+
+def _by_control(tables: Mapping[str, pd.DataFrame]) -> pd.DataFrame:
+    for name, table in tables.items():
+        table.insert(2, "control", name)
+    return pd.concat(tables.values(), ignore_index=True)
+
+
+def _no_swaps() -> pd.DataFrame:
+    return pd.DataFrame(columns=["layer", "positions", "patch"])

@@ -1,0 +1,68 @@
+"""Which estimator, and which step of which optimiser, each layer resembles."""
+
+from itertools import permutations
+
+import pandas as pd
+import torch
+
+from iclprobe.probes.theories.optimisers import optimisers
+from iclprobe.probes.theories.resemblance import Match, beyond, fit_path, match
+from iclprobe.trained_models.base.intervals import mean_interval
+
+from .readings import Readings, columns, linear_task, r_squared
+from .rules import RULES
+
+_STEPS = 32
+_STEP_COLUMNS = ["optimiser", "rate", "layer", "step", "first", "last", "beyond", "low", "high"]
+_LEAD_COLUMNS = ["optimiser", "rival", "lead", "low", "high"]
+
+
+def progress(readings: Readings) -> pd.DataFrame:
+    """How much of the optimum's w . x each layer's estimate explains. The last is the output."""
+    optimum, guesses = readings.optimum[:, None], readings.estimates.split(1, dim=1)
+    r2 = r_squared(guesses, optimum[readings.half :], optimum[: readings.half].mean())
+    sources = ["stream"] * (len(guesses) - 1) + ["output"]
+    return pd.DataFrame({"layer": range(len(guesses)), "source": sources, **columns(r2, "r2")})
+
+
+def estimators(readings: Readings, layers: list[int]) -> pd.DataFrame:
+    """The share of each layer's predictions that each estimator, rescaled, leaves unexplained."""
+    known = linear_task(readings.model).estimators(readings.held_out)
+    candidates = torch.stack([predictions[:, -1] for predictions in known.values()], dim=1)
+    found = readings.objective.link(readings.estimates).clone()
+    found[:, -1] = readings.outputs[readings.half :]
+    tables = []
+    for layer in layers:
+        fit = match(found[:, layer], candidates)
+        table = {"layer": layer, "estimator": list(known)}
+        table |= columns(mean_interval(fit.errors), "unexplained") | {"nearest": fit.tied().numpy()}
+        tables.append(pd.DataFrame(table))
+    empty = pd.DataFrame(columns=["layer", "estimator", "unexplained", "low", "high", "nearest"])
+    return pd.concat(tables, ignore_index=True) if tables else empty
+
+
+def steps(readings: Readings, layers: list[int]) -> tuple[pd.DataFrame, pd.DataFrame]:
+    """Each layer's step under each optimiser, and by how much each optimiser leads each other."""
+    x, y = (readings.held_out.hidden[name] for name in "xy")
+    found, optimum = readings.estimates[:, layers], readings.optimum[readings.half :]
+    ends = [match(layer, optimum[:, None]) for layer in found.T]
+    rows, left = [], {}
+    for optimiser in optimisers(readings.objective) if layers else ():
+        count = max(_STEPS, readings.model.shape.n_layers)
+        rate, fits = fit_path(optimiser, x, y, found, optimum, count)
+        for layer, fit, end in zip(layers, fits, ends, strict=True):
+            numbers = (index + 1 for index in (fit.best, *fit.span()))
+            share = columns(beyond(fit, end), "beyond").values()
+            rows.append((optimiser.name, rate, layer, *numbers, *share))
+        left[optimiser.name] = _left(fits, ends)
+    leads = [
+        (name, rival, *columns(mean_interval(left[rival] - left[name], RULES.alpha), "").values())
+        for name, rival in permutations(left, 2)
+    ]
+    return pd.DataFrame(rows, columns=_STEP_COLUMNS), pd.DataFrame(leads, columns=_LEAD_COLUMNS)
+
+
+def _left(fits: list[Match], ends: list[Match]) -> torch.Tensor:
+    """By prompt: its mean is 1 - `beyond`, averaged over the layers."""
+    shares = [fit.error / end.error.mean() for fit, end in zip(fits, ends, strict=True)]
+    return torch.stack(shares).mean(dim=0)

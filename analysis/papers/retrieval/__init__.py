@@ -1,0 +1,1 @@
+"""Sparse retrieval (Abernethy et al. 2023)."""

@@ -1,0 +1,148 @@
+"""How often the verdicts are right, on models whose truth is known."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from functools import partial
+
+import pandas as pd
+
+from iclprobe.trained_models.base.intervals import RELIABLE_PROMPTS
+
+from ...processes import mapped
+from ...replicate.outcome import Claim, Exhibit, Outcome, Setup, proportion, within
+from ...verdicts.rule import THRESHOLDS, Thresholds
+from .calibration_cases import cases, marked, stalled
+from .calibration_figure import rates_by_family
+
+POWER, FALSE_RATE = 0.95, 0.05
+REPORTED_SEEDS = 20
+# The thresholds and the rule were settled on these seeds, so the reported ones never include them.
+SETTLING_SEEDS = range(2)
+_FIRST_REPORTED_SEED = 100
+_ALTERNATIVES = {
+    "lift": (0.1, 0.6),
+    "adds": (0.0, 0.4),
+    "supported": (0.1, 0.9),
+    "uniform": (0.4, 0.95),
+}
+_SHIPPED = {"as shipped": THRESHOLDS}
+_MAX_WORKERS = 8  # Each takes about 1 GB.
+_METHODS = {"": "verdicts", "attention_": "attention alone"}
+
+
+def run(setup: Setup) -> Outcome:
+    first = _FIRST_REPORTED_SEED + abs(setup.seed) * REPORTED_SEEDS
+    claims = judge_cases(range(first, first + REPORTED_SEEDS), _SHIPPED, setup, plateau=True)
+    models = by_model(claims)
+    families = pd.concat(
+        rates(rows).assign(family=family) for family, rows in models.groupby("family", sort=False)
+    )
+    overall = rates(models).set_index(["method", "rate"])
+    setup.announce("Calibration: moving the thresholds on the settling cases")
+    settling = _settle(setup)
+
+    def claim(text: str, method: str, rate: str, **bound: float) -> Claim:
+        row = overall.loc[method, rate]
+        measure = {
+            "power": f"share of {row['models']:.0f} models in which every true claim is found, "
+            f"with all its heads; at least {POWER}",
+            "false": f"share of {row['models']:.0f} models in which any false claim or wrong "
+            f"head is accepted; at most {FALSE_RATE}",
+        }[rate]
+        numbers = row["value"], row["low"], row["high"]
+        return Claim(text, "iclprobe", measure, *numbers, within(*numbers[1:], **bound))
+
+    return Outcome(
+        title="Calibration of the verdicts",
+        method=(
+            f"The whole verdict pipeline runs on {len(models)} models whose circuit is known by "
+            f"design, on {RELIABLE_PROMPTS} prompts a sample. The unit is the model, since claims "
+            "about one model are not independent: a single miss or a single false claim counts "
+            "against it. Intervals are exact (Clopper-Pearson). Attention alone accepts every "
+            f"head whose lift is {THRESHOLDS.lift} or more, and is not asked about uniformity. "
+            "The rule was settled on other seeds than these. All the models are for tokenised "
+            "1-sparse retrieval."
+        ),
+        claims=[
+            claim("The verdicts find the true roles", "verdicts", "power", least=POWER),
+            claim("The verdicts support nothing false", "verdicts", "false", most=FALSE_RATE),
+            claim("Attention alone finds the true roles", "attention alone", "power", least=POWER),
+            claim(
+                "Attention alone accepts nothing false", "attention alone", "false", most=FALSE_RATE
+            ),
+        ],
+        exhibits={
+            "families": Exhibit(
+                rates_by_family(families),
+                "Power and false claims for each family of models, with 95% intervals. Families "
+                "that play no role have no power to measure.",
+            ),
+            "settling": Exhibit(
+                settling, "The settling cases, with one threshold moved at a time."
+            ),
+        },
+        tables={"verdicts": claims, "families": families},
+    )
+
+
+def judge_cases(
+    seeds: range, variants: Mapping[str, Thresholds], setup: Setup, plateau: bool = False
+) -> pd.DataFrame:
+    """Every claim about every case, marked. With `plateau`, one stalled model goes with them."""
+    stalling = seeds[0] if plateau else None
+    judge = partial(_judge_seed, variants=variants, device=setup.device, stalling=stalling)
+    tables = []
+    for table in mapped(judge, seeds, _MAX_WORKERS if setup.device == "cpu" else 1):
+        tables.append(table)
+        setup.announce(f"Calibration: {len(tables)} of {len(seeds)} seeds judged")
+    return pd.concat(tables, ignore_index=True)
+
+
+def _judge_seed(
+    seed: int, variants: Mapping[str, Thresholds], device: str, stalling: int | None
+) -> pd.DataFrame:
+    models = [*cases(seed), *([("plateau", stalled(seed))] if seed == stalling else [])]
+    return pd.concat(
+        table.assign(family=family, seed=seed, thresholds=name)
+        for family, model in models
+        for name, table in zip(
+            variants, marked(model.to(device), seed, list(variants.values())), strict=True
+        )
+    )
+
+
+def by_model(claims: pd.DataFrame) -> pd.DataFrame:
+    """A row for each model: has it a true claim, were all of those found, was any false one?"""
+    columns = {"true": claims["true"]}
+    for method in _METHODS:
+        columns[f"{method}missed"] = claims["true"] & ~claims[f"{method}found"]
+        columns[f"{method}false"] = claims[f"{method}false"]
+    keys = [claims["family"], claims["seed"]]
+    return pd.DataFrame(columns).groupby(keys, sort=False).any().reset_index()
+
+
+def rates(models: pd.DataFrame) -> pd.DataFrame:
+    rows = [
+        (name, rate, len(hits), *proportion(int(hits.sum()), len(hits)))
+        for method, name in _METHODS.items()
+        for rate, hits in (
+            ("power", ~models.loc[models["true"], f"{method}missed"]),
+            ("false", models[f"{method}false"]),
+        )
+        if len(hits)
+    ]
+    return pd.DataFrame(rows, columns=["method", "rate", "models", "value", "low", "high"])
+
+
+def _settle(setup: Setup) -> pd.DataFrame:
+    variants = _SHIPPED | {
+        f"{name} = {value}": replace(THRESHOLDS, **{name: value})
+        for name, values in _ALTERNATIVES.items()
+        for value in values
+    }
+    claims = judge_cases(SETTLING_SEEDS, variants, setup)
+    rows = []
+    for name, own in claims.groupby("thresholds", sort=False):
+        found = rates(by_model(own)).query("method == 'verdicts'").set_index("rate")
+        rows.append((name, found.loc["false", "models"], *found.loc[["power", "false"], "value"]))
+    return pd.DataFrame(rows, columns=["thresholds", "models", "power", "false"])

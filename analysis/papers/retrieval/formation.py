@@ -1,0 +1,158 @@
+"""When each role appears along one training run, against the fall in loss."""
+
+from collections.abc import Iterator
+from math import inf, isinf, nan
+from pathlib import Path
+
+import pandas as pd
+
+from iclprobe.probes.theories.retrieval import AGGREGATION_AT_PREDICTION
+from iclprobe.trained_models.base.errors import InputError
+from iclprobe.trained_models.loading.checkpoint import read_checkpoint
+from iclprobe.trained_models.training import run as training
+from iclprobe.trained_models.training.evaluation import LEARNED, PLATEAU, share_learned
+from iclprobe.trained_models.training.recipe import read_recipe
+
+from ...figures.style import prompts_title
+from ...replicate import stored
+from ...replicate.claims import Measured, judged
+from ...replicate.outcome import Claim, Exhibit, Outcome, Setup
+from ...verdicts.comparison import CLAIM
+from ...verdicts.findings import assess
+from ...verdicts.rule import THRESHOLDS
+from .figures import roles_along_training
+
+NAME, PROMPTS = "formation", 256
+TOGETHER = 1 / 8
+"""Two events are together if they lie within this share of the run."""
+_FIGURE_3 = ((AGGREGATION_AT_PREDICTION.name, "prediction"), ("consistent-set", "prediction"))
+
+
+def remake(setup: Setup, folder: Path) -> stored.Results:
+    recipe = read_recipe(stored.recipe_path(NAME))
+    schedule = recipe.training
+
+    def on_step(step: int, curve: list[training.Point]) -> None:
+        if curve[-1]["step"] == step:
+            setup.announce(f"Training {NAME}: step {step}/{schedule.steps}")
+
+    final = training.train(recipe, folder, resume=True, device=setup.device, on_step=on_step)
+    paths = {
+        step: folder / training.SNAPSHOTS / f"step-{step:06d}"
+        for step in range(0, schedule.steps, schedule.snapshot_every)
+    }
+    if lost := [path for path in paths.values() if not path.is_dir()]:
+        raise InputError(f"the snapshot {lost[0]} is missing; delete {folder} to train it again")
+    models = {step: read_checkpoint(path) for step, path in paths.items()} | {schedule.steps: final}
+    found = {}
+    for step, model in models.items():
+        setup.announce(f"Judging the snapshot at step {step}")
+        found[step] = assess(model.to(setup.device), prompts=PROMPTS, seed=setup.seed).tables
+
+    def joined(name: str) -> pd.DataFrame:
+        tables = {step: own[name] for step, own in found.items()}
+        return pd.concat(tables, names=["step"]).reset_index(level=0).reset_index(drop=True)
+
+    attention = joined("attention").dropna(subset="lift")
+    best = attention.loc[attention.groupby(["step", *CLAIM], sort=False)["lift"].idxmax()]
+    tables = {name: joined(name) for name in ("verdicts", "gate", "behaviour")} | {"best": best}
+    named = {f"step-{step}": model for step, model in models.items()}
+    return stored.results(tables, named, PROMPTS, setup.seed)
+
+
+def onset(present: pd.Series) -> tuple[float, float]:
+    """The two checkpoints between which `present`, indexed by step, became true for good."""
+    absent = present.index[~present]
+    if not len(absent):
+        return present.index.min(), present.index.min()
+    later = present.index[present.index > absent.max()]
+    return absent.max(), later.min() if len(later) else inf
+
+
+def delay(event: tuple[float, float], since: tuple[float, float]) -> Measured:
+    """Steps from one onset to another, with all that the spacing of checkpoints allows."""
+    if isinf(since[1]):
+        return Measured(nan, nan, nan)
+    return Measured(event[1] - since[1], event[0] - since[1], event[1] - since[0])
+
+
+def run(setup: Setup) -> Outcome:
+    found = stored.obtain(NAME, setup, remake)
+    learning = pd.concat(
+        share_learned(rows).rename("learned").reset_index().assign(step=step)
+        for step, rows in found.tables["behaviour"].groupby("step")
+    )
+    roles = _roles(found)
+    steps = sorted(learning["step"].unique())
+    return Outcome(
+        title="Formation of the roles",
+        method=(
+            f"One model is trained for {steps[-1]:,} steps without a curriculum, and {len(steps)} "
+            "of its checkpoints are judged as iclprobe probe would, on the same prompts. A role's "
+            "pattern has appeared once it has a head from there on, and its effect once that "
+            f"stays above {THRESHOLDS.supported}. The loss has fallen once the last example's "
+            f"stays {PLATEAU:.0%} of the way to Bayes."
+        ),
+        remarks=[
+            *stored.origin(NAME, setup, found),
+            "The paper does not look along training, so these claims are ours. They describe one "
+            "run. Their intervals come from the spacing of the checkpoints, not from sampling.",
+            "An effect is a share of the ideal change, so it can hardly be large before the loss "
+            "falls. A pattern can, which is why the claims are about patterns.",
+        ],
+        claims=list(timing(roles, learning)),
+        exhibits={
+            "roles": Exhibit(
+                roles_along_training(roles, learning),
+                "Above, the way from ignoring the context to Bayes. In the middle, each role's "
+                "best lift over the heads. Below, the effect of its heads, where it has any. The "
+                "grey band runs from the last checkpoint under 10% of the way to the first that "
+                "stays over 90%, or to the end.",
+            ),
+            "onsets": Exhibit(
+                _onsets(roles, learning),
+                "The first checkpoint from which each stays so. A dash means that it never does.",
+            ),
+        },
+        tables={**found.tables, "learning": learning},
+    )
+
+
+def _roles(found: stored.Results) -> pd.DataFrame:
+    verdicts = found.tables["verdicts"].query("measure == 'effect'")
+    lifts = found.tables["best"][["step", *CLAIM, "lift"]]
+    roles = verdicts.merge(lifts, how="left", on=["step", *CLAIM])
+    return roles.assign(pattern=roles["heads"].notna())
+
+
+def timing(roles: pd.DataFrame, learning: pd.DataFrame) -> Iterator[Claim]:
+    slack = TOGETHER * learning["step"].max()
+    patterns = roles.set_index([*CLAIM, "step"])["pattern"].sort_index()
+    for condition, rows in learning.groupby("condition", sort=False):
+        fall = onset(rows.set_index("step")["learned"] >= PLATEAU)
+        for role, queries in _FIGURE_3:
+            appears = onset(patterns.loc[condition, role, queries])
+            # A pattern that is absent at the end did not come with the fall, however late that was.
+            yield judged(
+                f"The pattern of {role} ({queries}) appears as the loss falls, on "
+                f"{prompts_title(condition)}",
+                "ours, after Fig. 3",
+                "steps from the fall in loss to the pattern (inf if it never comes)",
+                delay((inf, inf) if isinf(appears[1]) else appears, fall),
+                least=-slack,
+                most=slack,
+            )
+
+
+def _onsets(roles: pd.DataFrame, learning: pd.DataFrame) -> pd.DataFrame:
+    events = {}
+    for condition, rows in learning.groupby("condition", sort=False):
+        learned = rows.set_index("step")["learned"]
+        for share in (PLATEAU, LEARNED):
+            events[f"loss is {share:.0%} of the way to Bayes", condition] = learned >= share
+    for (condition, role, queries), rows in roles.set_index("step").groupby(CLAIM, sort=False):
+        events[f"{role} ({queries}): pattern", condition] = rows["pattern"]
+        events[f"{role} ({queries}): effect", condition] = rows["effect"] > THRESHOLDS.supported
+    steps = pd.Series({key: onset(present)[1] for key, present in events.items()})
+    table = steps.replace(inf, nan).unstack(sort=False).rename(columns=prompts_title)
+    return table.astype("Int64").rename_axis("event").reset_index()

@@ -1,0 +1,166 @@
+"""Theorem 5: the chance of finding the right delimiters, against the number of examples."""
+
+import pandas as pd
+import torch
+
+from iclprobe.trained_models.base.intervals import mean_interval
+
+from ...replicate import stored
+from ...replicate.claims import Measured, judged, lowest
+from ...replicate.outcome import Advice, Claim, Exhibit, Outcome, Setup, proportion
+from . import ambiguous_text
+from .ambiguous_text import ARBITRARY, EVERY
+from .figures import chance_and_guarantee, chance_by_method
+from .synthetic_source import TRUE, Source
+
+NAME = "segmentation"
+SOURCES = (Source(0.7), Source(0.6), Source(0.55))
+PROMPTS, DELTA, RELIABLE = 4000, 0.05, 0.9
+_METHODS = {"likelihood": "likelihood under the model", "counting": "counting delimiters"}
+
+
+def synthetic_curves(seed: int) -> pd.DataFrame:
+    rows = []
+    for source in SOURCES:
+        lengths = {round(2 ** (step / 2)) for step in range(40)} | {source.enough(DELTA)}
+        for n in sorted(lengths):
+            chance = proportion(source.successes(n, PROMPTS, seed), PROMPTS)
+            rows.append((source.c, source.nu, n, *chance, source.guarantee(n)))
+    return pd.DataFrame(rows, columns=["c", "nu", "examples", "chance", "low", "high", "guarantee"])
+
+
+def text_curves(trials: pd.DataFrame) -> pd.DataFrame:
+    rows = [
+        (kind, method, examples, *proportion(int(own[column].sum()), len(own)))
+        for column, method in _METHODS.items()
+        for (kind, examples), own in trials.groupby(["prompts", "examples"], sort=False)
+    ]
+    return pd.DataFrame(rows, columns=["prompts", "method", "examples", "chance", "low", "high"])
+
+
+def run(setup: Setup) -> Outcome:
+    if setup.lm is not None and setup.retrain is None:
+        found = ambiguous_text.remake(setup)
+    else:
+        found = stored.obtain(NAME, setup, ambiguous_text.remake)
+    trials, synthetic = found.tables["trials"], synthetic_curves(setup.seed)
+    text, warnings = text_curves(trials), _warnings(trials)
+    caption = "How often a prompt was called ambiguous, over all lengths."
+    return Outcome(
+        title="Finding the delimiters",
+        method=(
+            "Synthetic prompts hold each of four delimiters once an example, so all 12 pairs are "
+            "feasible. p0 is a bigram table, and c and nu come from enumerating the 16 examples. "
+            f"Each point has {PROMPTS:,} prompts, and a tie counts as wrong. Text prompts are "
+            "model-written, and their labels hold a decoy, as in “Paris, France” or “3/4”; an "
+            "arbitrary one is drawn as the true delimiter is, as in “Paris | France”. They "
+            "are read by iclprobe segment with its defaults, and by a baseline that takes the most "
+            "frequent pair that fits, at random among equals."
+        ),
+        remarks=[
+            "The synthetic curves were computed in this run. The next remark is about the text.",
+            *stored.origin(NAME, setup, found),
+            "GPT-2 makes no mistake on the natural decoys even with one example, which leaves no "
+            "room for a gain. The arbitrary decoys were added after that was seen.",
+            "Equation 4 gives a pair and its reverse the same spans, so wherever both are feasible "
+            "Assumption 1 fails between them. The reverse always loses here, by the <end> that the "
+            "query lacks, so c is taken over the other ten rivals.",
+        ],
+        claims=[
+            *_synthetic_claims(synthetic),
+            *_text_claims(trials, EVERY, "natural"),
+            *_text_claims(trials, ARBITRARY, "arbitrary"),
+        ],
+        exhibits={
+            "synthetic": Exhibit(
+                chance_and_guarantee(synthetic),
+                "The chance of the right pair on synthetic prompts, with exact 95% intervals. "
+                "Dashed: what Theorem 5 guarantees.",
+            ),
+            "needed": Exhibit(
+                _needed(synthetic), f"Examples for a chance of {1 - DELTA}, on a grid of ratio 1.4."
+            ),
+            "text": Exhibit(
+                chance_by_method(text),
+                "The same on text, with exact 95% intervals.",
+            ),
+            "warnings": Exhibit(warnings, caption),
+        },
+        tables={"synthetic-curves": synthetic, "text-curves": text, "trials": trials},
+        advice=None if setup.lm is None else Advice(warnings, caption),
+    )
+
+
+def _synthetic_claims(synthetic: pd.DataFrame) -> list[Claim]:
+    rows = synthetic.set_index(["c", "examples"])[["chance", "low", "high"]]
+    at_bound = (Measured(*rows.loc[source.c, source.enough(DELTA)]) for source in SOURCES)
+    reverse = min(source.gaps[TRUE[::-1]] for source in SOURCES)
+    return [
+        judged(
+            "With the examples that the bound asks for, the right pair is found",
+            "Theorem 5",
+            f"least chance over {len(SOURCES)} synthetic sources, at delta = {DELTA}",
+            lowest(at_bound),
+            least=1 - DELTA,
+        ),
+        judged(
+            "Every wrong pair has a gap, the reversed pair included",
+            "Assumption 1",
+            "its expected log-likelihood ratio on the synthetic sources, exactly",
+            Measured(reverse, reverse, reverse),
+            least=1e-9,
+        ),
+    ]
+
+
+def _text_claims(trials: pd.DataFrame, kind: str, decoys: str) -> list[Claim]:
+    hard = trials[trials["prompts"] == kind]
+    few, many = (hard["examples"].agg(end) for end in ("min", "max"))
+    first, last = (hard[hard["examples"] == examples] for examples in (few, many))
+
+    def gain(over: pd.Series) -> Measured:
+        gains = last["likelihood"].to_numpy() - over.to_numpy()
+        return Measured.of(mean_interval(torch.tensor(gains).double()))
+
+    return [
+        judged(
+            f"A language model finds the delimiters of text with {decoys} decoys",
+            "Sec. 3.1",
+            f"chance with {many} examples and {kind}",
+            Measured(*proportion(int(last["likelihood"].sum()), len(last))),
+            least=RELIABLE,
+        ),
+        judged(
+            f"More examples raise that chance, with {decoys} decoys",
+            "ours, after Theorem 5",
+            f"gain from {few} to {many} examples on the same prompts, from "
+            f"{first['likelihood'].mean():.2f}",
+            gain(first["likelihood"]),
+            least=0.01,
+        ),
+        judged(
+            f"The likelihood beats counting delimiters, with {decoys} decoys",
+            "ours, after Sec. 4",
+            f"gain over the baseline with {many} examples, on the same prompts",
+            gain(last["counting"]),
+            least=0.01,
+        ),
+    ]
+
+
+def _needed(synthetic: pd.DataFrame) -> pd.DataFrame:
+    measured = synthetic[synthetic["chance"] >= 1 - DELTA].groupby("c")["examples"].min()
+    return pd.DataFrame(
+        {
+            "c": source.c,
+            "nu": f"{source.nu:.1e}",
+            "measured": f"{measured[source.c]:,}",
+            "Theorem 5": f"{source.enough(DELTA):,}",
+        }
+        for source in SOURCES
+    )
+
+
+def _warnings(trials: pd.DataFrame) -> pd.DataFrame:
+    by_result = trials.groupby(trials["likelihood"].map({1: "right", 0: "wrong"}).rename("pair"))
+    return by_result["warned"].agg(prompts="size", warned="sum").reset_index()

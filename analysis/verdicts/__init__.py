@@ -1,0 +1,1 @@
+"""From evidence to verdicts, as tidy tables. Nothing here draws or words them."""

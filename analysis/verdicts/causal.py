@@ -1,0 +1,125 @@
+"""The causal tables of a report: patching maps, unexplained heads, ablations and knockouts."""
+
+from collections.abc import Sequence
+from functools import partial
+
+import pandas as pd
+import torch
+
+from iclprobe.circuits.knockout import confined
+from iclprobe.circuits.patching import Ablation, ablation_losses, loss_rises, patch_effects
+from iclprobe.probes.roles import CausalTest, Role
+from iclprobe.trained_models.network.model import Model
+from iclprobe.trained_models.network.sites import Site, name_heads
+
+from .evidence import Heads, Patch, Sample, sites_of
+
+COLUMNS = {
+    "patching": ("counterfactual", "site", "effect", "low", "high"),
+    "unexplained": ("heads", "counterfactual", "site", "effect", "low", "high", "pairs"),
+}
+"""Beside `condition`, what these tables have even when they are empty."""
+
+
+def patching_map(sample: Sample, full: bool = True) -> pd.DataFrame:
+    """Every node, alone, in every region. A row with no head patches all of the layer's heads.
+
+    Unless `full`, only the residual stream, and the heads' outputs in the last region.
+    """
+    shape, regions = sample.model.shape, sample.model.task.regions
+    nodes = _nodes(sample.model) if full else [Site("resid", at) for at in range(shape.n_layers)]
+    sites = [site.at(region) for region in regions for site in nodes]
+    if not full:
+        sites += [Site("z", *head, regions[-1]) for head in shape.heads]
+    address = pd.DataFrame([vars(site) for site in sites]).astype({"head": "Int64"})
+    return pd.concat(
+        patch_effects(sample.model, pairs, [[site] for site in sites]).join(address)
+        for pairs in sample.pairs.values()
+    )
+
+
+def _nodes(model: Model) -> list[Site]:
+    shape = model.shape
+    heads = [*range(shape.n_heads), None] if shape.n_heads > 1 else [0]
+    whole = ("resid",) if shape.attn_only else ("resid", "mlp")
+    return [
+        site
+        for layer in range(shape.n_layers)
+        for site in (
+            *(Site(component, layer) for component in whole),
+            *(Site(component, layer, head) for component in ("z", "pattern") for head in heads),
+        )
+    ]
+
+
+def unexplained_heads(
+    patching: pd.DataFrame, fresh: Sample, explained: Heads, threshold: float
+) -> pd.DataFrame:
+    """Heads with a large effect, of either sign, and no role.
+
+    Each head's strongest site is picked from the map, and then measured on `fresh` prompts, so
+    that being the largest of many does not inflate it.
+    """
+    singles = patching.dropna(subset="head").sort_values(
+        "effect", key=abs, ascending=False, kind="stable"
+    )
+    strongest: dict[Patch, str] = {}
+    for best in singles.drop_duplicates(["layer", "head"]).itertuples():
+        head = (int(best.layer), int(best.head))
+        if head not in explained and max(best.high, -best.low) >= threshold:
+            test = CausalTest(best.counterfactual, best.component, best.positions)
+            strongest[test, (head,)] = best.site
+    fresh.prepare(strongest)
+    rows = [
+        {**found, "heads": name_heads(heads), "site": site}
+        for (test, heads), site in strongest.items()
+        if abs((found := fresh.estimate(test, heads, alpha=0.05))["effect"]) >= threshold
+    ]
+    return pd.DataFrame(rows, columns=["condition", *COLUMNS["unexplained"]])
+
+
+def ablations(
+    sample: Sample, reference: Sample, groups: dict[Role, Heads], full: bool = True
+) -> pd.DataFrame:
+    """Necessity: each group's tested site under resample ablation, and if `full`, mean too."""
+    kinds: tuple[Ablation, ...] = ("mean", "resample") if full else ("resample",)
+    sites = [sites_of(role.test, heads) for role, heads in groups.items()]
+    names = _names(sample.condition, [([role], heads) for role, heads in groups.items()])
+    losses = partial(ablation_losses, sample.model, sample.batch, reference.batch, sites)
+    return pd.concat(names.join(losses(kind, intact=sample.intact)) for kind in kinds)
+
+
+def knockouts(sample: Sample, groups: dict[Role, Heads]) -> pd.DataFrame:
+    """Confine each group to its role's kept keys, and then all the groups of one role at once.
+
+    One group alone can understate the use of the other keys, as another may have gathered them.
+    """
+    cases = [[role] for role in groups]
+    for name in dict.fromkeys(role.name for role in groups):
+        if len(together := [role for role in groups if role.name == name]) > 1:
+            cases.append(together)
+
+    def run(roles: list[Role]) -> torch.Tensor:
+        first = roles[0]
+        assert first.keeps is not None
+        sites = [Site("pattern", *head, role.queries) for role in roles for head in groups[role]]
+        return confined(
+            sample.model, sample.batch, sites, lambda b: first.weights(b) > 0, first.keeps
+        )
+
+    predictions = torch.stack([run(roles) for roles in cases], dim=1)
+    heads = [tuple(sorted({head for role in roles for head in groups[role]})) for roles in cases]
+    names = _names(sample.condition, list(zip(cases, heads, strict=True)))
+    return names.join(loss_rises(sample.model, sample.batch, predictions, sample.intact))
+
+
+def _names(condition: str, cases: Sequence[tuple[list[Role], Heads]]) -> pd.DataFrame:
+    return pd.DataFrame(
+        {
+            "condition": condition,
+            "role": roles[0].name,
+            "queries": " + ".join(role.queries for role in roles),
+            "heads": name_heads(heads),
+        }
+        for roles, heads in cases
+    )

@@ -1,0 +1,224 @@
+"""`probe`: everything that is measured about one model, as tidy tables."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import TYPE_CHECKING
+
+import pandas as pd
+
+from iclprobe.circuits.interchange import interchange
+from iclprobe.circuits.subspace import subspace_interchange
+from iclprobe.probes.linear import linear_probes
+from iclprobe.probes.roles import Role
+from iclprobe.probes.theories.table import Roles
+from iclprobe.probes.views import showcase
+from iclprobe.trained_models.base.errors import InputError
+from iclprobe.trained_models.base.seeds import stream
+from iclprobe.trained_models.network.model import Model
+from iclprobe.trained_models.network.sites import Site, parse_heads
+from iclprobe.trained_models.tasks import Batch, Task
+from iclprobe.trained_models.training.evaluation import behaviour
+
+from ..papers.regression.studies import study_tables
+from ..result import Result
+from . import causal
+from .budget import Budget, Map
+from .evidence import Heads, Sample
+from .rule import THRESHOLDS, lacks_keys
+from .tables import joined_tables
+from .trial import Judgement, Trial
+
+if TYPE_CHECKING:
+    from ..report.page import Page
+
+# The report shows the verdicts with each of these thresholds moved, one at a time.
+_ALTERNATIVES = {
+    "lift": (0.1, 0.4, 0.6),
+    "adds": (0.02, 0.1),
+    "supported": (0.3, 0.7, 0.9),
+    "gate": (0.9, 0.95),
+    "uniform": (0.6, 0.95),
+}
+_MAX_FITTED_PROMPTS, _SUBSPACE_RANK = 4096, 4
+_CHANGE_GROUPS = ("lift", "adds")
+"""Moving one of these needs new patches."""
+_SUMMARY = ["condition", "role", "queries", "heads", "effect", "low", "high", "verdict"]
+
+
+@dataclass(frozen=True)
+class Findings(Result):
+    model: Model
+    prompts: int
+    seed: int
+    roles: Sequence[Role] = field(repr=False)
+    tables: dict[str, pd.DataFrame] = field(repr=False)
+    fit: bool = False
+    map: Map = "full"
+
+    @property
+    def budget(self) -> Budget:
+        return Budget(self.prompts, self.map)
+
+    @property
+    def verdicts(self) -> pd.DataFrame:
+        return self.tables["verdicts"]
+
+    @cached_property
+    def groups(self) -> dict[tuple[str, Role], Heads]:
+        """The heads that were tested, by condition and role."""
+        heads = self.verdicts.set_index(["condition", "role", "queries"])["heads"]
+        return {
+            (condition, role): parse_heads(heads[condition, role.name, role.queries])
+            for condition in self.model.task.conditions
+            for role in self.roles
+        }
+
+    def showcase(self, condition: str) -> tuple[Batch, str]:
+        """The prompts that the report draws, and a phrase that says which."""
+        return showcase(self.model.task, condition, self.seed, self.budget.showcase_prompts)
+
+    def _page(self) -> "Page":
+        from ..report.probe import probe_page
+
+        if "patching" not in self.tables:
+            raise InputError("a comparison makes no report for one model; call probe on it")
+        return probe_page(self)
+
+    def _summary(self) -> tuple[str, pd.DataFrame]:
+        from ..report.sentences import opening
+
+        return opening(self), self.verdicts[_SUMMARY]
+
+
+def has_variables(task: Task) -> bool:
+    return bool(task.variables(task.sample(2, stream(0), task.conditions[0])))
+
+
+def assess(
+    model: Model, roles: Roles = None, prompts: int | None = None, seed: int = 0
+) -> Findings:
+    """The behaviour, attention scores and verdicts alone: what a comparison needs."""
+    budget = Budget.of(model, prompts)
+    trial = Trial(model, roles, budget.prompts, seed, prunes=budget.is_full)
+    return _assessment(trial, trial.judge([THRESHOLDS])[0], budget, seed)
+
+
+def probe(
+    model: Model,
+    roles: Roles = None,
+    *,
+    prompts: int | None = None,
+    seed: int = 0,
+    fit: bool = False,
+    full: bool = False,
+    on_stage: Callable[[str], None] = lambda stage: None,
+) -> Findings:
+    """Test `model` against `roles`: a list, or a function of the task. By default, its paper's.
+
+    A large model gets fewer than the usual 1,024 `prompts`, and a coarser probe unless `full` is
+    set. `fit` adds what needs training: linear probes, and interchange in a learned subspace.
+    """
+    budget, task = Budget.of(model, prompts, full), model.task
+    if fits := fit and has_variables(task):
+        model.require_fused()
+    trial = Trial(model, roles, budget.prompts, seed, prunes=budget.is_full)
+    on_stage("Scoring attention and testing each role")
+    moved = [
+        (name, value)
+        for name, values in _ALTERNATIVES.items()
+        for value in values
+        if budget.is_full or name not in _CHANGE_GROUPS
+    ]
+    judgement, *others = trial.judge(
+        [THRESHOLDS, *(replace(THRESHOLDS, **{name: value}) for name, value in moved)]
+    )
+    findings = _assessment(trial, judgement, budget, seed)
+    parts: dict[str, list[pd.DataFrame]] = {
+        name: [] for name in ("patching", "unexplained", "ablation", "knockout")
+    }
+    parts["thresholds"] = [
+        other.verdicts.assign(threshold=name, value=value)
+        for (name, value), other in zip(moved, others, strict=True)
+    ]
+    for condition, fresh in trial.testing.items():
+        on_stage(f"Patching and ablating on {condition} prompts")
+        groups = {
+            r: heads for (c, r), heads in judgement.groups.items() if c == condition and heads
+        }
+        if budget.map != "none":
+            mapped = Sample(model, (), condition, budget.map_prompts, seed, "map")
+            patching = causal.patching_map(mapped, budget.is_full)
+            explained = _heads_with_a_role(judgement, condition)
+            parts["patching"].append(patching)
+            parts["unexplained"].append(
+                causal.unexplained_heads(patching, fresh, explained, THRESHOLDS.unexplained)
+            )
+        if groups:
+            reference = trial.choosing[condition]
+            parts["ablation"].append(causal.ablations(fresh, reference, groups, budget.is_full))
+        if confinable := {
+            role: heads
+            for role, heads in groups.items()
+            if role.keeps and not lacks_keys(role, fresh.scores[role])
+        }:
+            parts["knockout"].append(causal.knockouts(fresh, confinable))
+    if task.can_join and budget.map != "none":
+        on_stage("Moving the hypothesis between prompts")
+        parts["interchange"] = [interchange(model, prompts=budget.map_prompts, seed=seed)]
+    if fits:
+        on_stage("Fitting linear probes")
+        linear = linear_probes(model, prompts=min(budget.prompts, _MAX_FITTED_PROMPTS), seed=seed)
+        parts["linear"], parts["subspace"] = [linear], []
+        for condition, site in _most_readable(linear) if task.can_join else ():
+            on_stage(f"Learning a subspace at {site} on {condition} prompts")
+            rank, count = min(_SUBSPACE_RANK, model.shape.d_model), budget.map_prompts
+            parts["subspace"].append(
+                subspace_interchange(
+                    model, site, rank=rank, condition=condition, prompts=count, seed=seed
+                )
+            )
+    tables = {
+        name: joined_tables(part, causal.COLUMNS.get(name, ())) for name, part in parts.items()
+    }
+    studies = study_tables(model, budget.prompts, seed, on_stage)
+    return replace(findings, tables=findings.tables | tables | studies, fit=fit)
+
+
+def _assessment(trial: Trial, judgement: Judgement, budget: Budget, seed: int) -> Findings:
+    task = trial.model.task
+    scored = [(sample, s) for sample in trial.testing.values() for s in sample.scores.values()]
+
+    def by_condition(table: Callable[..., pd.DataFrame]) -> pd.DataFrame:
+        joined = joined_tables(
+            table(sample, s).assign(condition=sample.condition) for sample, s in scored
+        )
+        return joined[["condition", *joined.columns[:-1]]]
+
+    tables = {
+        "verdicts": judgement.verdicts,
+        "gate": judgement.gates,
+        "behaviour": behaviour(trial.model, budget.behaviour_prompts, seed),
+        "attention": by_condition(lambda _, scores: scores.table()),
+        "attention_by_example": by_condition(lambda _, scores: scores.table_by_example()),
+    }
+    if task.groups(scored[0][0].batch):
+        tables[f"attention_by_{task.group_name}"] = by_condition(
+            lambda sample, scores: scores.table_by_group(task.group_name, task.groups(sample.batch))
+        )
+    return Findings(trial.model, budget.prompts, seed, trial.roles, tables, map=budget.map)
+
+
+def _heads_with_a_role(judgement: Judgement, condition: str) -> Heads:
+    """A pattern with no effect explains nothing, so those groups do not count."""
+    rows = judgement.verdicts.query("condition == @condition and verdict != 'pattern-only'")
+    return parse_heads(" ".join(rows["heads"]))
+
+
+def _most_readable(linear: pd.DataFrame) -> list[tuple[str, Site]]:
+    """In each region, the earliest layer from which the first hidden variable is read best."""
+    first = linear["variable"].iloc[0]
+    found = linear[linear["variable"] == first].query("control == 'none' and low > 0").round(2)
+    best = found.sort_values(["r2", "layer"], ascending=[False, True])
+    best = best.drop_duplicates(["condition", "positions"]).sort_index()
+    return [(r.condition, Site("resid", r.layer, None, r.positions)) for r in best.itertuples()]

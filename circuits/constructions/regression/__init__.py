@@ -1,0 +1,1 @@
+"""Gradient descent and algorithm selection as weights (Bai et al. 2023)."""

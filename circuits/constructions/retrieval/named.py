@@ -1,0 +1,90 @@
+"""The retrieval constructions by name, and the parameters that each takes."""
+
+from typing import Literal, TypeVar
+
+import torch
+from pydantic import Field
+
+from iclprobe.trained_models.network.encodings import Buckets, Fourier, RandomVectors
+from iclprobe.trained_models.network.model import Model
+from iclprobe.trained_models.tasks import SparseRetrieval, VectorRetrieval
+
+from ..blueprint import Blueprint
+from ..construction import Catalogue, Construction
+from . import s_sparse
+from .one_sparse import argmax_retrieval, uniform_retrieval
+from .tokenised import Tokenised
+from .variants import Duplicating, OneSparseRole
+from .vector import bit_search
+
+AnyRetrieval = TypeVar("AnyRetrieval", bound=SparseRetrieval)
+
+
+class _Retrieval(Construction):
+    m: int = Field(5, ge=2)
+    examples: int = Field(5, ge=2)
+
+    def task(self, kind: type[AnyRetrieval], sparsity: int = 1) -> AnyRetrieval:
+        return kind.parse({"m": self.m, "examples": self.examples, "sparsity": sparsity}, "task")
+
+
+class _Coded(_Retrieval):
+    encoding: Literal["fourier", "random", "buckets"] = "fourier"
+
+    def code(self, sparsity: int = 1, additive: bool = False) -> Buckets | RandomVectors | Fourier:
+        """Codes get longer with the summands that interfere, and the inputs that can collide."""
+        if self.encoding == "buckets":
+            return Buckets(additive=additive)
+        if self.encoding == "random":
+            return RandomVectors(dimensions=32 * sparsity, additive=additive)
+        return Fourier(
+            frequencies=16 * sparsity if additive or self.m > 8 else 8, additive=additive
+        )
+
+
+class _OneSparse(_Coded):
+    def build(self, name: str) -> Model:
+        plan = Tokenised(self.task(SparseRetrieval), self.code())
+        return plan.assemble(uniform_retrieval(plan), name, uniform=True)
+
+
+class _Argmax(_Coded):
+    def build(self, name: str) -> Model:
+        plan = Tokenised(self.task(SparseRetrieval), self.code())
+        return plan.assemble(argmax_retrieval(plan), name, uniform=False)
+
+
+class _Decoy(_Coded):
+    role: OneSparseRole = "consistent-set"
+
+    def build(self, name: str) -> Model:
+        plan = Duplicating(self.task(SparseRetrieval), self.code(), self.role, torch.tensor([1, 0]))
+        return plan.assemble(uniform_retrieval(plan), name, uniform=True)
+
+
+class _SSparse(_Coded):
+    m: int = Field(5, ge=2, le=32)  # The argmax takes m * m units.
+    sparsity: int = Field(2, ge=1, le=8)
+    sharpness: float = Field(s_sparse.SHARPNESS, gt=0, le=100)
+
+    def build(self, name: str) -> Model:
+        task = self.task(SparseRetrieval, self.sparsity)
+        plan = Tokenised(task, self.code(self.sparsity, additive=True))
+        readout = s_sparse.deflating_retrieval(plan, self.sparsity, self.sharpness)
+        return plan.assemble(readout, name)
+
+
+class _Vector(_Retrieval):
+    def build(self, name: str) -> Model:
+        task = self.task(VectorRetrieval)
+        plan = Blueprint(task)
+        return plan.assemble(bit_search(plan, task), name)
+
+
+CATALOGUE: Catalogue = {
+    "one-sparse": (_OneSparse, "match, aggregate, broadcast, retrieve; the Bayes predictor"),
+    "one-sparse-argmax": (_Argmax, "the same, but retrieves only the lowest consistent coordinate"),
+    "one-sparse-decoy": (_Decoy, "one-sparse, plus a head with a perfect pattern and no reader"),
+    "s-sparse": (_SSparse, "finds s coordinates one at a time, by deflating the label"),
+    "vector": (_Vector, "x is one token, and the index is found bit by bit"),
+}

@@ -1,0 +1,1 @@
+"""Segmentation as weights (Abernethy et al. 2023)."""

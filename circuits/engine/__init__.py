@@ -1,0 +1,1 @@
+"""Running interventions: one interface, the hook reference, and the fast paths."""

@@ -1,0 +1,1 @@
+"""Finding the examples in a prompt."""

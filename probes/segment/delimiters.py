@@ -1,0 +1,122 @@
+"""The candidate delimiters of a prompt, and where each of them stands in it."""
+
+import re
+import unicodedata
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+from iclprobe.trained_models.base.errors import InputError
+
+# Of two pairs that cut a prompt in the same places, the earlier one is reported.
+DEFAULTS = (
+    *("\n", "\t"),
+    *("=>", "->", "→", ":", ";", ",", "/", "|", "-", "="),
+    *("：", "；", "，", "、", "؛", "،"),
+    *("is not", "is", "but", "and", "means"),
+)
+MAX_CANDIDATES = 64
+NUMBER = "{n}"
+"""In a delimiter it stands for any number, as in the `A{n}:` of numbered examples."""
+_MAX_OWN_SYMBOLS = 8
+
+# Combining accents belong to their word too.
+_IN_A_WORD = r"[\w'’\-\u0300-\u036f]"
+_SPACE = r"[^\S\n]"
+_BLANKS = {
+    "\n": rf"\n(?:{_SPACE}*\n)*",
+    "\n\n": rf"\n(?:{_SPACE}*\n)+",
+    "\t": r"\t+",
+    " ": r" +",
+}
+
+Place = tuple[int, int]
+
+
+@dataclass(frozen=True)
+class Marks:
+    """One reading of a delimiter: the places at which it cuts the prompt."""
+
+    delimiter: str
+    places: tuple[Place, ...]
+
+
+def default_candidates(text: str, field: str | None) -> tuple[list[str], list[str]]:
+    """For labels and for examples: the usual ones, and what recurs in this prompt."""
+    symbols = Counter(re.findall(r"(?<!\S)[^\w\s.!?'\"]+(?!\S)", text))
+    own = [symbol for symbol, count in symbols.most_common(_MAX_OWN_SYMBOLS) if count > 1]
+    # An arrow is taken whole even with no spaces around it, or `->` would match in `-->`.
+    arrows = Counter(re.findall(r"<?(?<![-=])[-=]+>+", text)).most_common(_MAX_OWN_SYMBOLS)
+    both = list(dict.fromkeys([*DEFAULTS, *own, *(arrow for arrow, _ in arrows)]))
+    return [*([field] if field else []), *both], ["\n\n", *both]
+
+
+def checked(delimiters: Iterable[str], kind: str) -> list[str]:
+    """A user's own candidates, without the spaces around them."""
+    given = [delimiters] if isinstance(delimiters, str) else list(delimiters)
+    if not given or not all(isinstance(one, str) and one for one in given):
+        raise InputError(f"{kind} has an empty candidate, or none; give some, such as ':'")
+    if len(given) > MAX_CANDIDATES:
+        raise InputError(f"{kind} has more than {MAX_CANDIDATES} candidates; give fewer")
+    return list(dict.fromkeys(one.strip(" ") or " " for one in given))
+
+
+def find(text: str, delimiter: str) -> Marks:
+    """Every occurrence. Words match whole, and a run of blank lines is one boundary."""
+    return Marks(delimiter, _places(_pattern(delimiter), text))
+
+
+def readings(text: str, delimiter: str, symbols: Sequence[str]) -> list[Marks]:
+    """The different ways in which a delimiter may have been meant.
+
+    A symbol is tried on a line of its own, between spaces, before a space, outside quotes and
+    anywhere, so that `12:30` and `well-made` can stay whole. It never matches inside a longer one
+    of `symbols`, as `-` would in `->`.
+    """
+    places = find(text, delimiter).places
+    if not places or not _is_symbol(delimiter):
+        return [Marks(delimiter, places)] if places else []
+    longer = (s for s in symbols if delimiter in s and s != delimiter and _is_symbol(s))
+    anywhere = _outside(places, (place for other in longer for place in find(text, other).places))
+    before_a_space = tuple(p for p in anywhere if not text[p[1] : p[1] + 1].strip())
+    ways = [
+        _places(rf"(?<!\s)\s*\n{_SPACE}*{re.escape(delimiter)}{_SPACE}*(?:\n\s*|\Z)", text),
+        tuple(p for p in before_a_space if not text[p[0] - 1 : p[0]].strip()),
+        before_a_space,
+        _outside(anywhere, _places(r'"[^"\n]*"', text)),
+        anywhere,
+    ]
+    return [Marks(delimiter, way) for way in dict.fromkeys(ways) if way]
+
+
+def full_stops(text: str) -> Marks:
+    """Those within a line. At the end of one, a full stop is the label's own."""
+    return Marks(".", _places(rf"\.(?={_SPACE}+\S|\Z)", text))
+
+
+def _places(pattern: str, text: str) -> tuple[Place, ...]:
+    return tuple(match.span() for match in re.finditer(pattern, text))
+
+
+def _outside(places: Iterable[Place], others: Iterable[Place]) -> tuple[Place, ...]:
+    covered = {index for other in others for index in range(*other)}
+    return tuple(place for place in places if place[0] not in covered)
+
+
+def _is_symbol(delimiter: str) -> bool:
+    return not any(character.isalnum() or character.isspace() for character in delimiter)
+
+
+def _pattern(delimiter: str) -> str:
+    if delimiter in _BLANKS:
+        return _BLANKS[delimiter]
+    pieces = {" ": f"{_SPACE}+", "\n": r"\n\s*"}
+    body = "".join(pieces.get(character, re.escape(character)) for character in delimiter)
+    body = body.replace(re.escape(NUMBER), r"\d+")
+    opens, closes = (_needs_a_boundary(delimiter[end]) for end in (0, -1))
+    return f"(?<!{_IN_A_WORD})" * opens + body + f"(?!{_IN_A_WORD})" * closes
+
+
+def _needs_a_boundary(character: str) -> bool:
+    """Chinese and Japanese put no spaces around their words."""
+    return character.isalnum() and unicodedata.east_asian_width(character) != "W"

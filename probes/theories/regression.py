@@ -1,0 +1,88 @@
+"""The roles that Bai et al. (2023) predict: a gradient step, in its primal and its dual form."""
+
+from functools import partial
+from itertools import islice
+
+import torch
+from jaxtyping import Bool, Float
+from torch import Tensor
+
+from iclprobe.trained_models.tasks import TASKS, Batch
+from iclprobe.trained_models.tasks.regression.estimators import Objective
+from iclprobe.trained_models.tasks.regression.linear import LinearTask
+
+from ..roles import CausalTest, Role, Theory
+from .optimisers import objectives, optimisers
+
+STEPS = (0, 1, 2, 4, 8, 16, 32)
+"""A head's step and step size are unknown. Blends of these iterates come close to the others."""
+
+
+def context_labels(batch: Batch) -> Bool[Tensor, "batch query key"]:
+    """The first tokens that can hold both an example's input and its label."""
+    return batch.mask("query")[:, :, None] & batch.mask("context-labels")[:, None]
+
+
+def _at_keys(batch: Batch, values: Float[Tensor, "batch example"]) -> Float[Tensor, "batch 1 key"]:
+    return values.gather(1, batch.example_of)[:, None]
+
+
+def _residuals(task: LinearTask, batch: Batch) -> dict[str, Float[Tensor, "batch 1 key"]]:
+    """Along the descent on the objective that suits each prompt."""
+    x, y = batch.hidden["x"], batch.hidden["y"]
+    residuals = y.new_zeros(len(STEPS), *y.shape)
+    for component, objective in enumerate(objectives(task).values()):
+        if (own := batch.hidden["component"] == component).any():
+            path = _path(objective, x[own, :-1], y[own, :-1])
+            residuals[:, own] = y[own] - objective.link(torch.einsum("sbd,bnd->sbn", path, x[own]))
+    return {
+        f"residual at step {step}": _at_keys(batch, residual)
+        for step, residual in zip(STEPS, residuals, strict=True)
+    }
+
+
+def _path(objective: Objective, x: Tensor, y: Tensor) -> Float[Tensor, "step batch coordinate"]:
+    """At one over the largest curvature that Gaussian inputs are likely to give."""
+    count, d = x.shape[1:]
+    curvature = (0.25 if objective.loss == "logistic" else 1) * (1 + (d / count) ** 0.5) ** 2
+    rate = x.new_tensor([1 / (curvature + objective.l2 / count)])
+    iterates = islice(optimisers(objective)[0].iterates(objective, x, y, rate), STEPS[-1])
+    path = [torch.zeros_like(x[:, 0]), *(w[:, 0] for w in iterates)]
+    return torch.stack([path[step] for step in STEPS])
+
+
+def _similarity(batch: Batch) -> dict[str, Float[Tensor, "batch 1 key"]]:
+    x = batch.hidden["x"]
+    return {"input · query's input": _at_keys(batch, (x * x[:, -1:]).sum(dim=-1))}
+
+
+DUAL_STEP = Role(
+    "dual-gradient-step",
+    "query",
+    "the query weighs each example by the inner product of their inputs",
+    "the same step, written for the prediction",
+    weights=context_labels,
+    test=CausalTest("relabel", "z", "query"),
+    depends_on="content",
+    follows=_similarity,
+)
+
+
+def gradient_roles(task: LinearTask) -> list[Role]:
+    """The labels enter the primal form by the pattern, and the dual form by the values."""
+    primal = Role(
+        "gradient-step",
+        "query",
+        "the query weighs each example by its residual",
+        "one-step gradient descent by an attention layer",
+        weights=context_labels,
+        test=CausalTest("relabel", "pattern", "query"),
+        depends_on="content",
+        follows=partial(_residuals, task),
+    )
+    return [primal, DUAL_STEP]
+
+
+THEORIES: dict[str, Theory] = {
+    name: gradient_roles for name, task in TASKS.items() if issubclass(task, LinearTask)
+}

@@ -1,0 +1,1 @@
+"""What everything else rests on: errors, files, settings, seeds, devices and intervals."""

@@ -1,0 +1,1 @@
+"""From files, live models and pretrained models to a `Model`."""

@@ -1,0 +1,182 @@
+"""Models that were trained elsewhere: `HookedTransformer` state dicts, and Garg et al.'s runs."""
+
+import os
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, Literal
+
+from pydantic import Field
+from torch import Tensor
+
+from ..base.errors import InputError
+from ..base.settings import Settings
+from ..network.architecture import Architecture
+from ..network.config import FORMAT, Config
+from ..network.model import Model, check_shapes
+from ..tasks import Task
+from ..tasks.specs import as_task, split_settings
+from ..tasks.tokens import TokenTask
+from . import garg
+from .checkpoint import CONFIG
+from .tensor_files import read_tensors, widened
+from .vocabulary import token_ids
+
+_BUFFERS = re.compile(r"blocks\.\d+\.attn\.(mask|IGNORE)")
+_FEATURES = {
+    r"rotary_": "rotary positions",
+    r"W_gate$": "gated MLPs",
+    r"attn\._W_K$": "heads that share keys",
+    r"attn\.[qk]_norm\.": "normalised queries and keys",
+    r"ln[12]_post\.": "norms after each layer",
+    r"mlp\.ln\.": "a norm inside the MLP",
+    r"mlp\.experts\.": "a mixture of experts",
+    r"^(pos_)?embed\.(?!W_E$|W_pos$)": "an embedding of its own",
+    r"^unembed\.(?!W_U$|b_U$)": "an unembedding of its own",
+}
+_WRAP = "give the live model to iclprobe.wrap"
+
+
+class Untold(Settings):
+    """What tensors cannot tell, under `HookedTransformerConfig`'s names."""
+
+    act_fn: str | None = None
+    normalization_type: Literal["LN", "RMS", "LNPre", "RMSPre", "none", "None", "null"] | None = (
+        None
+    )
+    attention_dir: str = "causal"
+    eps: float = 1e-5
+    attn_scale: float | None = Field(None, gt=0)
+    """What the scores are divided by, if not the root of `d_head`."""
+
+
+def import_model(source: Path, task: Task | str | None = None, settings: str = "") -> Model:
+    """`settings` gives the fields of `Untold`, as `key=value,key=value`."""
+    given = split_settings(settings.split(","), "--set", "act_fn=gelu") if settings else {}
+    untold = Untold.parse(given, "--set")
+    path = weights_file(source)
+    tensors, around = read_tensors(path)
+    if garg.READ_IN in tensors:
+        run = garg.Run.read(path.with_name(garg.CONFIG))
+        tensors = run.as_hooked_transformer(tensors, path)
+        task, notes = run.chosen_task(task), run.notes(path, around.get("train_step"))
+        untold = untold.model_copy(update={"act_fn": untold.act_fn or "gelu_new"})
+    elif task is None:
+        _require_plain(tensors, path)
+        raise InputError(f"{path} does not say what it was trained on; name that with --task")
+    else:
+        task, notes = as_task(task), [f"Imported from the state dict {path.name}."]
+    _require_plain(tensors, path)
+    weights = {name: tensor for name, tensor in tensors.items() if not _BUFFERS.fullmatch(name)}
+    shape = _architecture(weights, untold, path)
+    try:
+        check_shapes(shape, weights)
+        weights = _with_usual_scale({n: widened(w) for n, w in weights.items()}, untold, shape)
+        if isinstance(task, TokenTask):
+            shape, weights = _for_symbols(shape, weights, task)
+        record = {"origin": " ".join([*notes, _assumptions(untold, given, shape)])}
+        stored = {"format": FORMAT, "task": task, "model": shape, "training": record}
+        return Model(Config.parse(stored, f"it does not fit the task {task.name}"), weights)
+    except InputError as error:
+        raise InputError(f"{path}: {error}") from None
+
+
+def weights_file(source: Path) -> Path:
+    if os.path.isfile(source):  # noqa: PTH113 - Path's raises on an overlong name.
+        return garg.weights_in(source.parent) if source.name == garg.CONFIG else source
+    if not os.path.isdir(source):  # noqa: PTH112
+        raise InputError(f"there is no file or folder {source}; check the path")
+    if (source / CONFIG).exists() and not (source / garg.CONFIG).exists():
+        raise InputError(
+            f"{source} has a {CONFIG}: a checkpoint or a Hugging Face model needs no import; "
+            "probe it as it is"
+        )
+    return garg.weights_in(source)
+
+
+def _require_plain(tensors: Mapping[str, Tensor], path: Path) -> None:
+    if "blocks.0.attn.W_Q" not in tensors:
+        raise InputError(
+            f"{path} has no blocks.0.attn.W_Q or {garg.READ_IN}, so it is neither a "
+            f"HookedTransformer's state dict nor a run of Garg et al.; {_WRAP}"
+        )
+    for name, tensor in tensors.items():
+        found = next((what for pattern, what in _FEATURES.items() if re.search(pattern, name)), "")
+        if name.endswith("attn.mask") and tensor.ndim == 2 and not tensor[-1:, :1].all():
+            found = "local attention"
+        if found:
+            raise InputError(f"{path} has {found} ({name}), which no checkpoint holds; {_WRAP}")
+    if "pos_embed.W_pos" not in tensors:
+        raise InputError(f"{path} has no learned positions (pos_embed.W_pos); {_WRAP}")
+
+
+def _architecture(weights: Mapping[str, Tensor], untold: Untold, path: Path) -> Architecture:
+    def size(name: str, axis: int) -> int:
+        if name not in weights or weights[name].ndim <= axis:
+            raise InputError(f"{path} has no usable {name}; save the whole state dict")
+        return weights[name].shape[axis]
+
+    def ask(key: str, choices: str) -> InputError:
+        return InputError(f"{path} does not tell its {key}; add --set {key}=X, with X {choices}")
+
+    attn_only = "blocks.0.mlp.W_in" not in weights
+    if not (attn_only or untold.act_fn):
+        raise ask("act_fn", "relu, gelu, gelu_new or silu")
+    scaled, shifted = (f"blocks.0.ln1.{part}" in weights for part in "wb")
+    norm = untold.normalization_type or ("LN" if shifted else "RMS" if scaled else None)
+    if norm is None:
+        raise ask("normalization_type", "LNPre, RMSPre or none")
+    n_heads, d_model, d_head = (size("blocks.0.attn.W_Q", axis) for axis in range(3))
+    fields: dict[str, Any] = {
+        "n_layers": sum(name.endswith("attn.W_Q") for name in weights),
+        "d_model": d_model,
+        "n_heads": n_heads,
+        "d_head": d_head,
+        "d_mlp": None if attn_only else size("blocks.0.mlp.W_in", 1),
+        "n_ctx": size("pos_embed.W_pos", 0),
+        "d_vocab": size("embed.W_E", 0),
+        "d_vocab_out": size("unembed.W_U", 1),
+        "normalization_type": None if norm.lower() in ("none", "null") else norm,
+        "attn_only": attn_only,
+    }
+    told = untold.model_dump(include={"act_fn", "attention_dir", "eps"})
+    return Architecture.parse(fields | told, str(path))
+
+
+def _with_usual_scale(
+    weights: dict[str, Tensor], untold: Untold, shape: Architecture
+) -> dict[str, Tensor]:
+    if untold.attn_scale is None:
+        return weights
+    factor = shape.d_head**0.5 / untold.attn_scale
+    return {n: w * factor if n.endswith(("W_Q", "b_Q")) else w for n, w in weights.items()}
+
+
+def _for_symbols(
+    shape: Architecture, weights: dict[str, Tensor], task: TokenTask
+) -> tuple[Architecture, dict[str, Tensor]]:
+    """Only the tokens that stand for the task's symbols: those that `wrap` would choose."""
+    ids = token_ids(task, None, min(shape.d_vocab, shape.d_vocab_out))
+    answers = ids[: task.outputs]
+    kept = {name: weights[name][..., answers] for name in ("unembed.W_U", "unembed.b_U")}
+    sizes = {"d_vocab": len(ids), "d_vocab_out": len(answers)}
+    return shape.model_copy(update=sizes), weights | kept | {"embed.W_E": weights["embed.W_E"][ids]}
+
+
+def _assumptions(untold: Untold, given: Mapping[str, str], shape: Architecture) -> str:
+    usual = {
+        "act_fn": untold.act_fn,
+        "attention_dir": untold.attention_dir,
+        "eps": untold.eps if shape.normalization_type else None,
+        "attn_scale": f"{shape.d_head**0.5:g}",
+    }
+    assumed = [f"{key}={value}" for key, value in usual.items() if value and key not in given]
+    assumed += ["standard positions (not ALiBi or shortformer)", "global attention"]
+    assumed += ["no soft caps", "no scaling of attention by layer"]
+    changed = "The weights were not processed"
+    if untold.attn_scale is not None:
+        changed += ", but for attn_scale, which is folded into the queries"
+    return (
+        f"{changed}. Tensors cannot tell these, so they are assumed: "
+        f"{', '.join(assumed)}, and each MLP after its attention."
+    )

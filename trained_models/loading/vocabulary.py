@@ -1,0 +1,45 @@
+"""Which of a language model's tokens stand for a task's symbols."""
+
+from typing import Any
+
+import torch
+from jaxtyping import Int
+from torch import Tensor
+
+from ..base.errors import InputError
+from ..base.seeds import stream
+from ..tasks.tokens import START, TokenTask
+
+
+def token_ids(task: TokenTask, tokenizer: Any, size: int) -> Int[Tensor, " symbol"]:
+    """Symbols with no text get tokens drawn evenly from the rest, the same ones in every run."""
+    named = {word: _token(word, tokenizer) for word in task.words if word is not None}
+    if len(set(named.values())) < len(named):
+        raise InputError(f"the tokenizer cannot tell the words of {task.name} apart")
+    taken = set(named.values())
+    if tokenizer is not None:
+        size, taken = min(size, len(tokenizer)), taken | set(tokenizer.all_special_ids)
+    order = torch.randperm(size, generator=stream(0, "vocabulary")).tolist()
+    free = [token for token in order if token not in taken]
+    if len(free) < (needed := task.words.count(None)):
+        raise InputError(
+            f"{task.name} draws on {needed:,} tokens, and the model has {len(free):,} to spare; "
+            "lower the task's vocabulary"
+        )
+    drawn = iter(free)
+    return torch.tensor([next(drawn) if word is None else named[word] for word in task.words])
+
+
+def _token(word: str, tokenizer: Any) -> int:
+    if word == START:
+        firsts = (getattr(tokenizer, f"{name}_token_id", None) for name in ("bos", "eos"))
+        return next((token for token in firsts if token is not None), 0)
+    if tokenizer is None:
+        raise InputError(
+            "the task is written in words, and the model has no tokenizer; give it one"
+        )
+    # After other text, since a tokenizer may treat the start of a string apart.
+    lead, both = (tokenizer.encode(text, add_special_tokens=False) for text in ("a", f"a{word}"))
+    if both[:-1] != lead or tokenizer.decode(both[-1:]).strip() != word.strip():
+        raise InputError(f"the task needs {word!r} to be one token, and this model's is not")
+    return both[-1]

@@ -1,0 +1,1 @@
+"""A model: the parts of a block, the one forward pass, its sites, and its TransformerLens form."""

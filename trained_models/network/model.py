@@ -1,0 +1,177 @@
+"""A model: a config and weights, which runs fused or under TransformerLens hooks."""
+
+import hashlib
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any, Self
+
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from ..base.devices import resolve_device
+from ..base.errors import InputError
+from ..tasks import Batch, Task
+from .architecture import Architecture
+from .config import Config
+from .forward import Network, Weights
+
+Hooks = Sequence[tuple[str, Callable[..., Tensor | None]]]
+"""TransformerLens hook names, each with its function."""
+
+_CHUNK_BYTES, _MAX_CHUNK_BYTES = 64 * 2**20, 2**30
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Model:
+    """A transformer for one task. `weights` have `HookedTransformer`'s names and shapes."""
+
+    config: Config
+    weights: Weights
+    name: str = "model"
+
+    def __post_init__(self) -> None:
+        check_shapes(self.shape, self.weights)
+        for name, weight in self.weights.items():
+            if weight.dtype != self.dtype or self.dtype not in (torch.float32, torch.float64):
+                raise InputError(
+                    f"{name} is {weight.dtype}; store all weights as float32 or float64"
+                )
+            if not weight.isfinite().all():
+                raise InputError(
+                    f"{name} holds NaN or infinite values; use a run that did not diverge"
+                )
+
+    @property
+    def task(self) -> Task:
+        return self.config.task
+
+    @property
+    def shape(self) -> Architecture:
+        return self.config.model
+
+    @property
+    def device(self) -> torch.device:
+        return self.weights["embed.W_E"].device
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.weights["embed.W_E"].dtype
+
+    @property
+    def is_fused(self) -> bool:
+        """False for a wrapped model that runs under hooks only, and so has no `weights`."""
+        return True
+
+    @property
+    def parameters(self) -> int:
+        return self.shape.parameters
+
+    @property
+    def origin(self) -> str:
+        """How a wrapped or imported model got here, in a sentence or two."""
+        return str((self.config.training or {}).get("origin", ""))
+
+    def require_fused(self) -> None:
+        """Refuse at once where the first use of the weights would."""
+        len(self.weights)
+
+    @cached_property
+    def network(self) -> Network:
+        return Network(self.shape, self.weights, self.config.attention)
+
+    def to(self, device: str | None = None, dtype: torch.dtype | None = None) -> Self:
+        target = self.device if device is None else resolve_device(device)
+        moved = {name: weight.to(target, dtype) for name, weight in self.weights.items()}
+        return replace(self, weights=moved)
+
+    def hooked(self) -> Any:
+        """A new TransformerLens model with a copy of the weights. Call it on `encode(batch)`.
+
+        It is a `HookedTransformer` on 3.9, and a native `TransformerBridge` on 4.x.
+        """
+        from .lens import build
+
+        return build(self.shape, self.weights, self.config.attention)
+
+    @cached_property
+    def _hooked(self) -> Any:
+        return self.hooked()
+
+    def encode(self, batch: Batch) -> Float[Tensor, "batch pos feature"]:
+        return self.config.encoding.encode(self.task, batch).to(self.device, self.dtype)
+
+    @property
+    def chunk_size(self) -> int:
+        """How many prompts to run at once, so that memory does not grow with their number."""
+        shape, length = self.shape, self.task.length
+        per_layer = 3 * shape.d_model + shape.n_heads * (4 * shape.d_head + 2 * length)
+        per_token = shape.n_layers * per_layer + 2 * shape.mlp_width + shape.d_vocab
+        # Every run reads all the weights, so a large model is slow on a few prompts at a time.
+        room = min(max(_CHUNK_BYTES, 8 * shape.parameters), _MAX_CHUNK_BYTES)
+        return max(1, room // (length * per_token * self.dtype.itemsize))
+
+    def in_chunks(self, prompts: int, compute: Callable[[slice], Tensor]) -> Tensor:
+        """The rows that `compute` gives for each chunk of the prompts, joined.
+
+        They go straight into place: a small tensor kept from each chunk would fragment the heap.
+        """
+        size = self.chunk_size
+        first = compute(slice(size))
+        joined = first.new_empty(prompts, *first.shape[1:])
+        joined[:size] = first
+        for start in range(size, prompts, size):
+            joined[start : start + size] = compute(slice(start, start + size))
+        return joined
+
+    def outputs(
+        self, batch: Batch, hooks: Hooks | None = None
+    ) -> Float[Tensor, "batch read output"]:
+        """The outputs at the readout positions. With `hooks`, they come from TransformerLens."""
+        features, positions = self.encode(batch), self.task.readout_positions
+        if hooks is None:
+            return self.network(features, positions)
+        return self._hooked.run_with_hooks(features, fwd_hooks=list(hooks))[:, list(positions)]
+
+    @torch.no_grad()
+    def predict(self, batch: Batch) -> Float[Tensor, "batch example"]:
+        """The prediction at each example, in float64 on the CPU."""
+        outputs = self.in_chunks(len(batch), lambda rows: self.outputs(batch[rows]))
+        return self.task.readout(outputs).cpu().double()
+
+    def fingerprint(self) -> str:
+        return digest(self.weights)
+
+    def __repr__(self) -> str:
+        shape = self.shape
+        size = f"layers={shape.n_layers}, heads={shape.n_heads}, width={shape.d_model}"
+        return f"Model({self.name!r}, task={self.task.name!r}, {size})"
+
+
+def digest(weights: Weights) -> str:
+    """SHA-256 of the weights' names and bytes, in order of name."""
+    total = hashlib.sha256()
+    for name in sorted(weights):
+        total.update(name.encode())
+        flat = weights[name].detach().cpu().clone(memory_format=torch.contiguous_format).flatten()
+        total.update(flat.view(torch.uint8).numpy().tobytes())
+    return total.hexdigest()
+
+
+def check_shapes(shape: Architecture, weights: Weights) -> None:
+    def listed(names: list[str]) -> str:
+        return repr(names[0]) + (f" and {len(names) - 1} more" if len(names) > 1 else "")
+
+    expected = shape.shapes()
+    remedy = "use the config that these weights were saved with"
+    if missing := [name for name in expected if name not in weights]:
+        raise InputError(f"the weights lack {listed(missing)}; {remedy}")
+    if extra := [name for name in weights if name not in expected]:
+        raise InputError(f"the config has no place for {listed(extra)}; {remedy}")
+    for name, weight in weights.items():
+        if weight.shape != expected[name]:
+            raise InputError(
+                f"{name} has shape {tuple(weight.shape)}, but the config implies "
+                f"{expected[name]}; {remedy}"
+            )

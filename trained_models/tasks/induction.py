@@ -1,0 +1,109 @@
+"""Repeated tokens: the task of an induction circuit (Elhage et al. 2021)."""
+
+from typing import ClassVar, Self
+
+import torch
+import torch.nn.functional as F
+from jaxtyping import Bool, Float, Int
+from pydantic import Field, model_validator
+from torch import Tensor
+
+from ..base.errors import require_known
+from .base import Batch
+from .tokens import START, TokenTask
+
+
+class Induction(TokenTask):
+    """Two runs of `span` random tokens, each with a follower, and then one of the runs again.
+
+    Which run comes again is drawn for each prompt, so no fixed offset finds the answer. No token
+    occurs twice before the repeat, and one follower is worth 1 and the other -1.
+    """
+
+    name: str = "induction"
+    span: int = Field(20, ge=2)
+    vocabulary: int = Field(1000, ge=2, le=8192, multiple_of=2)
+
+    conditions: ClassVar = ("random-token",)
+    counterfactuals: ClassVar = {
+        "relabel": "swaps the two followers and keeps the runs",
+        "move": "swaps the two runs and keeps the followers",
+    }
+    regions: ClassVar = ("runs", "followers", "repeat", "query")
+    group_name: ClassVar = "run"
+
+    @model_validator(mode="after")
+    def _check_vocabulary(self) -> Self:
+        if self.vocabulary < (least := 4 * (self.span + 1)):
+            raise ValueError(f"a span of {self.span} needs a vocabulary of {least}; raise it")
+        return self
+
+    @property
+    def words(self) -> tuple[str | None, ...]:
+        return (*[None] * self.vocabulary, START)
+
+    @property
+    def worth(self) -> Float[Tensor, " answer"]:
+        return 2 * (torch.arange(self.vocabulary) % 2).double() - 1
+
+    @property
+    def length(self) -> int:
+        return 3 * (self.span + 1)
+
+    @property
+    def readout_positions(self) -> tuple[int, ...]:
+        return tuple(range(self.length - self.span, self.length))
+
+    def sample(
+        self, prompts: int, generator: torch.Generator, condition: str | None = None
+    ) -> Batch:
+        self.chosen_conditions(condition)
+        draws = torch.rand(prompts, self.vocabulary // 2, generator=generator)
+        pairs = draws.topk(2 * (self.span + 1)).indices.view(prompts, 2, -1)
+        odd = torch.randint(2, pairs.shape, generator=generator)
+        odd[:, 1, -1] = 1 - odd[:, 0, -1]
+        return self.batch(2 * pairs + odd, torch.randint(2, (prompts,), generator=generator))
+
+    def batch(self, runs: Int[Tensor, "batch 2 token"], chosen: Int[Tensor, " batch"]) -> Batch:
+        """The prompts with these runs, each ending in its follower, that repeat run `chosen`."""
+        again = runs[torch.arange(len(runs)), chosen]
+        symbols = torch.cat([runs.flatten(1), again[:, :-1]], dim=1)
+        position = torch.arange(self.length).expand(len(runs), -1)
+        example = position[:1] - self.readout_positions[0]
+        context = (position[:1] > 0) & (example < 0)
+        followers = context & (position[:1] % (self.span + 1) == 0)
+        masks = {
+            "context": context,
+            "runs": context & ~followers,
+            "followers": followers,
+            "repeat": example >= 0,
+            "query": example == self.span - 1,
+        }
+        return Batch(
+            values=F.pad(symbols, (1, 0), value=self.vocabulary)[..., None].double(),
+            targets=self.worth[again[:, 1:]],
+            example_of=example.clamp(min=0).expand_as(position),
+            masks={name: mask.expand_as(position) for name, mask in masks.items()},
+            hidden={"runs": runs, "chosen": chosen},
+        )
+
+    def counterfactual(self, batch: Batch, name: str, generator: torch.Generator) -> Batch:
+        require_known("counterfactual", name, self.counterfactuals)
+        runs, chosen = batch.hidden["runs"], batch.hidden["chosen"]
+        spans, followers = runs.split(self.span, dim=-1)
+        if name == "relabel":
+            return self.batch(torch.cat([spans, followers.flip(1)], dim=-1), chosen)
+        return self.batch(torch.cat([spans.flip(1), followers], dim=-1), 1 - chosen)
+
+    def ideal(self, batch: Batch) -> Float[Tensor, "batch example"]:
+        return batch.targets
+
+    def context_free(self, batch: Batch) -> Float[Tensor, "batch example"]:
+        return torch.zeros_like(batch.targets)
+
+    def groups(self, batch: Batch) -> dict[str, Bool[Tensor, " batch"]]:
+        return {name: batch.hidden["chosen"] == index for index, name in enumerate("ab")}
+
+    def token_names(self) -> list[str]:
+        steps = [*map(str, range(self.span)), "+"]
+        return ["start", *(run + step for run in "abr" for step in steps)][:-1]

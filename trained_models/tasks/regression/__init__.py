@@ -1,0 +1,1 @@
+"""The tasks of Bai et al. (2023), with their estimators and Bayes predictors."""

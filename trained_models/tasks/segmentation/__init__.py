@@ -1,0 +1,1 @@
+"""The task of finding the examples in a prompt, and the source that writes it."""

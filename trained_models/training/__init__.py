@@ -1,0 +1,1 @@
+"""Recipes, the training loop, and how far a model has come."""

@@ -1,0 +1,138 @@
+"""A training recipe: the TOML file that `iclprobe train` takes."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, Literal, Self
+
+import pandas as pd
+import torch
+from pydantic import (
+    Field,
+    PositiveInt,
+    TypeAdapter,
+    ValidationError,
+    ValidationInfo,
+    field_validator,
+    model_validator,
+)
+
+from ..base.seeds import stream
+from ..base.settings import Settings, read_toml
+from ..network.architecture import Architecture
+from ..network.config import Config
+from ..network.encodings import Raw
+from ..network.forward import Attention
+from ..tasks import Batch, NamedTask
+
+_MAX_KEPT = 200_000_000
+_COUNT = TypeAdapter(PositiveInt)
+
+
+class Schedule(Settings):
+    steps: int = Field(8000, ge=1, le=100_000_000)
+    batch_size: int = Field(64, ge=1, le=65_536)
+    prompts: int = Field(0, ge=0, le=1_000_000)
+    optimizer: Literal["soap", "adam"] = "soap"
+    learning_rate: float = Field(5e-3, gt=0, le=1e3)
+    warmup_steps: int = Field(100, ge=0)
+    decay_fraction: float = Field(0.4, ge=0, le=1)
+    clip: float = Field(1.0, gt=0)
+    curriculum_steps: int = Field(400, ge=0)
+    factored_positions: bool = True
+    evaluate_every: int = Field(250, ge=1)
+    snapshot_every: int = Field(0, ge=0)
+    threads: int = Field(1, ge=1, le=1024)
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.prompts and self.curriculum_steps:
+            raise ValueError("a fixed set of prompts has no curriculum; set curriculum_steps = 0")
+        return self
+
+    def rate(self, step: int) -> float:
+        """Linear warm-up, constant, then linear decay."""
+        warmup = (step + 1) / max(self.warmup_steps, 1)
+        decay = (self.steps - step) / max(self.decay_fraction * self.steps, 1)
+        return self.learning_rate * min(1.0, warmup, decay)
+
+
+class Recipe(Settings):
+    seed: int = Field(0, ge=0)
+    attention: Attention = "softmax"
+    task: NamedTask
+    model: Architecture
+    training: Schedule = Schedule()
+
+    @field_validator("model", mode="before")
+    @classmethod
+    def _fill_in_what_follows(cls, model: Any, info: ValidationInfo) -> Any:
+        if not isinstance(model, Mapping) or "task" not in info.data:
+            return model
+        task = info.data["task"]
+        defaults = {"n_heads": 1, "act_fn": "gelu", "n_ctx": task.length}
+        filled = {**defaults, "d_vocab": Raw().features(task), "d_vocab_out": task.outputs, **model}
+        if "d_head" not in filled:
+            try:
+                width, heads = map(
+                    _COUNT.validate_python, (filled.get("d_model"), filled["n_heads"])
+                )
+            except ValidationError:
+                return filled  # `Architecture` names the fault.
+            if width % heads:
+                raise ValueError(
+                    f"d_model {width} does not divide among {heads} heads; change one, "
+                    "or set d_head"
+                )
+            filled["d_head"] = width // heads
+        return filled
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.config().sees_answers:
+            raise ValueError(
+                "a bidirectional model would read the labels that it is to predict; "
+                'set model.attention_dir = "causal"'
+            )
+        if (numbers := self.training.prompts * self.task.length * self.task.channels) > _MAX_KEPT:
+            raise ValueError(
+                f"the training set would hold {numbers:,} numbers, past the limit of "
+                f"{_MAX_KEPT:,}; lower training.prompts"
+            )
+        return self
+
+    def config(self, training: dict[str, Any] | None = None) -> Config:
+        return Config(
+            format=1, task=self.task, model=self.model, attention=self.attention, training=training
+        )
+
+    def training_set(self) -> Batch | None:
+        """The prompts from which every batch is drawn, unless each step has fresh ones."""
+        if not self.training.prompts:
+            return None
+        return self.task.sample(self.training.prompts, stream(self.seed, "training-set"))
+
+    def ends_in_curriculum(self) -> bool:
+        """Whether the last step's prompts are still easier than the task's."""
+        if not (period := self.training.curriculum_steps):
+            return False
+        last = self.task.sample_stage(8, stream(0), (self.training.steps - 1) // period)
+        return not torch.equal(last.values, self.task.sample(8, stream(0)).values)
+
+    def difference(self, stored: Any) -> str | None:
+        """The first setting in which a stored recipe differs, as "key = stored, not own"."""
+        then, now = (
+            pd.json_normalize(recipe.model_dump()).to_dict("records")[0]
+            for recipe in (self.parse(stored, "its recipe"), self)
+        )
+        differ = (key for key in now if then.get(key) != now[key])
+        return next((f"{key} = {then.get(key)}, not {now[key]}" for key in differ), None)
+
+    def replacing(self, seed: int | None = None, steps: int | None = None) -> Self:
+        data: dict[str, Any] = self.model_dump() | {"task": self.task}
+        data["seed"] = self.seed if seed is None else seed
+        data["training"]["steps"] = self.training.steps if steps is None else steps
+        return self.parse(data, "options")
+
+
+def read_recipe(path: Path) -> Recipe:
+    return Recipe.parse(read_toml(path), str(path))

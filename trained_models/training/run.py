@@ -1,0 +1,159 @@
+"""A training run in a folder: its curve, its resume state and its final checkpoint."""
+
+import io
+import pickle
+import shutil
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+import torch
+
+from ..base.devices import resolve_device
+from ..base.errors import InputError
+from ..base.files import claimed, refuse_to_overwrite, write_atomically
+from ..loading.checkpoint import (
+    CONFIG,
+    RESUME,
+    WEIGHTS,
+    read_checkpoint,
+    read_config,
+    write_checkpoint,
+)
+from ..network.model import Model
+from ..tasks import also_known
+from .evaluation import behaviour, share_learned
+from .learner import Learner
+from .recipe import Recipe
+
+CURVE, SNAPSHOTS = "curve.csv", "snapshots"
+_CURVE_PROMPTS = 256
+
+Point = dict[str, Any]
+"""A row of the training curve: `step`, `condition`, `loss`, `ideal_loss`, `excess`, `learned`."""
+
+
+@dataclass
+class _Run:
+    learner: Learner
+    curve: list[Point] = field(default_factory=list)
+    seconds: float = 0.0
+    cpu_seconds: float = 0.0
+
+    def model(self) -> Model:
+        learner = self.learner
+        record = {
+            "recipe": learner.recipe.model_dump(mode="json"),
+            "step": learner.step,
+            "seconds": round(self.seconds, 1),
+            "cpu_seconds": round(self.cpu_seconds, 1),
+            "device": learner.device.type,
+            "torch": str(torch.__version__),
+        }
+        weights = {name: weight.detach() for name, weight in learner.weights().items()}
+        return Model(learner.recipe.config(record), weights)
+
+    def advance(self) -> None:
+        start, cpu_start = time.perf_counter(), time.process_time()
+        self.learner.advance()
+        self.seconds += time.perf_counter() - start
+        self.cpu_seconds += time.process_time() - cpu_start
+
+    def evaluate(self) -> None:
+        table = behaviour(self.model(), _CURVE_PROMPTS, self.learner.recipe.seed)
+        means = table.groupby("condition")[["loss", "ideal_loss", "excess"]].mean()
+        means = means.assign(learned=share_learned(table)).reset_index()
+        self.curve += [{"step": self.learner.step, **row} for row in means.to_dict("records")]
+
+    def save(self, path: Path) -> None:
+        state = {
+            "recipe": self.learner.recipe.model_dump(mode="json"),
+            "learner": self.learner.state(),
+            "curve": self.curve,
+            "seconds": (self.seconds, self.cpu_seconds),
+        }
+        buffer = io.BytesIO()
+        torch.save(state, buffer)
+        write_atomically(path, buffer.getvalue())
+
+    def restore(self, path: Path) -> None:
+        try:
+            state = torch.load(path, map_location="cpu", weights_only=True)
+            _require_same_recipe(state["recipe"], self.learner.recipe, path.parent)
+            self.learner.restore(state["learner"])
+        except (RuntimeError, KeyError, EOFError, OSError, pickle.UnpicklingError):
+            raise InputError(f"{path} is damaged; start again with --overwrite") from None
+        self.curve, (self.seconds, self.cpu_seconds) = state["curve"], state["seconds"]
+
+
+def train(
+    recipe: Recipe,
+    folder: Path,
+    *,
+    resume: bool = False,
+    overwrite: bool = False,
+    device: str = "auto",
+    on_step: Callable[[int, list[Point]], None] = lambda step, curve: None,
+) -> Model:
+    """Train into `folder`. With `resume`, go on from wherever an earlier call was stopped."""
+    if resume and overwrite:
+        raise InputError("--resume and --overwrite contradict each other; pass one")
+    target, schedule = resolve_device(device), recipe.training
+    with claimed(folder), _threads(schedule.threads), also_known([type(recipe.task)]):
+        unfinished = (folder / RESUME).exists()
+        if resume and not unfinished and (folder / CONFIG).exists():
+            _require_same_recipe((read_config(folder).training or {}).get("recipe"), recipe, folder)
+            return read_checkpoint(folder)
+        if unfinished and not (resume or overwrite):
+            raise InputError(f"{folder} holds an unfinished run; pass --resume or --overwrite")
+        if not (unfinished or overwrite):
+            refuse_to_overwrite(folder, (CONFIG, WEIGHTS, CURVE, SNAPSHOTS))
+
+        run = _Run(Learner(recipe, target))
+        if resume and unfinished:
+            run.restore(folder / RESUME)
+        else:
+            shutil.rmtree(folder / SNAPSHOTS, ignore_errors=True)
+            run.evaluate()
+            run.save(folder / RESUME)
+
+        while run.learner.step < schedule.steps:
+            if schedule.snapshot_every and run.learner.step % schedule.snapshot_every == 0:
+                write_checkpoint(run.model(), folder / SNAPSHOTS / f"step-{run.learner.step:06d}")
+            run.advance()
+            if (
+                run.learner.step % schedule.evaluate_every == 0
+                or run.learner.step == schedule.steps
+            ):
+                run.evaluate()
+                run.save(folder / RESUME)
+            on_step(run.learner.step, run.curve)
+
+        curve = pd.DataFrame(run.curve).to_csv(index=False, float_format="%.6g")
+        write_atomically(folder / CURVE, curve.encode())
+        write_checkpoint(run.model(), folder)
+        (folder / RESUME).unlink()
+        return read_checkpoint(folder)
+
+
+def _require_same_recipe(stored: Any, recipe: Recipe, folder: Path) -> None:
+    remedy = "resume with the same config and options, or choose another --out"
+    if stored is None:
+        raise InputError(f"{folder} holds a checkpoint from elsewhere; choose another --out")
+    if difference := recipe.difference(stored):
+        raise InputError(f"{folder} was run with {difference}; {remedy}")
+
+
+@contextmanager
+def _threads(count: int) -> Iterator[None]:
+    """The order of sums depends on the thread count, so the recipe fixes it."""
+    before = torch.get_num_threads()
+    torch.set_num_threads(count)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
