@@ -6,6 +6,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.installed
 READY_TL4 := .venv-tl4/.installed
+BUILD_INPUTS := pyproject.toml pins.txt setup.py circuits/engine/native.c
 # Passed through the environment, so that the shell never interprets a path.
 export MODEL CONFIG OUT
 OPTIONS = $${OUT:+--out "$$OUT"} $(ARGS)
@@ -56,13 +57,13 @@ bench: $(READY)
 	$(BIN)/pip install -q -c pins.txt -e ".[bench]"
 	$(BIN)/python -m benchmarks $(ARGS)
 
-$(READY): pyproject.toml pins.txt
+$(READY): $(BUILD_INPUTS)
 	@echo "Installing into .venv; this takes a few minutes, once."
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install -q -c pins.txt -e ".[dev]"
 	@touch $@
 
-$(READY_TL4): pyproject.toml pins.txt
+$(READY_TL4): $(BUILD_INPUTS)
 	$(PYTHON) -m venv .venv-tl4
 	.venv-tl4/bin/pip install -q -e . pytest "transformer-lens>=4,<5" $$(grep ^torch== pins.txt)
 	@touch $@

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from iclprobe.circuits.edge_patching import edge_changes
+from iclprobe.circuits.edges import edge_changes
 from iclprobe.circuits.engine.graph import all_edges
 from iclprobe.circuits.pairs import Pairs
 from iclprobe.trained_models.base.seeds import stream

@@ -1,26 +1,64 @@
 """What a user passes to a causal test, checked and put in one form."""
 
 from collections.abc import Iterable, Iterator, Sequence
+from itertools import product
+from typing import TypeVar
 
 from iclprobe.trained_models.base.errors import InputError, require_count
 from iclprobe.trained_models.base.seeds import stream
 from iclprobe.trained_models.network.model import Model
-from iclprobe.trained_models.network.sites import Site
+from iclprobe.trained_models.network.sites import Edge, Site
 from iclprobe.trained_models.tasks import Batch
 
+from .engine import graph
 from .pairs import Pairs
+
+Address = TypeVar("Address", Site, Edge)
 
 Group = Sequence[Site]
 """Sites that are patched together."""
 Sites = Site | str | Iterable[Site | str | Iterable[Site | str]]
 """A site, or a list of them. An inner list, or `"L0.mlp + L1.mlp"`, is patched together."""
+Edges = Edge | str | Iterable[Edge | str | Iterable[Edge | str]]
+"""An edge, or a list of them. An inner list, or edges joined by ` + `, is patched together."""
 
 
 def as_groups(sites: Sites) -> list[Group]:
-    groups: list[Group] = [_as_group(entry) for entry in as_list(sites)]
+    groups: list[Group] = [_group(entry, Site, "L2H0.z@labels") for entry in as_list(sites)]
     if not groups or not all(groups):
         raise InputError("a list of sites is empty; give at least one, like L2H0.z@labels")
     return groups
+
+
+def edge_groups(model: Model, edges: Edges | None, by_region: bool) -> list[list[Edge]]:
+    entries = graph.all_edges(model.shape) if edges is None else as_list(edges)
+    groups = [_group(entry, Edge, "embed -> L0H0.k") for entry in entries]
+    if not groups or not all(groups):
+        raise InputError("a list of edges is empty; give at least one, like L0H0.z -> L1H0.v")
+    if not by_region:
+        return groups
+    if placed := [edge for group in groups for edge in group if edge != graph.everywhere(edge)]:
+        raise InputError(f"{placed[0]} already has positions; drop them, or drop by_region")
+    return [
+        [Edge(edge.source, edge.target.at(region)) for edge in group]
+        for group, region in product(groups, model.task.regions)
+    ]
+
+
+def single_sites(given: object) -> list[Site | Edge]:
+    sites: list[Site | Edge] = []
+    for site in as_list(given):
+        if isinstance(site, str) and " + " not in site:
+            site = Edge.parse(site) if "->" in site else Site.parse(site.strip())
+        if not isinstance(site, Site | Edge):
+            raise InputError(
+                f"{site!r:.60} is not one node or edge; estimates do not add up along a path, "
+                "so patch a set exactly"
+            )
+        sites.append(site)
+    if not sites:
+        raise InputError("the list of sites is empty; give at least one, or None for all")
+    return sites
 
 
 def chosen_pairs(
@@ -45,15 +83,18 @@ def ablation_prompts(
         yield name, batch, reference
 
 
-def _as_group(entry: object) -> list[Site]:
+def _group(entry: object, kind: type[Address], example: str) -> list[Address]:
     group = []
-    for site in as_list(entry):
-        if isinstance(site, str):
-            group += [Site.parse(text.strip()) for text in site.split(" + ")]
-        elif isinstance(site, Site):
-            group.append(site)
+    for given in as_list(entry):
+        if isinstance(given, str):
+            group += [kind.parse(text.strip()) for text in given.split(" + ")]
+        elif isinstance(given, kind):
+            group.append(given)
         else:
-            raise InputError(f"{site!r:.60} is not a site; give a Site, or text like L2H0.z@labels")
+            name = "a Site" if kind is Site else "an Edge"
+            raise InputError(
+                f"{given!r:.60} is not {name.lower()}; give {name}, or text like {example}"
+            )
     return group
 
 

@@ -1,31 +1,19 @@
 """Patches that move a few directions of the residual stream, and leave the rest of it alone."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from functools import partial
 
 import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from iclprobe.trained_models.network.hooks import Key
 from iclprobe.trained_models.network.model import Model
 from iclprobe.trained_models.network.sites import Site
 from iclprobe.trained_models.tasks import Batch
 
-from .engine.hooked_run import Source, site_key
-from .patching import fastest
+from .engine import changes_under
+from .engine.interventions import Move, Swap
 
-
-@dataclass(frozen=True)
-class Move:
-    """The stream gains (donor - own) @ reading @ writing. Each prompt has its own `writing`."""
-
-    reading: Float[Tensor, "model size"]
-    writing: Float[Tensor, "batch size model"]
-
-
-Swap = Mapping[Site, Move]
+Moves = Mapping[Site, Move]
 """Residual sites that are patched together."""
 
 
@@ -60,35 +48,12 @@ def moves(
     }
 
 
-def mirrored(swap: Swap) -> Swap:
+def mirrored(swap: Moves) -> Moves:
     return {site: Move(-move.reading, move.writing) for site, move in swap.items()}
 
 
 def swap_changes(
-    model: Model, base: Batch, donor: Batch, swaps: Sequence[Swap]
+    model: Model, base: Batch, donor: Batch, swaps: Sequence[Moves]
 ) -> Float[Tensor, "batch swap"]:
     """How the last prediction moves under each swap."""
-
-    def moved(rows: slice) -> Tensor:
-        run, other = fastest(model, base[rows]), fastest(model, donor[rows]).activation
-        edited = partial(_edited, base, rows, run.activation, other)
-        patched = [run.patched([list(swap)], partial(edited, swap)) for swap in swaps]
-        return torch.cat(patched, dim=1) - run.prediction[:, None]
-
-    size = model.chunk_size
-    return torch.cat([moved(slice(start, start + size)) for start in range(0, len(base), size)])
-
-
-def _edited(batch: Batch, rows: slice, own: Source, other: Source, swap: Swap, key: Key) -> Tensor:
-    resid = own(key)
-    for site, move in swap.items():
-        if site_key(site) == key:
-            read = (other(key) - own(key)) @ move.reading.to(resid)
-            where = site.mask(batch)[rows, :, None].to(resid.device)
-            resid = resid + where * (read @ _like(move.writing[rows], resid))
-    return resid
-
-
-def _like(writing: Tensor, resid: Tensor) -> Tensor:
-    """A matrix that all prompts share is not copied for each."""
-    return (writing[0] if writing.stride(0) == 0 else writing).to(resid)
+    return changes_under(model, base, [Swap(swap, donor) for swap in swaps])

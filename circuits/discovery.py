@@ -12,15 +12,12 @@ from iclprobe.trained_models.base.seeds import stream
 from iclprobe.trained_models.network.model import Model
 from iclprobe.trained_models.network.sites import Edge
 
+from .arguments import Edges, edge_groups
 from .attribution import estimated_changes
-from .edge_arguments import Edges, edge_groups
-from .edge_patching import ABLATIONS
-from .engine import graph
-from .engine.circuit_run import CircuitRun
-from .engine.trace import MEMORY, chunk_size, chunks
-from .engine.wiring import Wiring
+from .engine import ABLATIONS, Ablation, graph
+from .engine.fast import FastRun
+from .engine.wiring import MEMORY, CircuitRun, Wiring, chunk_size
 from .faithfulness import Ablated, completeness, curve, ends, minimality
-from .patching import Ablation
 
 THRESHOLD = 0.003
 _SEARCH_MEMORY = 2 * 2**30
@@ -149,15 +146,17 @@ def _pruned(
     back each other up, neither scores alone, and one of them must stay.
     """
     model, wiring = sample.model, Wiring(sample.model, by_score)
-    held = slice(chunk_size(model, _SEARCH_MEMORY))
-    values = sample.values if callable(sample.values) else sample.values[held]
-    parts = chunks(model, sample.batch[held], values, sample.memory)
-    runs = [CircuitRun(wiring, *part) for part in parts]
+    held, chunk = (
+        min(chunk_size(model, _SEARCH_MEMORY), len(sample.batch)),
+        chunk_size(model, sample.memory),
+    )
+    parts = [slice(start, min(start + chunk, held)) for start in range(0, held, chunk)]
+    runs = [CircuitRun(wiring, FastRun(model, sample.batch, part), sample.values) for part in parts]
 
     def error(edges: Sequence[Edge]) -> float:
         wires = wiring.wires(edges)
-        total = sum(float((run(wires) - run.prediction).square().sum()) for run in runs)
-        return total / float(sample.spread[held].sum())
+        total = sum(float((each(wires) - each.run.prediction).square().sum()) for each in runs)
+        return total / float(sample.spread[:held].sum())
 
     # The tail that does next to nothing, even all together, goes at once.
     size, whole = len(by_score), error(by_score)

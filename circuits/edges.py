@@ -11,15 +11,17 @@ from iclprobe.trained_models.base.errors import require_count
 from iclprobe.trained_models.base.seeds import stream
 from iclprobe.trained_models.network.model import Model
 from iclprobe.trained_models.network.sites import Edge, Site
+from iclprobe.trained_models.tasks import Batch
 
-from .arguments import ablation_prompts, chosen_pairs
+from .arguments import Edges, ablation_prompts, chosen_pairs, edge_groups, single_sites
 from .attribution import estimated_changes
-from .edge_arguments import Edges, edge_groups, single_sites
-from .edge_patching import ablated_values, edge_changes
-from .engine.graph import all_edges, sources
-from .engine.trace import MEMORY
+from .engine import Ablation, ablated, changes_under
+from .engine.fast import FastRun
+from .engine.graph import all_edges, require_positions, sources
+from .engine.run import Source
+from .engine.wiring import MEMORY, CircuitRun, Rewire, Wiring, chunk_size
 from .pairs import Pairs
-from .patching import Ablation, changes, loss_rises
+from .patching import changes, loss_rises
 
 
 def patch_edges(
@@ -60,7 +62,7 @@ def ablate_edges(
     """Replace what each edge carries, and measure the `rise` in the last prediction's loss."""
     groups, tables = edge_groups(model, edges, by_region), []
     for name, batch, reference in ablation_prompts(model, condition, prompts, seed):
-        values = ablated_values(model, reference, ablation, memory)
+        values = ablated(model, reference, ablation)
         moved = edge_changes(model, batch, groups, values, memory)
         intact = model.predict(batch)[:, -1:]
         table = loss_rises(model, batch, intact + moved, intact)
@@ -109,6 +111,45 @@ def attribute(
             )
         )
     return pd.concat(tables, ignore_index=True)
+
+
+def edge_changes(
+    model: Model,
+    batch: Batch,
+    groups: Sequence[Sequence[Edge]],
+    source: Source,
+    memory: int = MEMORY,
+) -> Float[Tensor, "batch group"]:
+    """How the last prediction moves when each group's edges carry values from `source`."""
+    wiring = _wiring(model, batch, groups)
+    rewired = [Rewire(wiring, group, source) for group in groups]
+    return changes_under(model, batch, rewired, FastRun, chunk_size(model, memory))
+
+
+def circuit_changes(
+    model: Model,
+    batch: Batch,
+    circuits: Sequence[Sequence[Edge]],
+    source: Source,
+    memory: int = MEMORY,
+) -> Float[Tensor, "batch group"]:
+    """How the last prediction moves when the edges outside each circuit carry `source`."""
+    wiring = _wiring(model, batch, circuits)
+    wired = [wiring.wires(circuit) for circuit in circuits]
+
+    def moved(prompts: slice) -> Tensor:
+        run = FastRun(model, batch, prompts)
+        predictions = torch.stack([run.prediction, *map(CircuitRun(wiring, run, source), wired)], 1)
+        return predictions[:, 1:] - predictions[:, :1]
+
+    return model.in_chunks(len(batch), moved, chunk_size(model, memory))
+
+
+def _wiring(model: Model, batch: Batch, groups: Sequence[Sequence[Edge]]) -> Wiring:
+    edges = list(dict.fromkeys(edge for group in groups for edge in group))
+    wiring = Wiring(model, edges)
+    require_positions(edges, batch)
+    return wiring
 
 
 def _with_names(table: pd.DataFrame, groups: Sequence[Sequence[Edge]]) -> pd.DataFrame:

@@ -19,9 +19,10 @@ from iclprobe.trained_models.network.model import Model
 from iclprobe.trained_models.network.sites import Edge
 from iclprobe.trained_models.tasks import Batch
 
-from .edge_patching import ABLATIONS, ablated_values, circuit_changes, edge_changes
+from .edges import circuit_changes, edge_changes
+from .engine import ABLATIONS, ablated
 from .engine.graph import node
-from .engine.hooked_run import Source
+from .engine.run import Source
 
 Groups = Sequence[Sequence[Edge]]
 Columns = dict[str, Any]
@@ -35,7 +36,7 @@ class Ablated:
 
     model: Model
     batch: Batch
-    values: Batch | Source
+    values: Source
     spread: Float[Tensor, "batch 1"]
     """Each intact prediction's squared distance from their mean."""
     memory: int
@@ -55,7 +56,7 @@ class Ablated:
         batch = task.sample(prompts, generator, condition)
         if ablation in ABLATIONS:
             reference = task.sample(prompts, generator, condition)
-            values = ablated_values(model, reference, ablation, memory)
+            values = ablated(model, reference, ablation)
         else:
             values = task.counterfactual(batch, ablation, generator)
         intact = model.predict(batch)[:, -1:]

@@ -1,34 +1,22 @@
 """Activation patching and ablation at nodes: the residual stream, heads, patterns and MLPs."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Literal
+from collections.abc import Sequence
 
 import pandas as pd
-import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from iclprobe.trained_models.base.errors import InputError, require_known
+from iclprobe.trained_models.base.errors import require_known
 from iclprobe.trained_models.base.intervals import mean_interval
-from iclprobe.trained_models.network.hooks import Key
 from iclprobe.trained_models.network.model import Model
 from iclprobe.trained_models.network.sites import name_sites
 from iclprobe.trained_models.tasks import Batch
 
 from .arguments import Group, Sites, ablation_prompts, as_groups, chosen_pairs
-from .engine.fused_run import FusedRun
-from .engine.hooked_run import NODES, HookedRun, Source, site_key
+from .engine import ENGINES, Ablation, Engine, ablated, changes_under, fastest
+from .engine.interventions import Patch
+from .engine.run import Source
 from .pairs import Pairs
-
-Engine = Callable[[Model, Batch], FusedRun | HookedRun]
-Ablation = Literal["zero", "mean", "resample"]
-
-
-def fastest(model: Model, batch: Batch) -> FusedRun | HookedRun:
-    return (FusedRun if model.is_fused else HookedRun)(model, batch)
-
-
-ENGINES: Mapping[str, Engine] = {"auto": fastest, "fused": FusedRun, "hooks": HookedRun}
 
 
 def patch(
@@ -85,33 +73,11 @@ def changes(
     model: Model,
     batch: Batch,
     groups: Sequence[Group],
-    source: Batch | Source,
+    source: Source,
     engine: Engine = fastest,
 ) -> Float[Tensor, "batch group"]:
     """How the last prediction moves when each group's activations are taken from `source`."""
-    return changes_by_source(model, batch, [(groups, source)], engine)
-
-
-def changes_by_source(
-    model: Model,
-    batch: Batch,
-    sweeps: Sequence[tuple[Sequence[Group], Batch | Source]],
-    engine: Engine = fastest,
-) -> Float[Tensor, "batch group"]:
-    """The `changes` of each sweep, side by side. They share the unpatched run."""
-    for groups, _ in sweeps:
-        _check(model, groups)
-
-    def values(source: Batch | Source, rows: slice) -> Source:
-        return engine(model, source[rows]).activation if isinstance(source, Batch) else source
-
-    # A function, so that one chunk's caches are freed before the next one's are made.
-    def moved(rows: slice) -> Tensor:
-        run = engine(model, batch[rows])
-        patched = [run.patched(groups, values(source, rows)) for groups, source in sweeps]
-        return torch.cat(patched, dim=1) - run.prediction[:, None]
-
-    return model.in_chunks(len(batch), moved)
+    return changes_under(model, batch, [Patch(group, source) for group in groups], engine)
 
 
 def patch_effects(
@@ -141,14 +107,7 @@ def ablation_losses(
     `reference` holds as many unrelated prompts. `resample` takes activations from them, and
     `mean` takes their average at each position. `intact` is the last prediction, if known.
     """
-    require_known("ablation", ablation, ("zero", "mean", "resample"))
-    _check(model, groups)
-    source: Batch | Source = reference
-    if ablation == "zero":
-        source = lambda key: torch.zeros((), dtype=model.dtype, device=model.device)  # noqa: E731
-    elif ablation == "mean":
-        keys = {site_key(site) for group in groups for site in group}
-        source = _mean_activations(model, reference, keys).__getitem__
+    source = ablated(model, reference, ablation)
     intact = model.predict(batch)[:, -1:] if intact is None else intact
     table = loss_rises(model, batch, intact + changes(model, batch, groups, source, engine), intact)
     table.insert(0, "site", [name_sites(group) for group in groups])
@@ -176,18 +135,3 @@ def loss_rises(
             "high": rise.high.numpy(),
         }
     )
-
-
-def _mean_activations(model: Model, batch: Batch, keys: Iterable[Key]) -> dict[Key, Tensor]:
-    means = dict.fromkeys(keys, torch.zeros((), device=model.device))
-    for chunk in batch.chunks(model.chunk_size):
-        run = fastest(model, chunk)
-        means = {key: mean + run.activation(key).sum(0) / len(batch) for key, mean in means.items()}
-    return means
-
-
-def _check(model: Model, groups: Sequence[Group]) -> None:
-    for site in (site for group in groups for site in group):
-        if site.component not in NODES:
-            raise InputError(f"{site} is an end of an edge; patch one of {', '.join(NODES)}")
-        site.check(model.shape)

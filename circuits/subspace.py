@@ -8,12 +8,13 @@ from torch import Tensor
 from iclprobe.trained_models.base.errors import InputError, require_count
 from iclprobe.trained_models.base.intervals import MIN_PROMPTS
 from iclprobe.trained_models.base.seeds import stream
-from iclprobe.trained_models.network.forward import Block
 from iclprobe.trained_models.network.model import Model
 from iclprobe.trained_models.network.sites import Site
 from iclprobe.trained_models.tasks import Batch
 
 from .arguments import as_groups
+from .directions import swap_changes
+from .engine.interventions import Move
 from .interchange import Donors, with_sites
 
 _BATCH = 64
@@ -52,8 +53,9 @@ def subspace_interchange(
             "whole": torch.eye(width, dtype=model.dtype, device=model.device),
         }
         donors = Donors.sample(model.task, name, prompts, stream(seed, "interchange", name))
-        moved = [_changes(model, site, basis, donors) for basis in bases.values()]
-        table = with_sites(donors.effects(torch.stack(moved, dim=1)), [[site]] * len(bases))
+        swaps = [{site: Move(basis, basis.T.expand(prompts, -1, -1))} for basis in bases.values()]
+        moved = swap_changes(model, donors.pairs.base, donors.donor, swaps)
+        table = with_sites(donors.effects(moved), [[site]] * len(bases))
         table.insert(4, "subspace", list(bases))
         table.insert(5, "rank", [basis.shape[1] for basis in bases.values()])
         tables.append(table)
@@ -112,14 +114,6 @@ def _random_basis(model: Model, rank: int, generator: torch.Generator) -> Tensor
     return torch.linalg.qr(directions).Q.contiguous().to(model.device)
 
 
-@torch.no_grad()
-def _changes(model: Model, site: Site, basis: Tensor, donors: Donors) -> Float[Tensor, " batch"]:
-    base, size = donors.pairs.base, model.chunk_size
-    chunks = zip(base.chunks(size), donors.donor.chunks(size), strict=True)
-    patched = torch.cat([_swapped(model, site, basis, *chunk) for chunk in chunks])
-    return patched - model.predict(base)[:, -1]
-
-
 def _swapped(
     model: Model, site: Site, basis: Float[Tensor, "model rank"], base: Batch, donor: Batch
 ) -> Float[Tensor, " batch"]:
@@ -127,21 +121,13 @@ def _swapped(
     own, other = _entering(model, site, base), _entering(model, site, donor)
     where = site.mask(base)[..., None].to(model.device)
     resid = own + where * ((other - own) @ basis @ basis.T)
-    resid = _run(model, model.network.blocks[site.layer :], resid)
-    outputs = model.network.unembed(resid[:, model.task.readout_positions[-1]])
+    layers = range(site.layer or 0, model.shape.n_layers)
+    final = model.network.run(resid, layers=layers, rows=[model.task.readout_positions[-1]])
+    outputs = model.network.unembed(final[:, 0])
     return model.task.readout(outputs).cpu().double()
 
 
 @torch.no_grad()
 def _entering(model: Model, site: Site, batch: Batch) -> Float[Tensor, "batch pos model"]:
-    return _run(model, model.network.blocks[: site.layer], model.network.embed(model.encode(batch)))
-
-
-def _run(model: Model, blocks: list[Block], resid: Tensor) -> Tensor:
-    mask = model.network.mask(resid.shape[1])
-    for block in blocks:
-        q, k, v = block.qkv(resid)
-        resid = resid + block.attn_out(block.pattern(q, k, mask) @ v)
-        if not model.shape.attn_only:
-            resid = resid + block.mlp(resid)
-    return resid
+    key = site.layer or 0, "resid"
+    return model.network.read(model.encode(batch), [key])[key]

@@ -38,28 +38,37 @@ def random_model():
     return build
 
 
-@pytest.fixture(
-    params=[
-        {},
-        {"n_layers": 1, "n_heads": 1, "normalization_type": "LNPre", "act_fn": "gelu_new"},
-        {"n_layers": 3, "n_heads": 3, "normalization_type": None, "act_fn": "relu"},
-        {"normalization_type": "RMS", "act_fn": "silu", "d_vocab_out": 2, "eps": 1e-3},
-        {"normalization_type": "RMSPre", "attn_only": True, "act_fn": None},
-        {"attention_dir": "bidirectional", "d_mlp": None},
-        {"attention": "relu", "d_head": 6},
-        {"attention": "relu", "attention_dir": "bidirectional", "normalization_type": "RMS"},
-    ],
-    ids=[
-        "ln",
-        "ln-pre",
-        "no-norm",
-        "rms",
-        "attention-only",
-        "bidirectional",
-        "relu",
-        "relu-encoder",
-    ],
-)
+ROTARY = {"positional_embedding_type": "rotary", "d_head": 6}
+SUMMING = {
+    "ln": {},
+    "ln-pre": {"n_layers": 1, "n_heads": 1, "normalization_type": "LNPre", "act_fn": "gelu_new"},
+    "no-norm": {"n_layers": 3, "n_heads": 3, "normalization_type": None, "act_fn": "relu"},
+    "rms": {"normalization_type": "RMS", "act_fn": "silu", "d_vocab_out": 2, "eps": 1e-3},
+    "attention-only": {"normalization_type": "RMSPre", "attn_only": True, "act_fn": None},
+    "bidirectional": {"attention_dir": "bidirectional", "d_mlp": None},
+    "relu": {"attention": "relu", "d_head": 6},
+    "relu-encoder": dict(attention="relu", attention_dir="bidirectional", normalization_type="RMS"),
+    "pythia": ROTARY | {"rotary_dim": 4, "parallel_attn_mlp": True, "n_layers": 3},
+    "llama": ROTARY | dict(n_heads=4, n_key_value_heads=2, gated_mlp=True, rotary_base=50.0),
+    "linear": ROTARY | dict(attention="linear", rotary_adjacent_pairs=True, n_key_value_heads=1),
+    "mlp-readout": {"d_readout": 7, "attn_scale": 1.0, "positional_embedding_type": "none"},
+}
+"""Architectures whose stream is a sum of what is written to it, and so has edges."""
+NORMALISING = {
+    "stream-before": {"norm_placement": "stream-before", "n_layers": 3},
+    "stream-after": dict(
+        norm_placement="stream-after", attention="relu", attention_dir="bidirectional"
+    ),
+    "stream-attention-only": dict(norm_placement="stream-after", attn_only=True, act_fn=None),
+}
+
+
+@pytest.fixture(params=(SUMMING | NORMALISING).values(), ids=list(SUMMING | NORMALISING))
 def any_model(request, random_model):
     """A random model of each kind of architecture."""
+    return random_model(**request.param)
+
+
+@pytest.fixture(params=SUMMING.values(), ids=list(SUMMING))
+def summing_model(request, random_model):
     return random_model(**request.param)

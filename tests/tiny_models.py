@@ -17,7 +17,7 @@ def randomised(module, seed=0):
 
 
 def save_language_model(kind, folder):
-    """A GPT-2 or a Llama, with a tokenizer that knows the words of text retrieval."""
+    """A model of some family, with a tokenizer that knows the words of text retrieval."""
     import transformers
     from tokenizers import Regex, Tokenizer, models, pre_tokenizers
 
@@ -29,10 +29,23 @@ def save_language_model(kind, folder):
     transformers.PreTrainedTokenizerFast(tokenizer_object=core, **special).save_pretrained(folder)
     sizes = dict(num_hidden_layers=2, hidden_size=16, num_attention_heads=2, vocab_size=64)
     sizes |= dict(max_position_embeddings=48, bos_token_id=0, eos_token_id=0)
-    config = {
-        "gpt2": lambda: transformers.GPT2Config(**sizes),
-        "llama": lambda: transformers.LlamaConfig(intermediate_size=24, **sizes),
-    }[kind]()
+    gated = dict(intermediate_size=24, num_attention_heads=4, num_key_value_heads=2, head_dim=4)
+    neo = {"attention_types": [[["global", "local"], 1]]}
+    family, settings = {
+        "gpt2": ("gpt2", {}),
+        "unscaled-gpt2": ("gpt2", {"scale_attn_weights": False}),
+        "llama": ("llama", gated | {"rope_theta": 500.0}),
+        "qwen": ("qwen2", gated),
+        "gemma": ("gemma", gated),
+        "cohere": ("cohere", gated),
+        "hunyuan": ("hunyuan_v1_dense", gated),
+        "pythia": ("gpt_neox", {"intermediate_size": 24, "rotary_pct": 0.5}),
+        "gpt-neo": ("gpt_neo", neo),
+        "short-sighted-gpt-neo": ("gpt_neo", neo | {"window_size": 3}),
+        "gpt-j": ("gptj", {"rotary_dim": 4}),
+        "opt": ("opt", {"ffn_dim": 24, "word_embed_proj_dim": 16}),
+    }[kind]
+    config = transformers.AutoConfig.for_model(family, **sizes | settings)
     with torch.random.fork_rng():
         torch.manual_seed(0)
         randomised(transformers.AutoModelForCausalLM.from_config(config)).save_pretrained(folder)

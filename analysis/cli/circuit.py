@@ -43,7 +43,7 @@ def circuit(
     plugin: PluginFile = None,
 ) -> None:
     """Find the edges that carry a model's prediction, and write a report that tests them."""
-    from iclprobe.circuits.edge_patching import ABLATIONS
+    from iclprobe.circuits.engine import ABLATIONS
     from iclprobe.trained_models.base.errors import require_known
 
     from ..loading import load

@@ -1,7 +1,7 @@
 """A discovered circuit in plain sentences, generated from its tables."""
 
 from iclprobe.circuits.discovery import Discovery
-from iclprobe.circuits.edge_patching import ABLATIONS
+from iclprobe.circuits.engine import ABLATIONS
 from iclprobe.circuits.engine.graph import node
 from iclprobe.trained_models.network.sites import Edge, Head, Site, name_heads
 

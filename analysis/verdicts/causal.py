@@ -4,10 +4,10 @@ from collections.abc import Sequence
 from functools import partial
 
 import pandas as pd
-import torch
 
-from iclprobe.circuits.knockout import confined
-from iclprobe.circuits.patching import Ablation, ablation_losses, loss_rises, patch_effects
+from iclprobe.circuits.engine import Ablation, changes_under
+from iclprobe.circuits.engine.interventions import Confine
+from iclprobe.circuits.patching import ablation_losses, loss_rises, patch_effects
 from iclprobe.probes.roles import CausalTest, Role
 from iclprobe.trained_models.network.model import Model
 from iclprobe.trained_models.network.sites import Site, name_heads
@@ -99,15 +99,13 @@ def knockouts(sample: Sample, groups: dict[Role, Heads]) -> pd.DataFrame:
         if len(together := [role for role in groups if role.name == name]) > 1:
             cases.append(together)
 
-    def run(roles: list[Role]) -> torch.Tensor:
+    def confined(roles: list[Role]) -> Confine:
         first = roles[0]
         assert first.keeps is not None
         sites = [Site("pattern", *head, role.queries) for role in roles for head in groups[role]]
-        return confined(
-            sample.model, sample.batch, sites, lambda b: first.weights(b) > 0, first.keeps
-        )
+        return Confine(sites, lambda batch: first.weights(batch) > 0, first.keeps)
 
-    predictions = torch.stack([run(roles) for roles in cases], dim=1)
+    predictions = sample.intact + changes_under(sample.model, sample.batch, [*map(confined, cases)])
     heads = [tuple(sorted({head for role in roles for head in groups[role]})) for roles in cases]
     names = _names(sample.condition, list(zip(cases, heads, strict=True)))
     return names.join(loss_rises(sample.model, sample.batch, predictions, sample.intact))

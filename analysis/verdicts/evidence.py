@@ -1,16 +1,14 @@
 """One sample of prompts, and what has been measured on it."""
 
-from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from functools import cache, cached_property, partial
-from itertools import chain
 
 import pandas as pd
 from jaxtyping import Float
 from torch import Tensor
 
+from iclprobe.circuits.engine import changes_under, interventions
 from iclprobe.circuits.pairs import Pairs
-from iclprobe.circuits.patching import changes_by_source
 from iclprobe.probes.attention import RoleScores, score_heads
 from iclprobe.probes.output_weights import output_uniformity
 from iclprobe.probes.roles import CausalTest, Role
@@ -65,16 +63,13 @@ class Sample:
 
     def prepare(self, patches: Iterable[Patch]) -> None:
         """Run many patches at once, which shares the unpatched runs among them."""
-        new: dict[str, list[Patch]] = defaultdict(list)
-        for patch in dict.fromkeys(patches):
-            if patch not in self._changes:
-                new[patch[0].counterfactual].append(patch)
-        if sweeps := [
-            ([sites_of(*patch) for patch in own], self.pairs[name].other)
-            for name, own in new.items()
-        ]:
-            moved = changes_by_source(self.model, self.batch, sweeps)
-            self._changes |= zip(chain(*new.values()), moved.split(1, dim=1), strict=True)
+        if new := [patch for patch in dict.fromkeys(patches) if patch not in self._changes]:
+            patched = [
+                interventions.Patch(sites_of(test, heads), self.pairs[test.counterfactual].other)
+                for test, heads in new
+            ]
+            moved = changes_under(self.model, self.batch, patched)
+            self._changes |= zip(new, moved.split(1, dim=1), strict=True)
 
     def effect(self, test: CausalTest, heads: Heads) -> float:
         self.prepare([(test, heads)])

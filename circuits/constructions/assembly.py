@@ -8,11 +8,10 @@ import torch
 from torch import Tensor
 
 from iclprobe.trained_models.base.errors import InputError
-from iclprobe.trained_models.network.architecture import Architecture
+from iclprobe.trained_models.network.architecture import Architecture, Attention
 from iclprobe.trained_models.network.config import Config
 from iclprobe.trained_models.network.declared import Circuit, DeclaredRole, DeclaredSubspace
 from iclprobe.trained_models.network.encodings import Encoding
-from iclprobe.trained_models.network.forward import Attention
 from iclprobe.trained_models.network.model import Model
 from iclprobe.trained_models.network.sites import Edge, Head, Site
 from iclprobe.trained_models.tasks import Task

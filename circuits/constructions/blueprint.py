@@ -7,8 +7,8 @@ from typing import Any, get_args
 import torch
 
 from iclprobe.trained_models.base.errors import InputError, require_known
+from iclprobe.trained_models.network.architecture import Attention
 from iclprobe.trained_models.network.encodings import Encoding, Raw
-from iclprobe.trained_models.network.forward import Attention
 from iclprobe.trained_models.network.model import Model
 from iclprobe.trained_models.network.sites import Site
 from iclprobe.trained_models.tasks import Task

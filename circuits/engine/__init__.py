@@ -1,1 +1,69 @@
 """Running interventions: one interface, the hook reference, and the fast paths."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Literal
+
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from iclprobe.trained_models.base.errors import require_known
+from iclprobe.trained_models.network.forward import Key, keys_of
+from iclprobe.trained_models.network.hooks import HOOKS
+from iclprobe.trained_models.network.model import Model
+from iclprobe.trained_models.tasks import Batch
+
+from .fast import FastRun
+from .run import HookedRun, Intervention, Run, Source
+
+Engine = Callable[[Model, Batch, slice], Run]
+Ablation = Literal["zero", "mean", "resample"]
+
+ABLATIONS = {
+    "resample": "what it carries on an unrelated prompt",
+    "mean": "its average over unrelated prompts, position by position",
+    "zero": "zero",
+}
+"""What each ablation puts in place of a value."""
+
+
+def fastest(model: Model, batch: Batch, prompts: slice = slice(None)) -> Run:
+    return (FastRun if model.is_fused else HookedRun)(model, batch, prompts)
+
+
+ENGINES: Mapping[str, Engine] = {"auto": fastest, "fused": FastRun, "hooks": HookedRun}
+
+
+def changes_under(
+    model: Model,
+    batch: Batch,
+    interventions: Sequence[Intervention],
+    engine: Engine = fastest,
+    size: int | None = None,
+) -> Float[Tensor, "batch intervention"]:
+    """How the last prediction moves under each. They share the unpatched runs, `size` at a time."""
+
+    # A function, so that one chunk's caches are freed before the next one's are made.
+    def moved(prompts: slice) -> Tensor:
+        run = engine(model, batch, prompts)
+        return run.under(interventions) - run.prediction[:, None]
+
+    return model.in_chunks(len(batch), moved, size)
+
+
+def ablated(model: Model, reference: Batch, ablation: str) -> Source:
+    """The source for an ablation. `reference` holds prompts unrelated to those being patched."""
+    require_known("ablation", ablation, ABLATIONS)
+    if ablation == "resample":
+        return reference
+    zero = torch.zeros((), dtype=model.dtype, device=model.device)
+    if ablation == "zero":
+        return lambda key: zero
+    sums: dict[Key, Tensor] = dict.fromkeys(keys_of(model.shape, HOOKS), zero)
+    exact = torch.promote_types(model.dtype, torch.float32)
+    for chunk in reference.chunks(model.chunk_size):
+        run = fastest(model, chunk)
+        sums = {key: sums[key] + run.activation(key).sum(dim=0, dtype=exact) for key in sums}
+    return {
+        key: (total / len(reference)).to(model.dtype) for key, total in sums.items()
+    }.__getitem__

@@ -26,9 +26,10 @@ def stage(site: Site, shape: Architecture) -> int:
     return 2 * site.layer + (site.component == "mlp")
 
 
-def slot(target: Site, shape: Architecture) -> int:
-    """Which of its stage's inputs `target` is: all the queries, then the keys, then the values."""
-    return 0 if target.head is None else "qkv".index(target.component) * shape.n_heads + target.head
+def precedes(source: Site, target: Site, shape: Architecture) -> bool:
+    """A parallel block's MLP does not read its own layer's heads."""
+    beside = shape.parallel_attn_mlp and target.component == "mlp"
+    return stage(source, shape) < stage(target, shape) - beside
 
 
 def sources(shape: Architecture) -> list[Site]:
@@ -53,7 +54,7 @@ def all_edges(shape: Architecture) -> list[Edge]:
         Edge(source, target)
         for target in targets(shape)
         for source in writers
-        if stage(source, shape) < stage(target, shape)
+        if precedes(source, target, shape)
     ]
 
 
@@ -69,6 +70,11 @@ def everywhere(edge: Edge) -> Edge:
 
 def expand(edge: Edge, shape: Architecture) -> list[Edge]:
     """`edge` with each head named. Raises unless the model has it."""
+    if shape.normalises_stream:
+        raise InputError(
+            "this model normalises its stream itself, so the stream is no sum of what its heads "
+            "and MLPs write, and it has no edges; name nodes, such as L0H0.z"
+        )
     if edge.source.component not in SOURCES or edge.target.component not in TARGETS:
         raise InputError(
             f"no edge {edge}: an edge runs from one of {', '.join(SOURCES)} "
@@ -76,7 +82,7 @@ def expand(edge: Edge, shape: Architecture) -> list[Edge]:
         )
     edge.source.check(shape)
     edge.target.check(shape)
-    if stage(edge.source, shape) >= stage(edge.target, shape):
+    if not precedes(edge.source, edge.target, shape):
         raise InputError(f"no edge {edge}: the source must be computed before the target")
 
     def heads(site: Site) -> list[Site]:

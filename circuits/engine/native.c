@@ -1,4 +1,4 @@
-/* The layers of kernels.py after a patch, fused. Each SIMD lane holds one prompt, so norms,
+/* The plain layers after the last edit, fused. Each SIMD lane holds one prompt, so norms,
  * softmax and short dot products vectorise at any width, and a token never leaves the cache. */
 
 #include <stdlib.h>
@@ -20,7 +20,7 @@ enum { RELU, GELU, GELU_NEW, SILU };
 typedef struct { const float *weights; int inputs, outputs; } Linear;
 /* A map with no outputs is absent: without `memory`, keys and values are the normed stream. */
 typedef struct { Linear memory, query, attn_out, mlp_in, mlp_out; } Layer;
-typedef struct { int width, heads, norm, activation, causal; float floor_squared; } Shape;
+typedef struct { int width, heads, norm, activation, causal; float eps; } Shape;
 
 static const vec ZERO;
 
@@ -88,14 +88,15 @@ static void linear(const Linear *map, const vec *in, vec *restrict out, int rows
     if (rows == 3) linear_rows(map, in, out, 3, add);
 }
 
-/* As Kernel.norm. */
+/* Without a scale or a shift: those are folded into the weights that read it. */
 static void norm(const Shape *shape, const vec *in, vec *restrict out) {
-    vec mean = ZERO, squares = ZERO + shape->floor_squared, scale = ZERO + 1;
+    vec mean = ZERO, squares = ZERO, scale = ZERO + 1;
     if (shape->norm == LAYER_NORM)
         for (int i = 0; i < shape->width; i++) mean += in[i];
     mean /= (float)shape->width;
     if (shape->norm != NO_NORM) {
         for (int i = 0; i < shape->width; i++) squares += (in[i] - mean) * (in[i] - mean);
+        squares = squares / (float)shape->width + shape->eps;
         for (int lane = 0; lane < LANES; lane++) scale[lane] /= __builtin_sqrtf(squares[lane]);
     }
     for (int i = 0; i < shape->width; i++) out[i] = (in[i] - mean) * scale;

@@ -1,33 +1,35 @@
 """Spreading many small jobs over torch's CPU threads."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
+from itertools import chain, islice
 from typing import TypeVar
 
 import torch
 
 Job = TypeVar("Job")
-Result = TypeVar("Result")
 
 # A job spends about a fifth of its time holding the interpreter, so more would only queue.
 _MAX_WORKERS = 4
 
 
-def spread(
-    function: Callable[[Job], Result], jobs: Sequence[Job], device: torch.device
-) -> list[Result]:
-    """`function` of each job, in order, on no more threads than torch is set to use.
+def spread(do: Callable[[Job], None], jobs: Iterable[Job], device: torch.device) -> None:
+    """Do each job, on no more threads than torch is set to use.
 
     Torch's own threads meet after every operation, which is costly when operations are short or
     the cores are shared. Here each takes whole jobs instead.
     """
-    threads = torch.get_num_threads()
-    workers = min(threads, _MAX_WORKERS, len(jobs) // 2)
+    threads, rest = torch.get_num_threads(), iter(jobs)
+    first = list(islice(rest, 2 * _MAX_WORKERS))
+    workers = min(threads, len(first) // 2)
     if device.type != "cpu" or workers < 2:
-        return [function(job) for job in jobs]
+        for job in chain(first, rest):
+            do(job)
+        return
     share = (threads // workers,)
+    pool = ThreadPoolExecutor(workers, initializer=torch.set_num_threads, initargs=share)
     try:
-        with ThreadPoolExecutor(workers, initializer=torch.set_num_threads, initargs=share) as pool:
-            return list(pool.map(function, jobs))
+        list(pool.map(do, chain(first, rest)))
     finally:
+        pool.shutdown(cancel_futures=True)
         torch.set_num_threads(threads)  # The workers' calls also set the default for new threads.

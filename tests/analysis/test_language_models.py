@@ -28,7 +28,7 @@ INDUCTION = "induction,span=2,vocabulary=20"
 @pytest.fixture(scope="module")
 def folders(tmp_path_factory):
     root = tmp_path_factory.mktemp("models")
-    return {kind: save_language_model(kind, root / kind) for kind in ("gpt2", "llama")}
+    return {kind: save_language_model(kind, root / kind) for kind in ("gpt2", "llama", "gemma")}
 
 
 @pytest.mark.slow
@@ -37,7 +37,7 @@ def folders(tmp_path_factory):
     ("kind", "task", "map_work", "engine", "mapped"),
     [
         ("gpt2", INDUCTION, 1e12, "fused", "coarse"),
-        ("llama", "text-retrieval,m=2,examples=3", 0, "hooks", "none"),
+        ("gemma", "text-retrieval,m=2,examples=3", 0, "hooks", "none"),
     ],
 )
 def test_the_page_says_how_the_model_was_run_and_what_was_left_out(

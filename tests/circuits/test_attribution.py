@@ -2,9 +2,10 @@ import pytest
 import torch
 
 from iclprobe.circuits.attribution import estimated_changes
-from iclprobe.circuits.edge_patching import ablated_values, edge_changes
+from iclprobe.circuits.edges import edge_changes
+from iclprobe.circuits.engine import ablated
+from iclprobe.circuits.engine.fast import FastRun
 from iclprobe.circuits.engine.graph import all_edges, sources
-from iclprobe.circuits.engine.trace import trace
 from iclprobe.circuits.patching import changes
 from iclprobe.trained_models.base.errors import InputError
 from iclprobe.trained_models.base.seeds import stream
@@ -33,19 +34,20 @@ def test_attribution_is_exact_on_a_linear_model(random_model, ablation):
         if name.endswith("W_K"):  # Equal keys fix the attention, so the model is linear.
             weight.zero_()
     batch, other = (model.task.sample(4, stream(seed)) for seed in (0, 1))
-    (nodes, edges), source = sites_of(model), ablated_values(model, other, ablation)
+    (nodes, edges), source = sites_of(model), ablated(model, other, ablation)
     exact = exact_changes(model, batch, nodes, edges, source)
     assert exact.abs().max() > 0.1
     torch.testing.assert_close(estimated_changes(model, batch, nodes + edges, source), exact)
 
 
-def test_attribution_is_the_limit_of_small_exact_patches(any_model):
-    batch, other = (any_model.task.sample(3, stream(seed)) for seed in (0, 1))
-    with torch.no_grad():
-        own, others = (trace(any_model, prompts).nodes for prompts in (batch, other))
-    (nodes, edges), step = sites_of(any_model), 1e-6
-    small = exact_changes(any_model, batch, nodes, edges, lambda k: own[k].lerp(others[k], step))
-    estimates = estimated_changes(any_model, batch, nodes + edges, other, memory=1)
+def test_attribution_is_the_limit_of_small_exact_patches(summing_model):
+    batch, other = (summing_model.task.sample(3, stream(seed)) for seed in (0, 1))
+    own, others = (FastRun(summing_model, prompts).cache for prompts in (batch, other))
+    (nodes, edges), step = sites_of(summing_model), 1e-6
+    small = exact_changes(
+        summing_model, batch, nodes, edges, lambda k: own[k].lerp(others[k], step)
+    )
+    estimates = estimated_changes(summing_model, batch, nodes + edges, other, memory=1)
     torch.testing.assert_close(estimates, small / step, atol=1e-4, rtol=1e-3)
 
 

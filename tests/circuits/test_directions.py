@@ -45,7 +45,7 @@ def test_swaps_equal_plain_hooks_in_any_chunks(random_model, monkeypatch):
     shift = (other - own) @ found["random"].reading @ found["random"].writing
     shift = shift * site.mask(base)[..., None]
     for column, sign in ((1, 1), (2, -1)):
-        patched = run_hooked(model, base, {key: (sign * shift).add})
+        patched = run_hooked(model, base, {key: lambda x, at, sign=sign: x + sign * shift})
         torch.testing.assert_close(moved[:, column], (patched - model.predict(base))[:, -1])
 
 

@@ -7,7 +7,7 @@ from iclprobe.circuits.constructions import construct
 from iclprobe.circuits.constructions.retrieval import named as retrieval
 from iclprobe.circuits.discovery import declared_auroc, discover_circuit, edge_scores
 from iclprobe.circuits.engine.graph import all_edges
-from iclprobe.circuits.engine.trace import MEMORY
+from iclprobe.circuits.engine.wiring import MEMORY
 from iclprobe.circuits.faithfulness import Ablated, completeness, minimality
 from iclprobe.trained_models.base.errors import InputError
 from iclprobe.trained_models.base.seeds import stream

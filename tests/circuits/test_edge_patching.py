@@ -4,12 +4,12 @@ from functools import partial
 import pytest
 import torch
 
-from iclprobe.circuits import edge_patching
 from iclprobe.circuits.constructions import construct
-from iclprobe.circuits.edge_patching import ablated_values, circuit_changes, edge_changes
+from iclprobe.circuits.edges import circuit_changes, edge_changes
+from iclprobe.circuits.engine import ABLATIONS, ablated
 from iclprobe.circuits.engine.graph import all_edges, sources
-from iclprobe.circuits.engine.hooked_run import HookedRun
-from iclprobe.circuits.engine.trace import chunk_size, trace
+from iclprobe.circuits.engine.run import HookedRun
+from iclprobe.circuits.engine.wiring import chunk_size
 from iclprobe.circuits.pairs import Pairs
 from iclprobe.circuits.patching import changes
 from iclprobe.trained_models.base.errors import InputError
@@ -48,6 +48,7 @@ class SplitInputs:
         self.model, self.hooked = model, model.hooked()
         if type(self.hooked).__name__ != "HookedTransformer":
             pytest.skip("a native TransformerLens 4.x model has no split-input hooks")
+        self.hooked.cfg.ungroup_grouped_query_attention = True
         self.hooked.set_use_attn_result(True)
         self.hooked.set_use_split_qkv_input(True)
         if not model.shape.attn_only:
@@ -99,18 +100,21 @@ class SplitInputs:
 
 
 @pytest.mark.lens
-def test_edge_patching_equals_split_input_hooks(any_model):
-    pairs, reference = pairs_for(any_model, "relabel"), SplitInputs(any_model)
-    unrelated, groups = any_model.task.sample(5, stream(1)), random_groups(any_model, 20)
+def test_edge_patching_equals_split_input_hooks(summing_model):
+    pairs, reference = pairs_for(summing_model, "relabel"), SplitInputs(summing_model)
+    unrelated, groups = (
+        summing_model.task.sample(5, stream(1)),
+        random_groups(summing_model, 20),
+    )
     # A relabelled prompt starts as the base does, so its first positions are not recomputed.
-    cases = [(pairs.other, "resample"), *[(unrelated, kind) for kind in edge_patching.ABLATIONS]]
+    cases = [(pairs.other, "resample"), *[(unrelated, kind) for kind in ABLATIONS]]
     for (other, ablation), part in zip(
         cases, (groups, *[groups[i::4] for i in range(3)]), strict=True
     ):
         expected = reference.changes(pairs.base, part, other, ablation)
         assert expected.abs().max() > 0.01
-        values = ablated_values(any_model, other, ablation)
-        assert_close(edge_changes(any_model, pairs.base, part, values), expected)
+        values = ablated(summing_model, other, ablation)
+        assert_close(edge_changes(summing_model, pairs.base, part, values), expected)
 
 
 @pytest.mark.lens
@@ -149,57 +153,63 @@ def test_masks_may_differ_between_prompts(random_model):
 
 @pytest.mark.lens
 @pytest.mark.parametrize("positions", [None, "context-labels"])
-def test_all_edges_out_of_a_node_equal_hooks_on_the_node(any_model, positions):
-    pairs, edges = pairs_for(any_model), all_edges(any_model.shape)
-    writers = sources(any_model.shape)
+def test_all_edges_out_of_a_node_equal_hooks_on_the_node(summing_model, positions):
+    pairs, edges = pairs_for(summing_model), all_edges(summing_model.shape)
+    writers = sources(summing_model.shape)
     groups = [
         [Edge(site.at(positions), edge.target) for edge in edges if edge.source == site]
         for site in writers
     ]
     nodes = [[site.at(positions)] for site in (Site("resid", 0), *writers[1:])]
-    expected = changes(any_model, pairs.base, nodes, pairs.other, HookedRun)
-    assert_close(edge_changes(any_model, pairs.base, groups, pairs.other), expected)
+    expected = changes(summing_model, pairs.base, nodes, pairs.other, HookedRun)
+    assert_close(edge_changes(summing_model, pairs.base, groups, pairs.other), expected)
 
 
 @pytest.mark.parametrize("ablation", ["resample", "zero"])
-def test_keeping_a_circuit_equals_patching_all_other_edges(any_model, ablation):
-    batch, edges = pairs_for(any_model).base, all_edges(any_model.shape)
-    values = ablated_values(any_model, any_model.task.sample(5, stream(1)), ablation)
-    circuits = [[], edges, *random_groups(any_model, 8, placed=False)]
+def test_keeping_a_circuit_equals_patching_all_other_edges(summing_model, ablation):
+    batch, edges = pairs_for(summing_model).base, all_edges(summing_model.shape)
+    values = ablated(summing_model, summing_model.task.sample(5, stream(1)), ablation)
+    circuits = [[], edges, *random_groups(summing_model, 8, placed=False)]
     # Circuits one edge apart share most of their stages.
     circuits += [
         [edge for edge in edges if edge != dropped] for dropped in edges[:: len(edges) // 4]
     ]
     others = [[edge for edge in edges if edge not in circuit] for circuit in circuits]
     assert_close(
-        circuit_changes(any_model, batch, circuits, values),
-        edge_changes(any_model, batch, others, values),
+        circuit_changes(summing_model, batch, circuits, values),
+        edge_changes(summing_model, batch, others, values),
     )
 
 
-def test_a_circuit_keeps_an_edge_only_at_its_positions(any_model):
-    pairs, edges = pairs_for(any_model), all_edges(any_model.shape)
+def test_a_circuit_keeps_an_edge_only_at_its_positions(summing_model):
+    pairs, edges = pairs_for(summing_model), all_edges(summing_model.shape)
     kept, patched = (
         [Edge(edge.source, edge.target.at(positions)) for edge in edges[::2]]
         for positions in ("inputs", "labels")
     )
     assert_close(
-        circuit_changes(any_model, pairs.base, [kept + edges[1::2]], pairs.other),
-        edge_changes(any_model, pairs.base, [patched], pairs.other),
+        circuit_changes(summing_model, pairs.base, [kept + edges[1::2]], pairs.other),
+        edge_changes(summing_model, pairs.base, [patched], pairs.other),
     )
 
 
-def test_all_edges_recover_everything_and_a_run_into_itself_nothing(any_model):
-    pairs, edges = pairs_for(any_model), all_edges(any_model.shape)
-    whole = (any_model.predict(pairs.other) - any_model.predict(pairs.base))[:, -1:]
-    assert_close(edge_changes(any_model, pairs.base, [edges], pairs.other), whole)
-    assert not edge_changes(any_model, pairs.base, random_groups(any_model, 9), pairs.base).any()
+def test_all_edges_recover_everything_and_a_run_into_itself_nothing(summing_model):
+    pairs, edges = pairs_for(summing_model), all_edges(summing_model.shape)
+    whole = (summing_model.predict(pairs.other) - summing_model.predict(pairs.base))[:, -1:]
+    assert_close(edge_changes(summing_model, pairs.base, [edges], pairs.other), whole)
+    assert not edge_changes(
+        summing_model, pairs.base, random_groups(summing_model, 9), pairs.base
+    ).any()
 
 
 @pytest.mark.parametrize("prompts", [1, 8])
-def test_split_inputs_change_no_output(any_model, prompts):
-    batch = pairs_for(any_model, prompts=prompts).base
-    assert_close(trace(any_model, batch).prediction, any_model.predict(batch)[:, -1], atol=1e-12)
+def test_split_inputs_change_no_output(summing_model, prompts):
+    batch = pairs_for(summing_model, prompts=prompts).base
+    values = ablated(summing_model, batch, "zero")
+    assert (
+        circuit_changes(summing_model, batch, [all_edges(summing_model.shape)], values).abs().max()
+        < 1e-12
+    )
 
 
 def test_zeroing_the_edges_out_of_a_layers_heads_keeps_its_output_bias(random_model):
@@ -207,7 +217,7 @@ def test_zeroing_the_edges_out_of_a_layers_heads_keeps_its_output_bias(random_mo
     headless.weights["blocks.0.attn.W_O"].zero_()
     batch = pairs_for(model).base
     edges = [edge for edge in all_edges(model.shape) if str(edge.source).startswith("L0H")]
-    moved = edge_changes(model, batch, [edges], ablated_values(model, batch, "zero"))
+    moved = edge_changes(model, batch, [edges], ablated(model, batch, "zero"))
     assert_close(moved, (headless.predict(batch) - model.predict(batch))[:, -1:])
 
 
@@ -227,23 +237,24 @@ def test_a_small_memory_budget_gives_the_same_result(random_model, engine, ablat
     pairs, groups = pairs_for(model), random_groups(model, 6)
     assert chunk_size(model, 1) == 1 and chunk_size(model, 2**26) > len(pairs.base)
     looped, batched = (
-        engine(model, pairs.base, groups, ablated_values(model, pairs.other, ablation, n), n)
+        engine(model, pairs.base, groups, ablated(model, pairs.other, ablation), n)
         for n in (1, 2**26)
     )
     assert_close(looped, batched)
 
 
 @pytest.mark.parametrize("engine", [edge_changes, circuit_changes])
-def test_weights_and_cache_are_unchanged_and_no_graph_is_held(any_model, engine):
-    pairs, before = pairs_for(any_model), any_model.fingerprint()
-    for weight in any_model.weights.values():
+def test_weights_and_cache_are_unchanged_and_no_graph_is_held(summing_model, engine):
+    pairs, before = pairs_for(summing_model), summing_model.fingerprint()
+    for weight in summing_model.weights.values():
         weight.requires_grad_()
-    groups = random_groups(any_model, 5)
-    means = ablated_values(any_model, pairs.other, "mean")
+    groups = random_groups(summing_model, 5)
+    means = ablated(summing_model, pairs.other, "mean")
     embedding = means((0, "resid")).clone()
-    first, second = engine(any_model, pairs.base, groups + groups[::-1], means).chunk(2, dim=1)
-    assert torch.equal(first, second.flip(1)) and not first.requires_grad
-    assert torch.equal(means((0, "resid")), embedding) and any_model.fingerprint() == before
+    first, second = engine(summing_model, pairs.base, groups + groups[::-1], means).chunk(2, dim=1)
+    assert_close(first, second.flip(1), atol=1e-12)  # Rounding depends on the place in a stack.
+    assert not first.requires_grad
+    assert torch.equal(means((0, "resid")), embedding) and summing_model.fingerprint() == before
 
 
 def test_more_threads_give_the_same_result(random_model):

@@ -95,12 +95,17 @@ def test_no_subspace_is_found_where_there_is_no_hypothesis(construction):
 
 
 def test_the_subspace_is_measured_on_prompts_that_training_never_saw(random_model, monkeypatch):
-    swapped, seen = subspace._swapped, {True: set(), False: set()}
+    swapped, measured, seen = subspace._swapped, subspace.swap_changes, {True: set(), False: set()}
 
-    def watched(model, site, basis, base, donor):
-        seen[basis.requires_grad] |= set(base.values[:, 0, 0].tolist())
+    def in_training(model, site, basis, base, donor):
+        seen[True] |= set(base.values[:, 0, 0].tolist())
         return swapped(model, site, basis, base, donor)
 
-    monkeypatch.setattr(subspace, "_swapped", watched)
+    def in_measuring(model, base, donor, swaps):
+        seen[False] |= set(base.values[:, 0, 0].tolist())
+        return measured(model, base, donor, swaps)
+
+    monkeypatch.setattr(subspace, "_swapped", in_training)
+    monkeypatch.setattr(subspace, "swap_changes", in_measuring)
     subspace_interchange(random_model(), "L1.resid", steps=2, condition="gaussian", prompts=64)
     assert seen[True] and seen[False] and not seen[True] & seen[False]

@@ -1,3 +1,4 @@
+import os
 import random
 import shutil
 
@@ -6,7 +7,7 @@ import torch
 
 from iclprobe.circuits.constructions import construct
 from iclprobe.circuits.engine import native
-from iclprobe.circuits.engine.hooked_run import HookedRun
+from iclprobe.circuits.engine.run import HookedRun
 from iclprobe.circuits.pairs import Pairs
 from iclprobe.circuits.patching import changes
 from iclprobe.trained_models.base.seeds import stream
@@ -27,11 +28,11 @@ def single_sites(model):
 
 @pytest.fixture
 def native_calls(monkeypatch):
-    if native.library() is None:
+    if isinstance(native.library(), str):
         assert not shutil.which("cc"), "there is a compiler, but the build failed"
         pytest.skip("needs a C compiler")
-    calls, finish = [], native.NativeLayers.finish
-    monkeypatch.setattr(native.NativeLayers, "finish", lambda *a: calls.append(1) or finish(*a))
+    calls, finish = [], native.Accelerator.finish
+    monkeypatch.setattr(native.Accelerator, "finish", lambda *a: calls.append(1) or finish(*a))
     return calls
 
 
@@ -69,10 +70,46 @@ def test_they_follow_a_sharp_construction(native_calls):
     assert native_calls
 
 
-def test_without_a_compiler_torch_gives_the_same(random_model, monkeypatch, tmp_path):
-    monkeypatch.setenv("PATH", "")
-    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+@pytest.mark.parametrize(
+    ("file", "kept", "reason"),
+    [
+        ("_native*", 0.5, "damaged"),
+        ("_native*", 0, "damaged"),
+        ("_native*", None, "damaged"),
+        ("native.c", 0.9, "out of date"),
+        ("native.sha256", 0, "not built"),
+        ("native.sha256", None, "not built"),
+    ],
+)
+def test_a_damaged_build_is_skipped_with_its_reason(
+    random_model, native_calls, monkeypatch, tmp_path, file, kept, reason
+):
+    for path in native._SOURCE.parent.glob("*native*"):
+        shutil.copy(path, tmp_path)
+    monkeypatch.setattr(native, "_SOURCE", tmp_path / "native.c")
     monkeypatch.setattr(native, "library", native.library.__wrapped__)
+    for path in tmp_path.glob(file):
+        if kept is None:
+            path.unlink()
+        else:
+            os.truncate(path, int(kept * path.stat().st_size))
     model = random_model(dtype=torch.float32)
-    assert native.native_layers(model) is None
     assert_equals_exact_hooks(model, prompts=3)
+    record = native.accelerator_record(model)
+    assert not native_calls and not record["ran"] and reason in record["reason"]
+
+
+def test_the_record_says_whether_it_ran(random_model, native_calls, monkeypatch):
+    model, rotary = (
+        random_model(dtype=torch.float32, d_head=4, positional_embedding_type=positions)
+        for positions in ("standard", "rotary")
+    )
+    assert native.accelerator_record(model) == {"ran": False, "reason": "nothing needed it"}
+    assert_equals_exact_hooks(rotary, prompts=3)
+    assert not native_calls and "plain" in native.accelerator_record(rotary)["reason"]
+    with monkeypatch.context() as patched:
+        patched.setenv("ICLPROBE_NATIVE", "0")
+        assert_equals_exact_hooks(model, prompts=3)
+        assert not native_calls and "ICLPROBE" in native.accelerator_record(model)["reason"]
+    assert_equals_exact_hooks(model, prompts=3)
+    assert native.accelerator_record(model) == {"ran": True}

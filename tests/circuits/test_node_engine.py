@@ -9,9 +9,10 @@ import pytest
 import torch
 
 from iclprobe.circuits.constructions import construct
-from iclprobe.circuits.engine import fused_run
-from iclprobe.circuits.engine.fused_run import FusedRun
-from iclprobe.circuits.engine.hooked_run import HookedRun
+from iclprobe.circuits.engine import fast
+from iclprobe.circuits.engine.fast import FastRun
+from iclprobe.circuits.engine.interventions import Patch
+from iclprobe.circuits.engine.run import HookedRun
 from iclprobe.circuits.pairs import Pairs
 from iclprobe.circuits.patching import changes
 from iclprobe.trained_models.base.seeds import stream
@@ -41,7 +42,7 @@ def random_groups(model, count, draw):
 
 
 def assert_engines_agree(model, batch, groups, source):
-    fused, hooked = (changes(model, batch, groups, source, run) for run in (FusedRun, HookedRun))
+    fused, hooked = (changes(model, batch, groups, source, run) for run in (FastRun, HookedRun))
     assert hooked.abs().max() > 1e-3
     # 4.x computes the norms without parameters in float32.
     torch.testing.assert_close(fused, hooked, atol=1e-5, rtol=0)
@@ -86,7 +87,7 @@ def test_positions_may_differ_from_prompt_to_prompt(random_model):
 def test_a_patch_equal_to_the_runs_own_value_undoes_an_earlier_one(random_model):
     model = random_model(n_layers=3)
     pairs = pairs_for(model)
-    own, other = FusedRun(model, pairs.base), FusedRun(model, pairs.other)
+    own, other = FastRun(model, pairs.base), FastRun(model, pairs.other)
     early, late = Site("z", 0), Site("resid", 2)
 
     def source(key):
@@ -101,17 +102,17 @@ def test_chunks_and_stacks_do_not_change_the_result(random_model, monkeypatch):
     model = random_model(n_layers=3, d_head=12)
     pairs, groups = pairs_for(model), random_groups(model, 30, random.Random(0))
     together = changes(model, pairs.base, groups, pairs.other)
-    monkeypatch.setattr(fused_run, "_STACK_BYTES", 0)
+    monkeypatch.setattr(fast, "_STACK_BYTES", 0)
     monkeypatch.setattr(model_module, "_CHUNK_BYTES", 0)
     torch.testing.assert_close(changes(model, pairs.base, groups, pairs.other), together)
 
 
 def test_two_threads_give_the_same_result_and_leave_the_setting(random_model, monkeypatch):
-    model, run, used = random_model(n_layers=3), FusedRun._run, set()
+    model, run, used = random_model(n_layers=3), FastRun._stacked, set()
     pairs, groups = pairs_for(model), random_groups(model, 30, random.Random(0))
     alone = changes(model, pairs.base, groups, pairs.other)
     monkeypatch.setattr(
-        FusedRun, "_run", lambda *arguments: used.add(torch.get_num_threads()) or run(*arguments)
+        FastRun, "_stacked", lambda *arguments: used.add(torch.get_num_threads()) or run(*arguments)
     )
     torch.set_num_threads(2)
     try:
@@ -160,7 +161,7 @@ def test_it_equals_transformer_lens_patching(random_model, function, component, 
     torch.testing.assert_close(ours, theirs.double(), atol=1e-6, rtol=0)
 
 
-@pytest.mark.parametrize("engine", [FusedRun, HookedRun])
+@pytest.mark.parametrize("engine", [FastRun, HookedRun])
 def test_a_model_that_can_be_solved_by_hand(random_model, engine):
     """Each layer adds the running mean to a stream of width 1; position 2 is read."""
     sizes = {"d_model": 1, "d_head": 1, "n_heads": 1}
@@ -179,8 +180,9 @@ def test_a_model_that_can_be_solved_by_hand(random_model, engine):
 
 def test_patching_leaves_both_caches_bit_identical(any_model):
     pairs = pairs_for(any_model, prompts=1)  # One prompt, so that slices are contiguous.
-    runs = FusedRun(any_model, pairs.base), FusedRun(any_model, pairs.other)
+    runs = FastRun(any_model, pairs.base), FastRun(any_model, pairs.other)
     before = [{key: value.clone() for key, value in run.cache.items()} for run in runs]
-    runs[0].patched(random_groups(any_model, 40, random.Random(1)), runs[1].activation)
+    groups = random_groups(any_model, 40, random.Random(1))
+    runs[0].under([Patch(group, runs[1].activation) for group in groups])
     for run, kept in zip(runs, before, strict=True):
         assert all(torch.equal(run.cache[key], value) for key, value in kept.items())

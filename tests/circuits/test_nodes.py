@@ -7,8 +7,8 @@ import pytest
 import torch
 
 from iclprobe.circuits.constructions import construct
-from iclprobe.circuits.engine.fused_run import FusedRun
-from iclprobe.circuits.engine.hooked_run import HookedRun
+from iclprobe.circuits.engine.fast import FastRun
+from iclprobe.circuits.engine.run import Change, HookedRun
 from iclprobe.circuits.interchange import interchange
 from iclprobe.circuits.patching import ablate, changes, patch
 from iclprobe.circuits.subspace import subspace_interchange
@@ -94,7 +94,7 @@ def test_permuting_the_residual_basis_changes_no_score(random_model, call):
 
 
 @pytest.mark.lens
-@pytest.mark.parametrize("engine", [FusedRun, HookedRun])
+@pytest.mark.parametrize("engine", [FastRun, HookedRun])
 def test_no_graph_cache_or_model_is_held_afterwards(random_model, engine):
     model, runs = random_model(), []
 
@@ -124,7 +124,7 @@ def test_only_the_users_hooks_remain_after_a_patch_fails(random_model):
     point = model._hooked.hook_dict["blocks.0.hook_mlp_out"]
     point.add_hook(lambda activation, hook: seen.append(1))
     with pytest.raises(RuntimeError):
-        run.patched([[Site("mlp", 0), Site("z", 1)]], lambda key: torch.zeros(12).double())
+        run.under([lambda run: [Change((1, "z"), lambda z, at: z @ torch.zeros(12).double(), ())]])
     seen.clear()
     torch.testing.assert_close(hooks.run_hooked(model, batch, {}), model.predict(batch))
     assert seen == [1]

@@ -3,8 +3,8 @@ import random
 import pytest
 import torch
 
-from iclprobe.circuits.engine.fused_run import FusedRun
-from iclprobe.circuits.engine.hooked_run import HookedRun
+from iclprobe.circuits.engine.fast import FastRun
+from iclprobe.circuits.engine.run import HookedRun
 from iclprobe.circuits.pairs import Pairs
 from iclprobe.circuits.patching import ablation_losses, changes
 from iclprobe.trained_models.base.errors import InputError
@@ -37,13 +37,13 @@ def test_the_fused_engine_equals_plain_hooks(any_model, counterfactual):
     pairs, groups = pairs_for(any_model, counterfactual), random_groups(any_model, 40)
     fused, hooked = (
         changes(any_model, pairs.base, groups, pairs.other, engine)
-        for engine in (FusedRun, HookedRun)
+        for engine in (FastRun, HookedRun)
     )
     assert hooked.abs().max() > 0.01
     torch.testing.assert_close(fused, hooked, atol=1e-5, rtol=0)
 
 
-@pytest.mark.parametrize("engine", [FusedRun, HookedRun])
+@pytest.mark.parametrize("engine", [FastRun, HookedRun])
 def test_the_first_residual_recovers_all_and_a_run_into_itself_nothing(random_model, engine):
     model = random_model()
     pairs = pairs_for(model)

@@ -83,12 +83,12 @@ def test_relu_attention_follows_edits_of_queries_and_keys(random_model, directio
 def test_a_misspelt_component_raises(random_model):
     model = random_model()
     with pytest.raises(InputError, match="did you mean 'pattern'"):
-        run_hooked(model, prompts(model), {(0, "patern"): lambda x: x})
+        run_hooked(model, prompts(model), {(0, "patern"): lambda x, at: x})
 
 
 def test_no_hook_stays_behind_after_an_error(random_model):
     model = random_model()
     batch = prompts(model)
     with pytest.raises(ZeroDivisionError):
-        run_hooked(model, batch, {(0, "z"): torch.zeros_like, (1, "z"): lambda x: 1 / 0})
+        run_hooked(model, batch, {(0, "z"): lambda x, at: 0 * x, (1, "z"): lambda x, at: 1 / 0})
     torch.testing.assert_close(run_hooked(model, batch, {}), model.predict(batch))

@@ -26,7 +26,7 @@ SITES = ["L0.resid@followers", "L0H1.z@followers", "L1H0.pattern@query", "L0.mlp
 @pytest.fixture(scope="module")
 def folders(tmp_path_factory):
     root = tmp_path_factory.mktemp("models")
-    return {kind: save_language_model(kind, root / kind) for kind in ("gpt2", "llama")}
+    return {kind: save_language_model(kind, root / kind) for kind in ("gpt2", "llama", "gemma")}
 
 
 def own_predictions(module, batch, hooks=()):
@@ -48,12 +48,12 @@ def state(module):
     )
 
 
-@pytest.mark.parametrize(("kind", "fused"), [("gpt2", True), ("llama", False)])
+@pytest.mark.parametrize(("kind", "fused"), [("gpt2", True), ("llama", True), ("gemma", False)])
 def test_a_bridge_predicts_and_patches_as_it_does_itself(folders, kind, fused):
     module = bridge(folders[kind])
     model, batch = wrap(module, TOKENS), TOKENS.sample(16, stream(1))
     assert model.is_fused == fused
-    assert ("fused engine" if fused else "rotary positions and it has gated MLPs") in model.origin
+    assert ("fused engine" if fused else "under plain hooks because") in model.origin
     assert "not processed" in model.origin
     torch.testing.assert_close(
         model.predict(batch), own_predictions(module, batch), atol=1e-4, rtol=0
@@ -69,13 +69,13 @@ def test_a_bridge_predicts_and_patches_as_it_does_itself(folders, kind, fused):
 def test_the_two_engines_give_one_table(folders, monkeypatch):
     module = bridge(folders["gpt2"])
     fused = iclprobe.patch(wrap(module, TOKENS), SITES, prompts=16)
-    monkeypatch.setattr("iclprobe.trained_models.loading.wrapping.TOLERANCE", -1.0)
+    monkeypatch.setattr("iclprobe.trained_models.loading.copying.MAX_PARAMETERS", 0)
     hooked = wrap(module, TOKENS)
     assert not hooked.is_fused and fused["effect"].abs().max() > 0.01
     pd.testing.assert_frame_equal(iclprobe.patch(hooked, SITES, prompts=16), fused, atol=1e-4)
 
 
-@pytest.mark.parametrize("kind", ["gpt2", "llama"])
+@pytest.mark.parametrize("kind", ["gpt2", "gemma"])
 def test_the_model_is_left_as_it_was(folders, kind):
     module = bridge(folders[kind])
     module.train()
@@ -101,7 +101,7 @@ def test_an_edit_of_the_users_stays_in_force(folders):
     intact = own_predictions(module, batch)
     module.add_hook("blocks.0.hook_mlp_out", lambda x, hook: -x)
     model = wrap(module, TOKENS)
-    assert not model.is_fused and "differs from it" in model.origin
+    assert not model.is_fused and "Your hooks or edits make it differ" in model.origin
     assert (model.predict(batch) - intact).abs().max() > 0.01
 
 
@@ -115,14 +115,14 @@ def test_processed_weights_are_reported(folders):
 
 
 def test_what_needs_the_fused_pass_refuses_in_one_line(folders, tmp_path):
-    model = wrap(bridge(folders["llama"]), TOKENS, name="mine")
+    model = wrap(bridge(folders["gemma"]), TOKENS, name="mine")
     for attempt in (
         lambda: iclprobe.save(model, tmp_path / "out"),
         lambda: iclprobe.attribute(model, prompts=16),
         lambda: iclprobe.discover_circuit(model, prompts=16),
         lambda: iclprobe.patch(model, SITES, engine="fused"),
     ):
-        with pytest.raises(InputError, match=r"^mine runs under plain hooks because .*rotary.*$"):
+        with pytest.raises(InputError, match=r"^mine runs under plain hooks because .*differs.*$"):
             attempt()
     assert not (tmp_path / "out").exists()
 
@@ -155,10 +155,12 @@ def test_a_read_in_of_the_users_own(folders):
     [
         ({}, True),
         ({"attn_only": True, "normalization_type": None}, True),
-        ({"positional_embedding_type": "rotary"}, False),
-        ({"gated_mlp": True}, False),
-        ({"use_attn_scale": False}, False),
-        ({"parallel_attn_mlp": True}, False),
+        ({"positional_embedding_type": "rotary"}, True),
+        ({"n_key_value_heads": 1}, True),
+        ({"scale_attn_by_inverse_layer_idx": True}, False),
+        ({"gated_mlp": True}, True),
+        ({"use_attn_scale": False}, True),
+        ({"parallel_attn_mlp": True}, True),
         ({"use_local_attn": True, "attn_types": ["local"] * 2, "window_size": 4}, False),
     ],
 )
@@ -196,7 +198,7 @@ def test_mistakes_get_one_line(folders):
 
 
 def test_a_hook_whose_edits_are_ignored_is_refused(folders):
-    module = bridge(folders["gpt2"])
+    module = bridge(folders["gemma"])
     point = module.hook_dict["blocks.1.attn.hook_pattern"]
     add = point.add_hook
     point.add_hook = lambda edit, **options: add(

@@ -30,7 +30,7 @@ def write_checkpoint(model: Model, folder: Path) -> None:
         for name, weight in model.weights.items()
     }
     weights = safetensors.torch.save(tensors)
-    stored = model.config.model_dump(mode="json")
+    stored = model.config.model_dump(mode="json") | {"model": model.shape.stored()}
     config = json.dumps({k: v for k, v in stored.items() if v is not None}, indent=1) + "\n"
     folder.mkdir(parents=True, exist_ok=True)
     (folder / CONFIG).unlink(missing_ok=True)

@@ -1,8 +1,6 @@
 """Causal language models from the Hugging Face hub or a local folder. Their own code never runs."""
 
-import logging
 import os
-import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -15,33 +13,36 @@ from ..base.files import expanded
 from ..network.model import Model
 from ..tasks import Task
 from ..tasks.tokens import TokenTask
-from .wrapping import wrap
+from .hugging_face import bridged, quietly
+from .live import Live
+from .wrapping import wrapped
 
 MAX_PRETRAINED_PARAMETERS = 2_000_000_000
 
+# Given none of these, Hugging Face may make up an empty tokenizer.
+_TOKENIZER_FILES = ("tokenizer*", "vocab*", "*.model")
 _REMEDY = "give a Hugging Face name, or a folder that save_pretrained wrote"
 
 
 def language_model(name: str, task: Task, device: str) -> Model:
-    """The model as a `TransformerBridge` with its weights as they are, wrapped for `task`."""
+    """The model with its weights as they are, wrapped for `task`."""
     if not isinstance(task, TokenTask):
         raise InputError(
             f"{name} is no checkpoint, and a language model cannot read the real numbers of "
-            f"{task.name}; check the name, or choose induction or text-retrieval"
+            f"{task.name}; check the name, or choose a task in text"
         )
     target = resolve_device(device)
-    tokenizer, network = read_pretrained(name, attn_implementation="eager")
-
-    from transformer_lens.model_bridge import TransformerBridge
-
+    has_tokenizer = not _is_folder(name) or any(
+        any(expanded(name).glob(pattern)) for pattern in _TOKENIZER_FILES
+    )
+    tokenizer, network = read_pretrained(name, has_tokenizer, attn_implementation="eager")
     with _loading(name, "TransformerLens must support its architecture"):
-        bridge = TransformerBridge.boot_transformers(
-            network.name_or_path, hf_model=network.to(target), tokenizer=tokenizer, device=target
-        )
-    return wrap(bridge, task, name=expanded(name).absolute().name if _is_folder(name) else name)
+        bridge = bridged(network.to(target), tokenizer)
+    short_name = expanded(name).absolute().name if _is_folder(name) else name
+    return wrapped(Live(bridge, task, None), short_name, network)
 
 
-def read_pretrained(name: str, **options: Any) -> tuple[Any, Any]:
+def read_pretrained(name: str, with_tokenizer: bool = True, **options: Any) -> tuple[Any, Any]:
     """The tokenizer, and the network in float32. `options` go to its `from_pretrained`."""
     folder, is_local = expanded(name), _is_folder(name)
     if not is_local and (not name or name.startswith((".", "/", "~"))):
@@ -62,7 +63,7 @@ def read_pretrained(name: str, **options: Any) -> tuple[Any, Any]:
                 f"{name} has {size:,} parameters, past the limit of "
                 f"{MAX_PRETRAINED_PARAMETERS:,}; choose a smaller model"
             )
-        tokenizer = AutoTokenizer.from_pretrained(source, **safely)
+        tokenizer = AutoTokenizer.from_pretrained(source, **safely) if with_tokenizer else None
         network, report = AutoModelForCausalLM.from_pretrained(
             source, dtype=torch.float32, output_loading_info=True, **safely, **options
         )
@@ -77,14 +78,9 @@ def _is_folder(name: str) -> bool:
 
 @contextmanager
 def _loading(name: str, remedy: str) -> Iterator[None]:
-    """No chatter, no draw from the global generator, and a failure in one line."""
-    from transformers.utils import logging as their_logging
-
-    disabled, bars = logging.root.manager.disable, their_logging.is_progress_bar_enabled()
-    logging.disable(logging.ERROR)
-    their_logging.disable_progress_bar()
+    """A failure in one line."""
     try:
-        with torch.random.fork_rng(devices=[]), warnings.catch_warnings(action="ignore"):
+        with quietly():
             yield
     except InputError:
         raise
@@ -93,7 +89,3 @@ def _loading(name: str, remedy: str) -> Iterator[None]:
         raise InputError(
             f"cannot load the language model {name!r}: {cause or type(error).__name__}; {remedy}"
         ) from None
-    finally:
-        logging.disable(disabled)
-        if bars:
-            their_logging.enable_progress_bar()

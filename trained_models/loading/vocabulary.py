@@ -13,10 +13,15 @@ from ..tasks.tokens import START, TokenTask
 
 def token_ids(task: TokenTask, tokenizer: Any, size: int) -> Int[Tensor, " symbol"]:
     """Symbols with no text get tokens drawn evenly from the rest, the same ones in every run."""
-    named = {word: _token(word, tokenizer) for word in task.words if word is not None}
+    if tokenizer is not None and len(tokenizer) <= len(tokenizer.added_tokens_decoder):
+        tokenizer = None  # What a bridge holds when its folder had none.
+    named = {word: _token(word, tokenizer) for word in task.words if word and word != START}
     if len(set(named.values())) < len(named):
         raise InputError(f"the tokenizer cannot tell the words of {task.name} apart")
-    taken = set(named.values())
+    # A bridge may give a tokenizer a start token that the model does not have.
+    firsts = (getattr(tokenizer, f"{name}_token_id", None) for name in ("bos", "eos"))
+    named[START] = next((token for token in firsts if token is not None and token < size), 0)
+    taken = {named[word] for word in task.words if word}
     if tokenizer is not None:
         size, taken = min(size, len(tokenizer)), taken | set(tokenizer.all_special_ids)
     order = torch.randperm(size, generator=stream(0, "vocabulary")).tolist()
@@ -31,9 +36,6 @@ def token_ids(task: TokenTask, tokenizer: Any, size: int) -> Int[Tensor, " symbo
 
 
 def _token(word: str, tokenizer: Any) -> int:
-    if word == START:
-        firsts = (getattr(tokenizer, f"{name}_token_id", None) for name in ("bos", "eos"))
-        return next((token for token in firsts if token is not None), 0)
     if tokenizer is None:
         raise InputError(
             "the task is written in words, and the model has no tokenizer; give it one"

@@ -1,7 +1,6 @@
-"""`wrap`: a live TransformerLens model as a `Model`, on the fused pass if that equals it."""
+"""`wrap`: a live TransformerLens model as a `Model`, on our own forward pass if that equals it."""
 
-from contextlib import suppress
-from functools import partial, reduce
+from importlib.metadata import version
 from typing import Any
 
 import torch
@@ -9,25 +8,17 @@ from torch import Tensor
 
 from ..base.errors import InputError
 from ..base.seeds import stream
-from ..network.architecture import MAX_PARAMETERS, Architecture
+from ..network.architecture import Architecture
 from ..network.config import FORMAT, Config
-from ..network.encodings import Raw
-from ..network.forward import ACTIVATIONS
 from ..network.hooks import HOOKS
 from ..network.model import Model
 from ..tasks import Task
 from ..tasks.specs import as_task
-from .live import Forward, HookedModel, Live, Stop, Unavailable
+from . import hugging_face
+from .copying import Behaviour, NotCovered, equal_copy, sizes_of
+from .live import Forward, HookedModel, Live, Unavailable
 
-TOLERANCE = 1e-4
-"""For each attention weight, and for each output as a share of the largest."""
-
-_PROMPTS, _EMBEDDED_AT_ONCE = 8, 64
-_TANH_GELUS = ("gelu_fast", "gelu_pytorch_tanh")
-
-
-class _NotCovered(Exception):
-    """Why the fused pass cannot stand in for a model, as a clause."""
+_PROMPTS = 8
 
 
 def wrap(
@@ -37,26 +28,34 @@ def wrap(
 
     `model` is left as it was. If the fused engine reproduces its outputs and attention on the
     task's prompts, the result holds a copy of the weights; otherwise it runs `model` itself under
-    hooks. `is_fused` says which, and `origin` why.
+    hooks. `is_fused` says which, and `origin` why. A bridge around a Hugging Face model is also
+    held to what Hugging Face's own code computes.
 
     `forward` calls `model` in your own way. It takes the prompts' values (batch, position,
     channel), or token ids for a task in text, and returns (batch, position, output).
     """
-    task = as_task(task)
-    live = Live(model, task, forward)
+    live = Live(model, as_task(task), forward)
+    comparable = forward is None and live.ids is not None and live.sample.dtype.itemsize >= 4
+    name = name or str(getattr(model.cfg, "model_name", None) or "model")
+    return wrapped(live, name, hugging_face.rebuilt(model) if comparable else None)
+
+
+def wrapped(live: Live, name: str, original: Any) -> Model:
+    """`original` is the Hugging Face model that the live one stands for, or None."""
+    task, module = live.task, live.module
     samples = [task.sample(_PROMPTS, stream(0, "wrap", c), c) for c in task.conditions]
     values = torch.cat([batch.values for batch in samples])
-    outputs, patterns = _observe(live, values)
-    _require_working_hooks(live, values[:1])
-    sizes = _sizes(live, outputs, patterns)
-    name = name or str(getattr(model.cfg, "model_name", None) or "model")
-    source = f"This is a {type(model).__name__}"
+    seen = _observe(live, values)
+    truth, standing = _truth(live, values, seen, original)
+    source, notes = f"This is a {type(module).__name__}", f"{standing}{_processing(module)}"
     try:
-        fused = _fused(live, sizes, patterns)
-        gap = _require_equal(fused, values, outputs, patterns)
-    except _NotCovered as reason:
-        origin = f"{source}, run under plain hooks because {reason}. {_processing(model)}"
-        shape = Architecture.model_construct(**sizes)
+        copy, gap = equal_copy(live, values, truth)
+    except NotCovered as reason:
+        if not truth.equals(seen):
+            raise _misread(live, truth, seen, f"and {reason}") from None
+        _require_working_hooks(live, values[:1], str(reason))
+        origin = f"{source}, run under plain hooks because {reason}. {notes}"
+        shape = Architecture.model_construct(**sizes_of(live, seen))
         config = Config.model_construct(
             format=FORMAT, task=task, model=shape, training={"origin": origin}
         )
@@ -65,18 +64,46 @@ def wrap(
             "and saving need the fused engine; use probe, patch, ablate or interchange"
         )
         return HookedModel(config, Unavailable(refusal), name, live=live)
+    rounding = "" if gap <= 1e-4 else ", which is as near as this model's rounding allows"
     origin = (
         f"{source}, copied to the fused engine, whose outputs and attention on {len(values)} "
-        f"prompts are within {gap:.0e} of the original's. {_processing(model)}"
+        f"prompts are within {gap:.0e} of the original's{rounding}. {notes}"
     )
     if live.ids is not None:
         origin += f" The copy has only the {len(live.ids):,} tokens that the task uses."
-    config = fused.config.model_copy(update={"training": {"origin": origin}})
-    return Model(config, fused.weights, name)
+    config = copy.config.model_copy(update={"training": {"origin": origin}})
+    return Model(config, copy.weights, name)
 
 
-def _observe(live: Live, values: Tensor) -> tuple[Tensor, Tensor]:
-    """The outputs, and the attention as [layer, batch, head, query, key]."""
+def _truth(live: Live, values: Tensor, seen: Behaviour, original: Any) -> tuple[Behaviour, str]:
+    """What the result must compute, and a sentence on how that stands to Hugging Face's code."""
+    if original is None:
+        is_bridge = hugging_face.inside(live.module) is not None
+        return seen, "It was not compared with Hugging Face's own code. " * is_bridge
+    truth = hugging_face.behaviour_of(original, live, values, seen)
+    if truth.equals(seen):
+        return truth, "The original is what Hugging Face's own code computes. "
+    # Either the bridge is wrong, or the user has changed it. A new one tells which.
+    fresh = Live(hugging_face.bridged(original, live.module.tokenizer), live.task, None)
+    if truth.equals(unchanged := _observe(fresh, values)):
+        return seen, "Your hooks or edits make it differ from Hugging Face's own model. "
+    if not unchanged.equals(seen):
+        raise _misread(live, truth, unchanged, "so your hooks or edits cannot be followed")
+    return truth, (
+        "The original is what Hugging Face's own code computes, and TransformerLens's bridge "
+        "computes something else. "
+    )
+
+
+def _misread(live: Live, truth: Behaviour, seen: Behaviour, consequence: str) -> InputError:
+    return InputError(
+        f"TransformerLens {version('transformer-lens')} computes another function than Hugging "
+        f"Face does for this {_family(live)} (they differ by {truth.gaps(seen).max():.0e}), "
+        f"{consequence}; try a newer TransformerLens, or another model"
+    )
+
+
+def _observe(live: Live, values: Tensor) -> Behaviour:
     seen: list[Tensor] = []
     layers, length = len(live.module.blocks), live.task.length
     names = [f"blocks.{layer}.{HOOKS['pattern']}" for layer in range(layers)]
@@ -90,113 +117,26 @@ def _observe(live: Live, values: Tensor) -> tuple[Tensor, Tensor]:
         )
     if not outputs.isfinite().all():
         raise InputError("the model gives NaN or infinite outputs; use one that did not diverge")
-    return outputs, torch.stack(seen)
+    return Behaviour(outputs, torch.stack(seen), live.ids is not None)
 
 
-def _require_working_hooks(live: Live, values: Tensor) -> None:
+def _require_working_hooks(live: Live, values: Tensor, uncovered: str) -> None:
     """Some hooks only show an activation. A patch there would silently have no effect."""
     last, inputs = len(live.module.blocks) - 1, live.encode(values)
     for component, hook_name in HOOKS.items():
         if component != "mlp" or not live.module.cfg.attn_only:
             name = f"blocks.{last}.{hook_name}"
             if not live.attempt(inputs, [(name, lambda x, hook: x * torch.nan)]).isnan().any():
-                raise InputError(f"the model ignores edits at {name}, so it cannot be patched")
+                raise InputError(
+                    f"this {_family(live)} ignores edits at {name}, and cannot be copied because "
+                    f"{uncovered}; on TransformerLens 3.9, load it with HookedTransformer."
+                    "from_pretrained_no_processing, and pass that to iclprobe.wrap"
+                )
 
 
-def _sizes(live: Live, outputs: Tensor, patterns: Tensor) -> dict[str, Any]:
-    cfg = live.module.cfg
-    return {
-        **{key: getattr(cfg, key) for key in ("d_model", "n_heads", "d_head", "attn_only")},
-        "n_layers": len(patterns),
-        "d_mlp": None if cfg.attn_only else cfg.d_mlp,
-        "n_ctx": live.task.length,
-        "d_vocab": Raw().features(live.task),
-        "d_vocab_out": outputs.shape[-1],
-        "attention_dir": "bidirectional" if patterns.triu(1).any() else "causal",
-    }
-
-
-def _fused(live: Live, sizes: dict[str, Any], patterns: Tensor) -> Model:
-    """The model as the fused pass would compute it. Only a comparison shows that it does."""
-    cfg = live.module.cfg
-    act_fn = None if cfg.attn_only else "gelu_new" if cfg.act_fn in _TANH_GELUS else cfg.act_fn
-    positions = getattr(cfg, "positional_embedding_type", "standard")
-    obstacles = {
-        f"it has {positions} positions": positions != "standard",
-        "it has gated MLPs": getattr(cfg, "gated_mlp", False),
-        "its heads share keys": getattr(cfg, "n_key_value_heads", None) not in (None, cfg.n_heads),
-        f"its activation is {act_fn}": act_fn is not None and act_fn not in ACTIVATIONS,
-        f"it computes in {live.sample.dtype}": live.sample.dtype.itemsize < 4,
-        f"it has over {MAX_PARAMETERS:,} parameters": (
-            Architecture.model_construct(**sizes).parameters > MAX_PARAMETERS
-        ),
-    }
-    if found := [reason for reason, holds in obstacles.items() if holds]:
-        raise _NotCovered(" and ".join(found))
-    sums_to_one = (patterns.sum(dim=-1) - 1).abs().max() < TOLERANCE
-    kinds = {"act_fn": act_fn, "normalization_type": cfg.normalization_type, "eps": cfg.eps}
-    settings = {"format": FORMAT, "task": live.task, "model": sizes | kinds}
-    try:
-        config = Config.parse(settings | {"attention": "softmax" if sums_to_one else "relu"}, "")
-        shapes = config.model.shapes()
-        weights = _embedding(live)
-        weights |= {n: _weight(live, n, size) for n, size in shapes.items() if n not in weights}
-        return Model(config, weights)
-    except InputError:
-        raise _NotCovered("its weights are not those of a plain transformer") from None
-
-
-def _embedding(live: Live) -> dict[str, Tensor]:
-    """`W_E` and `W_pos`, read off the stream that enters layer 0, so any affine read-in serves."""
-    found: list[Tensor] = []
-
-    def keep(positions: int | None, resid: Tensor, hook: Any) -> None:
-        found.append(resid[:, :positions].clone())
-        raise Stop
-
-    def embed(tokens: Tensor, positions: int | None) -> None:
-        inputs = live.encode(tokens.double()[:, None].repeat(1, live.task.length, 1))
-        with suppress(Stop):
-            live.run(inputs, [(f"blocks.0.{HOOKS['resid']}", partial(keep, positions))])
-
-    features = Raw().features(live.task)
-    basis = torch.eye(features) if live.ids is None else torch.arange(features)[:, None]
-    embed(torch.zeros_like(basis[:1]), None)
-    for tokens in basis.split(_EMBEDDED_AT_ONCE):
-        embed(tokens, 1)
-    (blank,), *firsts = found
-    return {"embed.W_E": torch.cat(firsts)[:, 0] - blank[0], "pos_embed.W_pos": blank}
-
-
-def _weight(live: Live, name: str, size: tuple[int, ...]) -> Tensor:
-    try:
-        weight = reduce(getattr, name.split("."), live.module)
-    except (AttributeError, ValueError, RuntimeError):
-        raise _NotCovered(f"it has no {name}") from None
-    if weight is None:  # A layer without a bias.
-        return live.sample.new_zeros(size)
-    if name.startswith("unembed.") and live.ids is not None:
-        weight = weight[..., live.ids[: live.task.outputs]]
-    return weight.detach().clone(memory_format=torch.contiguous_format)
-
-
-@torch.no_grad()
-def _require_equal(fused: Model, values: Tensor, outputs: Tensor, patterns: Tensor) -> float:
-    """The largest difference. Attention is compared too, as the outputs may hardly depend on it."""
-    network, task, gaps = fused.network, fused.task, []
-    resid = network.embed(Raw().of_values(task, values).to(fused.device, fused.dtype))
-    for block, theirs in zip(network.blocks, patterns, strict=True):
-        q, k, v = block.qkv(resid)
-        pattern = block.pattern(q, k, network.mask(task.length))
-        gaps.append((pattern - theirs).abs().max() / theirs.max().clamp(min=1))
-        resid = resid + block.attn_out(pattern @ v)
-        if not fused.shape.attn_only:
-            resid = resid + block.mlp(resid)
-    ours = network.unembed(resid[:, list(task.readout_positions)])
-    gaps.append((ours - outputs).abs().max() / outputs.abs().max().clamp(min=1e-30))
-    if not (gap := float(torch.stack(gaps).max())) <= TOLERANCE:
-        raise _NotCovered(f"a plain transformer with its weights differs from it by {gap:.0e}")
-    return max(gap, torch.finfo(fused.dtype).eps)
+def _family(live: Live) -> str:
+    network = hugging_face.inside(live.module)
+    return type(live.module if network is None else network).__name__
 
 
 def _processing(model: Any) -> str:

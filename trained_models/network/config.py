@@ -6,10 +6,9 @@ from pydantic import model_validator
 
 from ..base.settings import Settings
 from ..tasks import NamedTask
-from .architecture import Architecture
+from .architecture import Architecture, Attention
 from .declared import Circuit
 from .encodings import Encoding, Raw
-from .forward import Attention
 
 FORMAT: Final = 1
 

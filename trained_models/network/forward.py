@@ -1,95 +1,131 @@
-"""The fused forward pass over `HookedTransformer`'s weights, for training and for patching."""
+"""The one forward pass. It starts at any layer and position, and reads or edits any activation."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import partial
-from typing import Literal
+from types import MappingProxyType
+from typing import Any
 
 import torch
-import torch.nn.functional as F
 from jaxtyping import Float
 from torch import Tensor
 
-from .architecture import Architecture
+from . import parts
+from .architecture import Architecture, Attention
+from .parts import Heads, Rows, Weights
 
-Weights = Mapping[str, Tensor]
-Attention = Literal["softmax", "relu"]
+Key = tuple[int, str]
+"""A layer and one of `COMPONENTS`. The `resid` of layer `n_layers` is the final stream."""
+Cache = Mapping[Key, Tensor]
+"""Activations at all of a prompt's positions."""
+Edit = Callable[[Tensor, "Layer"], Tensor]
+"""Gives the activation to go on with. It must leave the one that it is given as it was."""
+Edits = Mapping[Key, Edit]
 
-ACTIVATIONS: Mapping[str, Callable[[Tensor], Tensor]] = {
-    "relu": F.relu,
-    "gelu": F.gelu,
-    "gelu_new": partial(F.gelu, approximate="tanh"),
-    "silu": F.silu,
+COMPONENTS = {"resid": 0, "q": 1, "k": 1, "v": 1, "pattern": 2, "z": 3, "mlp_in": 4, "mlp": 5}
+"""Each with its order in a layer. `q`, `k`, `v` and `z` are [batch, head, pos, d_head], `pattern`
+is [batch, head, query, key], and the others are [batch, pos, d_model]."""
+
+_NOTHING: Mapping[Any, Any] = MappingProxyType({})
+_NORM_PLACES = {
+    "input": ("attn", "mlp"),
+    "stream-before": ("entry", "middle"),
+    "stream-after": ("middle", "exit"),
 }
 
 
-def score_mask(shape: Architecture, length: int, like: Tensor) -> Float[Tensor, "query key"]:
-    """What is added to the attention scores."""
-    return like.new_full((length, length), -torch.inf if shape.causal else 0.0).triu(1)
+@dataclass
+class Layer:
+    """One layer of one pass. `layer[name]` is an activation, computed and edited on first use."""
 
+    index: int
+    span: slice
+    """The positions of the stream that enters it."""
+    rows: Rows
+    """The positions, within `span`, at which its output is wanted."""
+    block: "Block | None" = None
+    edits: Edits = field(default_factory=dict)
+    known: Cache = field(default_factory=dict)
+    """Activations that are taken as they are, so that what leads to them is never computed."""
+    past: Cache = field(default_factory=dict)
+    """Holds the keys and values of the positions before `span`."""
+    values: dict[str, Tensor] = field(default_factory=dict)
 
-def attend(attention: Attention, scores: Tensor, mask: Float[Tensor, "query key"]) -> Tensor:
-    """The pattern for scores to which `mask` has been added.
+    def __getitem__(self, name: str) -> Tensor:
+        if name not in self.values:
+            if (self.index, name) in self.known:
+                return self.take(name, self.cut(self.known[self.index, name], name))
+            assert self.block is not None
+            return self.take(name, self.block.compute(name, self))
+        return self.values[name]
 
-    ReLU attention divides by the number of keys that a query can see, so rows need not sum to 1.
-    """
-    if attention == "softmax":
-        return scores.softmax(dim=-1)
-    return scores.relu() / mask.isfinite().sum(dim=-1, keepdim=True)
+    def take(self, name: str, value: Tensor) -> Tensor:
+        edit = self.edits.get((self.index, name))
+        self.values[name] = value if edit is None else edit(value, self)
+        return self.values[name]
 
+    def cut(self, whole: Tensor, name: str) -> Tensor:
+        """The part of a whole prompt's tensor that lines up with this pass's activation `name`."""
+        keys = slice(self.span.stop)
+        positions = self.span if name == "resid" else keys if name in ("k", "v") else self.rows
+        return whole[..., positions, keys if name == "pattern" else slice(None)]
 
-def _norm(shape: Architecture, weights: Weights, name: str) -> Callable[[Tensor], Tensor]:
-    scale, shift = weights.get(f"{name}.w"), weights.get(f"{name}.b")
-    if shape.normalization_type in ("LN", "LNPre"):
-        return lambda x: F.layer_norm(x, (shape.d_model,), scale, shift, shape.eps)
-    if shape.normalization_type in ("RMS", "RMSPre"):
-        return lambda x: F.rms_norm(x, (shape.d_model,), scale, shape.eps)
-    return lambda x: x
+    def at_rows(self, spanned: Tensor) -> Tensor:
+        """From the positions of `span` to those of `rows`."""
+        rows, start = self.rows, self.span.start
+        if isinstance(rows, slice):
+            return spanned[..., rows.start - start : rows.stop - start, :]
+        return spanned[..., [row - start for row in rows], :]
+
+    def after_past(self, name: str, spanned: Tensor) -> Tensor:
+        if not self.span.start:
+            return spanned
+        earlier = self.past[self.index, name][..., : self.span.start, :]
+        return torch.cat([earlier.expand(*spanned.shape[:-2], -1, -1), spanned], dim=-2)
+
+    def mask(self, shape: Architecture) -> Float[Tensor, "query key"]:
+        return parts.score_mask(shape, self.span.stop, self["q"])[self.rows]
 
 
 class Block:
-    """One layer, in pieces that a caller can run on any subset of positions."""
+    """A layer's parts, and how each activation follows from the others."""
 
-    def __init__(
-        self, shape: Architecture, weights: Weights, attention: Attention, layer: int
-    ) -> None:
-        def weight(name: str) -> Tensor:
-            return weights[f"blocks.{layer}.{name}"]
-
-        self.shape, self.attention = shape, attention
-        self.norm1 = _norm(shape, weights, f"blocks.{layer}.ln1")
-        self.W_QKV = torch.cat([weight(f"attn.W_{part}") for part in "QKV"]).mT.flatten(0, 1)
-        self.b_QKV = torch.cat([weight(f"attn.b_{part}") for part in "QKV"]).flatten()
-        self.W_O, self.b_O = weight("attn.W_O"), weight("attn.b_O")
-        if not shape.attn_only:
-            self.norm2 = _norm(shape, weights, f"blocks.{layer}.ln2")
-            self.activation = ACTIVATIONS[shape.act_fn or ""]
-            self.W_in, self.b_in = weight("mlp.W_in").T, weight("mlp.b_in")
-            self.W_out, self.b_out = weight("mlp.W_out").T, weight("mlp.b_out")
-
-    def qkv(self, resid: Float[Tensor, "batch pos model"]) -> tuple[Tensor, ...]:
-        """Queries, keys and values, each [batch, head, pos, d_head]."""
-        mixed = F.linear(self.norm1(resid), self.W_QKV, self.b_QKV)
-        return mixed.unflatten(-1, (3, self.shape.n_heads, -1)).permute(2, 0, 3, 1, 4).unbind()
-
-    def pattern(
-        self,
-        q: Float[Tensor, "batch head query d_head"],
-        k: Float[Tensor, "batch head key d_head"],
-        mask: Float[Tensor, "query key"],
-    ) -> Float[Tensor, "batch head query key"]:
-        scores = torch.baddbmm(
-            mask, q.flatten(0, 1), k.flatten(0, 1).mT, alpha=self.shape.d_head**-0.5
+    def __init__(self, shape: Architecture, weights: Weights, attention: Attention) -> None:
+        self.shape, self.heads = shape, Heads(shape, weights, attention)
+        self.norms: dict[str, parts.Part] = dict.fromkeys(
+            ("entry", "attn", "middle", "mlp", "exit"), parts.unchanged
         )
-        return attend(self.attention, scores, mask).unflatten(0, q.shape[:2])
+        first, second = _NORM_PLACES[shape.norm_placement]
+        self.norms[first] = parts.norm(shape, weights, "ln1")
+        if not shape.attn_only:
+            self.norms[second] = parts.norm(shape, weights, "ln2")
+            self.mlp = parts.mlp(shape, weights, "mlp")
 
-    def attn_out(
-        self, z: Float[Tensor, "batch head pos d_head"]
-    ) -> Float[Tensor, "batch pos model"]:
-        return F.linear(z.transpose(1, 2).flatten(2), self.W_O.flatten(0, 1).T, self.b_O)
-
-    def mlp(self, resid: Float[Tensor, "*batch model"]) -> Float[Tensor, "*batch model"]:
-        hidden = self.activation(F.linear(self.norm2(resid), self.W_in, self.b_in))
-        return F.linear(hidden, self.W_out, self.b_out)
+    def compute(self, name: str, at: Layer) -> Tensor:
+        shape, heads, norms = self.shape, self.heads, self.norms
+        match name:
+            case "stream":
+                return norms["entry"](at["resid"])
+            case "projected":
+                return heads.projected(norms["attn"](at["stream"]))
+            case "q":
+                return at.at_rows(heads.chosen(at["projected"], name, at.span))
+            case "k" | "v":
+                return at.after_past(name, heads.chosen(at["projected"], name, at.span))
+            case "pattern":
+                mask = at.mask(shape)
+                return heads.pattern(heads.scores(at["q"], at["k"], mask), mask)
+            case "z":
+                return at["pattern"] @ at["v"]
+            case "middle":
+                return norms["middle"](at.at_rows(at["stream"]) + heads.written(at["z"]))
+            case "mlp_in":
+                return at.at_rows(at["stream"]) if shape.parallel_attn_mlp else at["middle"]
+            case "mlp":
+                return self.mlp(norms["mlp"](at["mlp_in"]))
+            case "out":
+                return at["middle"] if shape.attn_only else norms["exit"](at["middle"] + at["mlp"])
+        raise KeyError(name)
 
 
 class Network:
@@ -97,31 +133,80 @@ class Network:
 
     def __init__(self, shape: Architecture, weights: Weights, attention: Attention) -> None:
         self.shape, self.weights = shape, weights
-        self.blocks = [Block(shape, weights, attention, layer) for layer in range(shape.n_layers)]
-        self.final_norm = _norm(shape, weights, "ln_final")
-
-    def mask(self, length: int) -> Float[Tensor, "query key"]:
-        return score_mask(self.shape, length, self.weights["embed.W_E"])
+        by_layer: list[dict[str, Tensor]] = [{} for _ in range(shape.n_layers)]
+        for name, weight in weights.items():
+            if name.startswith("blocks."):
+                _, layer, own = name.split(".", 2)
+                by_layer[int(layer)][own] = weight
+        self.blocks = [Block(shape, own, attention) for own in by_layer]
+        self.unembed = parts.readout(shape, weights)
 
     def embed(
         self, features: Float[Tensor, "batch pos feature"]
     ) -> Float[Tensor, "batch pos model"]:
-        positions = self.weights["pos_embed.W_pos"][: features.shape[1]]
-        return features @ self.weights["embed.W_E"] + positions
+        resid, positions = features @ self.weights["embed.W_E"], self.weights.get("pos_embed.W_pos")
+        return resid if positions is None else resid + positions[: features.shape[1]]
 
-    def unembed(self, resid: Float[Tensor, "*batch model"]) -> Float[Tensor, "*batch output"]:
-        return self.final_norm(resid) @ self.weights["unembed.W_U"] + self.weights["unembed.b_U"]
+    def run(
+        self,
+        resid: Float[Tensor, "... pos model"],
+        edits: Edits = _NOTHING,
+        *,
+        layers: range | None = None,
+        start: int = 0,
+        rows: Rows | None = None,
+        past: Cache = _NOTHING,
+        known: Cache = _NOTHING,
+    ) -> Float[Tensor, "... row model"]:
+        """The stream that leaves `layers` (by default all), at `rows` (by default all).
+
+        `resid` enters the first of them, and begins at position `start`. An edit of the stream
+        that leaves them applies too. See `Layer` for `past` and `known`.
+        """
+        layers = range(len(self.blocks)) if layers is None else layers
+        span = slice(start, start + resid.shape[-2])
+        for index in layers:
+            wanted = rows if rows is not None and index == layers[-1] else span
+            at = Layer(index, span, wanted, self.blocks[index], edits, known, past)
+            at.take("resid", resid)
+            resid = at["out"]
+        leaving: Any = span if rows is None or not layers else rows
+        return Layer(layers.stop, leaving, leaving, edits=edits).take("resid", resid)
 
     def __call__(
-        self, features: Float[Tensor, "batch pos feature"], positions: Sequence[int]
+        self,
+        features: Float[Tensor, "batch pos feature"],
+        positions: Sequence[int],
+        edits: Edits = _NOTHING,
     ) -> Float[Tensor, "batch read output"]:
         """The outputs at `positions`. The last layer is computed there alone."""
-        resid, mask, rows = self.embed(features), self.mask(features.shape[1]), list(positions)
-        for block in self.blocks:
-            q, k, v = block.qkv(resid)
-            if block is self.blocks[-1]:
-                resid, q, mask = resid[:, rows], q[:, :, rows], mask[rows]
-            resid = resid + block.attn_out(block.pattern(q, k, mask) @ v)
-            if not self.shape.attn_only:
-                resid = resid + block.mlp(resid)
-        return self.unembed(resid)
+        return self.unembed(self.run(self.embed(features), edits, rows=list(positions)))
+
+    def read(self, features: Float[Tensor, "batch pos feature"], keys: Iterable[Key]) -> Cache:
+        """Some activations, at all positions. Layers past the last of them are not run."""
+        kept: dict[Key, Tensor] = {}
+        edits = keeping(keys, kept)
+        depth = max(layer + (name != "resid") for layer, name in edits)
+        self.run(self.embed(features), edits, layers=range(depth))
+        return kept
+
+
+def order_of(key: Key) -> tuple[int, int]:
+    """Sorts activations as the pass reaches them."""
+    return key[0], COMPONENTS[key[1]]
+
+
+def keys_of(shape: Architecture, components: Iterable[str] = COMPONENTS) -> list[Key]:
+    """Those of the components that the model has, in each layer."""
+    own = [name for name in components if not (shape.attn_only and name.startswith("mlp"))]
+    return [(layer, name) for layer in range(shape.n_layers) for name in own]
+
+
+def keeping(keys: Iterable[Key], kept: dict[Key, Tensor]) -> dict[Key, Edit]:
+    """Edits that change nothing, and put each activation in `kept`."""
+
+    def keep(key: Key, activation: Tensor, at: Layer) -> Tensor:
+        kept[key] = activation
+        return activation
+
+    return {key: partial(keep, key) for key in keys}

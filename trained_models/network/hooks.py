@@ -1,6 +1,6 @@
 """Reading and editing a model's activations through TransformerLens hooks."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable
 from functools import partial
 from typing import Any
 
@@ -10,11 +10,8 @@ from torch import Tensor
 
 from ..base.errors import require_known
 from ..tasks import Batch
+from .forward import Edits, Key, Layer
 from .model import Model
-
-Key = tuple[int, str]
-"""A layer and a component. `resid` and `mlp` activations are [batch, pos, d_model], `z` is
-[batch, head, pos, d_head], and `pattern` is [batch, head, query, key]."""
 
 HOOKS = {
     "resid": "hook_resid_pre",
@@ -22,44 +19,26 @@ HOOKS = {
     "z": "attn.hook_z",
     "mlp": "hook_mlp_out",
 }
+"""The activations that can be edited, on any model."""
+_SHOWN = {name: f"attn.hook_{name}" for name in "qkv"}
+"""These can be read. An edit of a shared key would reach several heads."""
 
 
 @torch.no_grad()
 def run_hooked(
-    model: Model, batch: Batch, edits: Mapping[Key, Callable[[Tensor], Tensor]]
+    model: Model, batch: Batch, edits: Edits, reads: Iterable[Key] = ()
 ) -> Float[Tensor, "batch example"]:
-    """The predictions, with each activation in `edits` replaced by its function's result."""
-    fired: set[Key] = set()
-
-    def apply(key: Key, activation: Tensor, hook: Any) -> Tensor:
-        fired.add(key)
-        if key[1] == "z":
-            return edits[key](activation.transpose(1, 2)).transpose(1, 2)
-        return edits[key](activation)
-
+    """The predictions under `edits`, which may look at their layer's activations in `reads`."""
     for _, component in edits:
         require_known("component", component, HOOKS)
-    hooks = [(f"blocks.{key[0]}.{HOOKS[key[1]]}", partial(apply, key)) for key in edits]
-    outputs = model.outputs(batch, hooks)
-    if silent := edits.keys() - fired:
-        raise RuntimeError(f"TransformerLens accepted hooks that never fired: {sorted(silent)}")
-    return model.task.readout(outputs).cpu().double()
+    return _run(model, batch, edits, reads, {})
 
 
-def keeping(keys: Iterable[Key], kept: dict[Key, Tensor]) -> dict[Key, Callable[[Tensor], Tensor]]:
-    """Edits that change nothing, and put each activation in `kept`."""
-
-    def keep(key: Key, activation: Tensor) -> Tensor:
-        kept[key] = activation
-        return activation
-
-    return {key: partial(keep, key) for key in keys}
-
-
+@torch.no_grad()
 def read_hooked(model: Model, batch: Batch, keys: Iterable[Key]) -> dict[Key, Tensor]:
-    activations: dict[Key, Tensor] = {}
-    run_hooked(model, batch, keeping(keys, activations))
-    return activations
+    seen: dict[Key, Tensor] = {}
+    _run(model, batch, {}, keys, seen)
+    return seen
 
 
 def attention_patterns(model: Model, batch: Batch) -> Float[Tensor, "batch layer head query key"]:
@@ -68,3 +47,30 @@ def attention_patterns(model: Model, batch: Batch) -> Float[Tensor, "batch layer
     patterns = read_hooked(model, batch, keys)
     stacked = torch.stack([patterns[key] for key in keys], dim=1)
     return stacked.to("cpu", torch.promote_types(stacked.dtype, torch.float32))
+
+
+def _run(
+    model: Model, batch: Batch, edits: Edits, reads: Iterable[Key], seen: dict[Key, Tensor]
+) -> Float[Tensor, "batch example"]:
+    shape, whole = model.shape, slice(0, batch.values.shape[1])
+
+    def apply(key: Key, activation: Tensor, hook: Any) -> Tensor | None:
+        by_head = key[1] in ("q", "k", "v", "z")
+        value = activation.transpose(1, 2) if by_head else activation
+        if key[1] in _SHOWN:  # Their hooks come before the keys are shared out and turned.
+            value = value.repeat_interleave(shape.n_heads // value.shape[1], dim=1)
+            value = (
+                value if key[1] == "v" else model.network.blocks[key[0]].heads.turned(value, whole)
+            )
+        if key not in edits:
+            seen[key] = value
+            return None
+        seen[key] = value = edits[key](value, Layer(key[0], whole, whole, known=seen))
+        return value.transpose(1, 2) if by_head else value
+
+    keys, names = dict.fromkeys([*reads, *edits]), HOOKS | _SHOWN
+    hooks = [(f"blocks.{key[0]}.{names[key[1]]}", partial(apply, key)) for key in keys]
+    outputs = model.outputs(batch, hooks)
+    if silent := keys - seen.keys():
+        raise RuntimeError(f"TransformerLens accepted hooks that never fired: {sorted(silent)}")
+    return model.task.readout(outputs).cpu().double()

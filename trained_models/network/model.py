@@ -4,6 +4,7 @@ import hashlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from math import ceil
 from typing import Any, Self
 
 import torch
@@ -15,7 +16,8 @@ from ..base.errors import InputError
 from ..tasks import Batch, Task
 from .architecture import Architecture
 from .config import Config
-from .forward import Network, Weights
+from .forward import Network
+from .parts import Weights
 
 Hooks = Sequence[tuple[str, Callable[..., Tensor | None]]]
 """TransformerLens hook names, each with its function."""
@@ -112,12 +114,14 @@ class Model:
         room = min(max(_CHUNK_BYTES, 8 * shape.parameters), _MAX_CHUNK_BYTES)
         return max(1, room // (length * per_token * self.dtype.itemsize))
 
-    def in_chunks(self, prompts: int, compute: Callable[[slice], Tensor]) -> Tensor:
+    def in_chunks(
+        self, prompts: int, compute: Callable[[slice], Tensor], size: int | None = None
+    ) -> Tensor:
         """The rows that `compute` gives for each chunk of the prompts, joined.
 
         They go straight into place: a small tensor kept from each chunk would fragment the heap.
         """
-        size = self.chunk_size
+        size = ceil(prompts / ceil(prompts / (size or self.chunk_size)))  # Even parts.
         first = compute(slice(size))
         joined = first.new_empty(prompts, *first.shape[1:])
         joined[:size] = first

@@ -19,6 +19,7 @@ _POSITIONS = "pos_embed.W_pos"
 def initial_weights(shape: Architecture, generator: torch.Generator) -> dict[str, Tensor]:
     """Torch's default for `Linear`: uniform within 1 / sqrt(fan-in)."""
     fan_in = {"E": shape.d_vocab, "O": shape.n_heads * shape.d_head, "out": shape.mlp_width}
+    fan_in["U"] = shape.d_readout or shape.d_model
     weights = {}
     for name, size in shape.shapes().items():
         if name.endswith((".w", ".b")):
@@ -36,7 +37,8 @@ class Learner:
         self.recipe, self.device, self.step = recipe, device, 0
         generator = stream(recipe.seed, "weights")
         weights = initial_weights(recipe.model, generator)
-        self.factors = _position_factors(recipe) if recipe.training.factored_positions else {}
+        is_factored = recipe.training.factored_positions and _POSITIONS in weights
+        self.factors = _position_factors(recipe) if is_factored else {}
         for name, factor in self.factors.items():
             weights[name] = 0.7 * torch.randn(
                 factor.shape[1], recipe.model.d_model, generator=generator
@@ -112,8 +114,8 @@ def _optimizers(recipe: Recipe, parameters: dict[str, Tensor]) -> list[torch.opt
     from pytorch_optimizer import SOAP  # Slow to import, and only training needs it.
 
     # By name, not by rank: b_Q is 2-D and W_Q is 3-D.
-    matrices = [value for name, value in parameters.items() if ".W_" in name]
-    vectors = [value for name, value in parameters.items() if ".W_" not in name]
+    matrices = [value for name, value in parameters.items() if "W_" in name]
+    vectors = [value for name, value in parameters.items() if "W_" not in name]
     betas = (0.95, 0.99)
     return [
         SOAP(matrices, betas=betas, weight_decay=0.0, precondition_frequency=10),

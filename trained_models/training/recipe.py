@@ -18,10 +18,9 @@ from pydantic import (
 
 from ..base.seeds import stream
 from ..base.settings import Settings, read_toml
-from ..network.architecture import Architecture
+from ..network.architecture import Architecture, Attention
 from ..network.config import Config
 from ..network.encodings import Raw
-from ..network.forward import Attention
 from ..tasks import Batch, NamedTask
 
 _MAX_KEPT = 200_000_000

@@ -76,17 +76,10 @@ def held_by_layer(model: Model, batch: Batch, name: str) -> Float[Tensor, "batch
     """A subspace at the last token, as each layer finds it and as the last one leaves it."""
     if (circuit := model.config.circuit) is None:
         raise InputError(f"{model.name} declares no subspaces; use a construction")
-    columns, network, chunks = circuit.columns(name), model.network, []
-    mask = network.mask(model.task.length)
+    keys, chunks = [(layer, "resid") for layer in range(model.shape.n_layers + 1)], []
     for chunk in batch.chunks(model.chunk_size):
-        resid = network.embed(model.encode(chunk))
-        stages = [resid[:, -1, columns].clone()]
-        for block in network.blocks:
-            q, k, v = block.qkv(resid)
-            resid = resid + block.attn_out(block.pattern(q, k, mask) @ v)
-            resid = resid if model.shape.attn_only else resid + block.mlp(resid)
-            stages.append(resid[:, -1, columns].clone())
-        chunks.append(torch.stack(stages, dim=1))
+        streams = model.network.read(model.encode(chunk), keys).values()
+        chunks.append(torch.stack([resid[:, -1, circuit.columns(name)] for resid in streams], 1))
     return torch.cat(chunks).cpu().double()
 
 

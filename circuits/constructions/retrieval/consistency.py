@@ -18,18 +18,13 @@ TOLERANCE = 1e-3
 @torch.no_grad()
 def applied_hypothesis(model: Model, batch: Batch) -> Float[Tensor, "batch example coordinate"]:
     """The weight that each prediction gives each of its inputs, from the retrieving head."""
-    task, circuit, network = model.task, model.config.circuit, model.network
+    task, circuit = model.task, model.config.circuit
     heads = circuit.heads("consistent-set", "prediction") if circuit else ()
     if not isinstance(task, SparseRetrieval) or len(heads) != 1:
         raise InputError(f"{model.name} must declare one consistent-set head; use a construction")
     (layer, head), chunks = heads[0], []
     for chunk in batch.chunks(model.chunk_size):
-        resid = network.embed(model.encode(chunk))
-        for block in network.blocks[: layer + 1]:
-            q, k, v = block.qkv(resid)
-            pattern = block.pattern(q, k, network.mask(task.length))
-            resid = resid + block.attn_out(pattern @ v)
-            resid = resid if model.shape.attn_only else resid + block.mlp(resid)
+        (pattern,) = model.network.read(model.encode(chunk), [(layer, "pattern")]).values()
         rows = pattern[:, head, list(task.readout_positions)].unflatten(-1, (task.examples, -1))
         chunks.append(rows.diagonal(dim1=1, dim2=2).mT[..., : task.m])
     return task.sparsity * torch.cat(chunks).cpu().double()

@@ -10,7 +10,7 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from iclprobe.circuits.patching import fastest
+from iclprobe.circuits.engine import fastest
 from iclprobe.probes.linear import Readout
 from iclprobe.probes.theories.optimisers import objectives
 from iclprobe.trained_models.base.intervals import Estimate, ratio_interval

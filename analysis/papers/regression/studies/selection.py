@@ -9,7 +9,8 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from iclprobe.circuits.directions import Move, Swap, mirrored, moves, swap_changes
+from iclprobe.circuits.directions import Moves, mirrored, moves, swap_changes
+from iclprobe.circuits.engine.interventions import Move
 from iclprobe.circuits.interchange import shares
 from iclprobe.probes.linear import Readout
 from iclprobe.probes.theories.resemblance import match
@@ -53,7 +54,7 @@ def switches(pair: Sequence[Readings], sites: list[Site], prompts: int, seed: in
 
 
 def _one_way(
-    own: Readings, other: Readings, swaps: Mapping[str, list[Swap]], prompts: int, seed: int
+    own: Readings, other: Readings, swaps: Mapping[str, list[Moves]], prompts: int, seed: int
 ) -> pd.DataFrame:
     model, task = own.model, own.model.task
     assert isinstance(task, Mixture)
@@ -98,7 +99,7 @@ def _one_way(
 
 def _swaps(
     pair: Sequence[Readings], sites: list[Site], prompts: int, generator: torch.Generator
-) -> dict[str, list[Swap]]:
+) -> dict[str, list[Moves]]:
     """For each kind of patch, a swap for each layer."""
     swaps: dict[str, dict[int | None, dict[Site, Move]]] = defaultdict(lambda: defaultdict(dict))
     for site in sites:

@@ -1,0 +1,206 @@
+"""The interventions at nodes. Each is a frozen value that gives its changes to any run."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+from jaxtyping import Bool, Float
+from torch import Tensor
+
+from iclprobe.trained_models.base.errors import InputError
+from iclprobe.trained_models.network.forward import Key, Layer
+from iclprobe.trained_models.network.hooks import HOOKS
+from iclprobe.trained_models.network.model import Model
+from iclprobe.trained_models.network.sites import HEAD_COMPONENTS, Site
+from iclprobe.trained_models.tasks import Batch
+
+from .run import Change, Intervention, Run, Source, positions_of
+
+Keys = Callable[[Batch], Bool[Tensor, "batch query key"]]
+"""For each query, some keys."""
+
+
+@dataclass(frozen=True, eq=False)
+class Patch:
+    """The activations at `sites` are taken from `source`."""
+
+    sites: Sequence[Site]
+    source: Source
+
+    def __call__(self, run: Run) -> Iterator[Change]:
+        for key, where in _masks(self.sites, run).items():
+            values = run.value(self.source, key)
+            differs = run.once((run.values(self.source), key), partial(_differs, values, run, key))
+            edit = partial(self._edit, key[1], where[..., None], values)
+            yield Change(key, edit, positions_of(where & differs))
+
+    @staticmethod
+    def _edit(name: str, where: Tensor, values: Tensor, activation: Tensor, at: Layer) -> Tensor:
+        return torch.where(at.cut(where, name), at.cut(values, name), activation)
+
+
+@dataclass(frozen=True)
+class Move:
+    """The stream gains (donor - own) @ reading @ writing. Each prompt has its own `writing`."""
+
+    reading: Float[Tensor, "model size"]
+    writing: Float[Tensor, "batch size model"]
+
+
+@dataclass(frozen=True, eq=False)
+class Swap:
+    """At each residual site, the stream moves towards the donor's in a few directions alone."""
+
+    moves: Mapping[Site, Move]
+    donor: Batch
+
+    def __call__(self, run: Run) -> Iterator[Change]:
+        for site, move in self.moves.items():
+            ((key, where),) = _masks([site], run).items()
+            writing = move.writing[run.prompts]
+            # A matrix that all prompts share is not copied for each.
+            own = Move(move.reading, writing[:1] if writing.stride(0) == 0 else writing)
+            edit = partial(self._edit, own, where[..., None], run.value(self.donor, key))
+            yield Change(key, edit, positions_of(where))
+
+    @staticmethod
+    def _edit(move: Move, where: Tensor, donor: Tensor, resid: Tensor, at: Layer) -> Tensor:
+        read = (at.cut(donor, "resid") - resid) @ move.reading.to(resid)
+        return resid + at.cut(where, "resid") * (read @ move.writing.to(resid).squeeze(0))
+
+
+@dataclass(frozen=True, eq=False)
+class Confine:
+    """A knockout: the patterns at `sites` move all their mass on the keys `among` to `keeps`.
+
+    Attention elsewhere is left as it was, so only the choice among those keys is taken away.
+    """
+
+    sites: Sequence[Site]
+    among: Keys
+    keeps: Keys
+
+    def __call__(self, run: Run) -> Iterator[Change]:
+        if run.model.config.attention == "linear":
+            raise InputError(
+                f"{run.model.name}'s attention is linear, so its weights are signed and have no "
+                "mass to move; patch or ablate the heads"
+            )
+        among, kept = (_pairs(keys, run) for keys in (self.among, self.keeps))
+        for (layer, _), where in _masks(self.sites, run).items():
+            where = where & kept.any(dim=-1)
+            edit = partial(self._edit, where[..., None], among, kept)
+            yield Change((layer, "pattern"), edit, positions_of(where))
+
+    @staticmethod
+    def _edit(where: Tensor, among: Tensor, kept: Tensor, pattern: Tensor, at: Layer) -> Tensor:
+        where, among, kept = (at.cut(mask, "pattern") for mask in (where, among, kept))
+        mass = (pattern * among).sum(dim=-1, keepdim=True)
+        moved = pattern * ~among + mass * kept / kept.sum(dim=-1, keepdim=True).clamp(min=1)
+        return torch.where(where, moved, pattern)
+
+
+@dataclass(frozen=True, eq=False)
+class SeenFrom:
+    """The queries at each head site see `source`'s keys and values, at the positions `keys`.
+
+    Other queries see the run's own, so the tokens that are read keep their states. `components`
+    is `k`, `v` or both.
+    """
+
+    sites: Sequence[Site]
+    keys: Keys
+    source: Source
+    components: str = "kv"
+
+    def __call__(self, run: Run) -> Iterator[Change]:
+        for (layer, _), where in _masks(self.sites, run).items():
+            pairs = where[..., None] & _pairs(self.keys, run)
+            queries = positions_of(pairs.any(dim=-1))
+            if "k" in self.components:
+                edit = partial(self._keys, run.model, pairs, run.value(self.source, (layer, "k")))
+                yield Change((layer, "pattern"), edit, queries, ("q", "k"))
+            if "v" in self.components:
+                edit = partial(self._values, pairs, run.value(self.source, (layer, "v")))
+                yield Change((layer, "z"), edit, queries, ("pattern", "v"))
+
+    @staticmethod
+    def _keys(model: Model, pairs: Tensor, k: Tensor, pattern: Tensor, at: Layer) -> Tensor:
+        heads, mask = model.network.blocks[at.index].heads, at.mask(model.shape)
+        theirs, own = (heads.scores(at["q"], keys, mask) for keys in (at.cut(k, "k"), at["k"]))
+        pairs = at.cut(pairs, "pattern")
+        seen = heads.pattern(torch.where(pairs, theirs, own), mask)
+        return torch.where(pairs.any(dim=-1, keepdim=True), seen, pattern)
+
+    @staticmethod
+    def _values(pairs: Tensor, v: Tensor, z: Tensor, at: Layer) -> Tensor:
+        return z + (at["pattern"] * at.cut(pairs, "pattern")) @ (at.cut(v, "v") - at["v"])
+
+
+@dataclass(frozen=True, eq=False)
+class FromKeys:
+    """At each head site, the part of the output that comes from `keys` is the donor's.
+
+    The donor's part is what it takes from its own `keys`, by its own attention.
+    """
+
+    sites: Sequence[Site]
+    keys: Keys
+    donor: Batch
+
+    def __call__(self, run: Run) -> Iterator[Change]:
+        own = _pairs(self.keys, run)
+        theirs = self.keys(self.donor[run.prompts])[:, None].to(own.device)
+        for (layer, _), where in _masks(self.sites, run).items():
+            pattern, v = (run.value(self.donor, (layer, name)) for name in ("pattern", "v"))
+            edit = partial(self._edit, where[..., None], own, theirs, pattern, v)
+            yield Change((layer, "z"), edit, positions_of(where), ("pattern", "v"))
+
+    @staticmethod
+    def _edit(
+        where: Tensor, own: Tensor, theirs: Tensor, pattern: Tensor, v: Tensor, z: Tensor, at: Layer
+    ) -> Tensor:
+        given = (at.cut(pattern, "pattern") * at.cut(theirs, "pattern")) @ at.cut(v, "v")
+        taken = (at["pattern"] * at.cut(own, "pattern")) @ at["v"]
+        return z + at.cut(where, "z") * (given - taken)
+
+
+@dataclass(frozen=True, eq=False)
+class Together:
+    """Several interventions in one run. Those on one activation apply in this order."""
+
+    interventions: Sequence[Intervention]
+
+    def __call__(self, run: Run) -> Iterator[Change]:
+        return (change for each in self.interventions for change in each(run))
+
+
+def require_node(site: Site, model: Model) -> Key:
+    if site.layer is None or site.component not in HOOKS:
+        raise InputError(f"{site} is an end of an edge; patch one of {', '.join(HOOKS)}")
+    site.check(model.shape)
+    return site.layer, site.component
+
+
+def _masks(sites: Sequence[Site], run: Run) -> dict[Key, Bool[Tensor, "batch *head pos"]]:
+    """Where the sites lie, by activation."""
+    masks: dict[Key, Tensor] = {}
+    for site in sites:
+        key = require_node(site, run.model)
+        where = run.once(site.positions, partial(site.mask, run.batch)).to(run.model.device)
+        if site.component in HEAD_COMPONENTS:
+            heads = [site.head in (None, head) for head in range(run.model.shape.n_heads)]
+            where = where[:, None] & where.new_tensor(heads)[:, None]
+        masks[key] = masks[key] | where if key in masks else where
+    return masks
+
+
+def _pairs(keys: Keys, run: Run) -> Bool[Tensor, "batch 1 query key"]:
+    """Less the keys that a query cannot see."""
+    pairs = keys(run.batch)[:, None].to(run.model.device)
+    return pairs.tril() if run.model.shape.causal else pairs
+
+
+def _differs(values: Tensor, run: Run, key: Key) -> Tensor:
+    return (values != run.activation(key)).any(dim=-1)

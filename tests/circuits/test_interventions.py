@@ -1,0 +1,151 @@
+"""Each kind of intervention, on both engines, against TransformerLens's own hooks."""
+
+from functools import partial
+
+import pytest
+import torch
+
+import iclprobe
+from iclprobe import InputError, Site
+from iclprobe.circuits.engine import ablated, changes_under
+from iclprobe.circuits.engine.fast import FastRun
+from iclprobe.circuits.engine.interventions import Confine, FromKeys, Patch, SeenFrom, Together
+from iclprobe.circuits.engine.run import HookedRun
+from iclprobe.trained_models.base.seeds import stream
+
+pytestmark = pytest.mark.lens
+
+assert_close = partial(torch.testing.assert_close, atol=1e-5, rtol=1e-5)
+both_engines = pytest.mark.parametrize("engine", [FastRun, HookedRun])
+
+
+def prompts(model):
+    return (model.task.sample(5, stream(seed)) for seed in (0, 1))
+
+
+def positive(batch):
+    """Keys that differ from prompt to prompt."""
+    return (batch.values[:, None, :, 0] > 0).expand(-1, batch.values.shape[1], -1)
+
+
+def everything(batch):
+    return torch.ones_like(positive(batch))
+
+
+def labels(batch):
+    return everything(batch) & batch.mask("labels")[:, None]
+
+
+@torch.no_grad()
+def seen_by_brute_force(model, base, donor, queries, components):
+    """Layer by layer: swap the keys for every query, and keep the chosen queries' outputs."""
+    hooked, features = model.hooked(), model.encode(base)
+    theirs, keys = (
+        hooked.run_with_cache(model.encode(donor))[1],
+        positive(base)[:, 0, :, None, None],
+    )
+    where, outputs = base.mask(queries)[..., None, None], []
+    for layer in range(model.shape.n_layers):
+        names = [f"blocks.{layer}.attn.hook_{name}" for name in components]
+        swaps = [(n, lambda x, hook, n=n: torch.where(keys, theirs[n], x)) for n in names]
+        name = f"blocks.{layer}.attn.hook_z"
+        with hooked.hooks(fwd_hooks=outputs + swaps):
+            z = hooked.run_with_cache(features)[1][name]
+        outputs.append((name, lambda x, hook, z=z: torch.where(where, z, x)))
+    moved = hooked.run_with_hooks(features, fwd_hooks=outputs) - hooked(features)
+    return moved[:, model.task.readout_positions[-1], :1]
+
+
+@both_engines
+@pytest.mark.parametrize("components", ["k", "v", "kv"])
+def test_chosen_queries_alone_see_other_keys_and_values(any_model, engine, components):
+    base, donor = prompts(any_model)
+    sites = [Site("z", layer, None, "query-inputs") for layer in range(any_model.shape.n_layers)]
+    expected = seen_by_brute_force(any_model, base, donor, "query-inputs", components)
+    assert expected.abs().max() > 1e-4
+    seen = SeenFrom(sites, positive, donor, components)
+    assert_close(changes_under(any_model, base, [seen], engine, size=2), expected)
+
+
+@both_engines
+@torch.no_grad()
+def test_a_heads_output_from_chosen_keys_is_the_donors(any_model, engine):
+    (base, donor), hooked = prompts(any_model), any_model.hooked()
+
+    def part(batch):
+        cache = hooked.run_with_cache(any_model.encode(batch))[1]
+        pattern, v = (cache[f"blocks.0.attn.hook_{name}"] for name in ("pattern", "v"))
+        return (pattern[:, 0] * positive(batch)) @ v[:, :, 0]
+
+    def edit(z, hook, gap=(part(donor) - part(base)) * base.mask("inputs")[..., None]):  # noqa: B008
+        return torch.cat([z[:, :, :1] + gap[:, :, None], z[:, :, 1:]], dim=2)
+
+    features = any_model.encode(base)
+    moved = hooked.run_with_hooks(features, fwd_hooks=[("blocks.0.attn.hook_z", edit)])
+    expected = (moved - hooked(features))[:, 10, :1]
+    assert expected.abs().max() > 1e-4
+    given = FromKeys([Site("z", 0, 0, "inputs")], positive, donor)
+    assert_close(changes_under(any_model, base, [given], engine, size=2), expected)
+
+
+def test_the_output_from_every_key_is_the_whole_output(any_model):
+    base, donor = prompts(any_model)
+    sites = [Site("z", layer, 0) for layer in range(any_model.shape.n_layers)]
+    parts = [FromKeys(sites, keys, donor) for keys in (positive, lambda batch: ~positive(batch))]
+    tried = [Patch(sites, donor), FromKeys(sites, everything, donor), Together(parts)]
+    moved = changes_under(any_model, base, tried)
+    assert moved.abs().max() > 1e-3
+    assert_close(moved, moved[:, :1].expand_as(moved))
+
+
+def test_interventions_of_several_kinds_and_sources_combine(any_model):
+    (base, donor), last = prompts(any_model), any_model.shape.n_layers - 1
+    each = [
+        Patch([Site("z", 0, 0, "context-labels")], ablated(any_model, donor, "mean")),
+        Patch([Site("pattern", last, 0, "query-prediction")], donor),
+        SeenFrom([Site("z", 0, None, (4, 9))], labels, donor),
+        FromKeys([Site("z", last, 0, "prediction")], positive, base.rolled()),
+    ]
+    if any_model.config.attention != "linear":
+        each.append(Confine([Site("pattern", 0, 0, "inputs")], everything, labels))
+    tried = [*each, Together(each), Together(each[::-1]), Together(each[1::2]), Together([])]
+    fast, hooked = (changes_under(any_model, base, tried, run) for run in (FastRun, HookedRun))
+    assert hooked[:, -2].abs().max() > 1e-4
+    assert_close(fast, hooked)
+
+
+def test_confining_a_head_to_one_key_makes_it_copy_that_value(random_model):
+    model = random_model()
+    base, _ = prompts(model)
+    values = FastRun(model, base).activation((0, "v"))
+
+    def first(batch):
+        return everything(batch) & (torch.arange(12) == 0)
+
+    sites = [Site("z", 0, 1)]
+    tried = [Confine(sites, everything, first), Patch(sites, lambda key: values[:, :, :1])]
+    confined, copied = changes_under(model, base, tried).unbind(dim=1)
+    assert copied.abs().max() > 1e-3
+    assert_close(confined, copied)
+
+
+def test_signed_attention_has_no_knockout(random_model):
+    model = random_model(attention="linear")
+    with pytest.raises(InputError, match="signed and have no mass"):
+        changes_under(model, next(prompts(model)), [Confine([Site("z", 0)], everything, labels)])
+
+
+@pytest.mark.parametrize("placement", ["stream-before", "stream-after"])
+def test_a_normalised_stream_has_nodes_and_no_edges(random_model, placement):
+    model = random_model(norm_placement=placement)
+    for call in (iclprobe.patch_edges, iclprobe.ablate_edges, iclprobe.discover_circuit):
+        with pytest.raises(InputError, match=r"no sum of what .* has no edges"):
+            call(model, prompts=16)
+    with pytest.raises(InputError, match="name nodes"):
+        iclprobe.attribute(model, prompts=16)
+    assert iclprobe.attribute(model, "L0H0.z", prompts=16)["effect"].abs().max() > 0
+
+
+def test_a_parallel_mlp_does_not_read_its_own_layers_heads(random_model):
+    with pytest.raises(InputError, match="must be computed before"):
+        iclprobe.patch_edges(random_model(parallel_attn_mlp=True), "L0H0.z -> L0.mlp", prompts=4)
