@@ -10,13 +10,22 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from iclprobe.trained_models.network.forward import COMPONENTS, Edit, Key, Layer, keys_of, order_of
+from iclprobe.trained_models.network.forward import (
+    COMPONENTS,
+    Cache,
+    Edit,
+    Key,
+    Layer,
+    keys_of,
+    order_of,
+)
 from iclprobe.trained_models.network.model import Model
 from iclprobe.trained_models.tasks import Batch
 
 from .native import accelerator
 from .run import Intervention, Run, edits_of
 from .threads import spread
+from .wide import cheapest, past_of
 
 # Plans run together up to this working memory: enough to hide Python, and still in the cache.
 _STACK_BYTES = 4 * 2**20
@@ -65,8 +74,8 @@ class FastRun(Run):
     def under(self, interventions: Sequence[Intervention]) -> Float[Tensor, "batch intervention"]:
         predictions = self.prediction[:, None].repeat(1, len(interventions))
         plans = filter(None, map(self._plan, range(len(interventions)), interventions))
-        native = accelerator(self.model)
-        memories = native.memories(self.cache, self.stop) if native else torch.empty(0)
+        native, past = accelerator(self.model), past_of(self.model, self.cache)
+        memories = native.memories(past, self.stop) if native else torch.empty(0)
 
         @torch.inference_mode()
         def finish(stack: Sequence[_Plan]) -> None:
@@ -76,7 +85,7 @@ class FastRun(Run):
                     self._edited(first), first.plain, memories, self.readout.start
                 )
             else:
-                final = self._stacked(stack)
+                final = self._stacked(stack, past)
             found = self.predicted(final).view(len(stack), -1)
             predictions[:, [plan.column for plan in stack]] = found.T
 
@@ -151,7 +160,7 @@ class FastRun(Run):
             )
             yield from (alike[at : at + size] for at in range(0, len(alike), size))
 
-    def _stacked(self, stack: Sequence[_Plan]) -> Float[Tensor, "plan batch 1 model"]:
+    def _stacked(self, stack: Sequence[_Plan], past: Cache) -> Float[Tensor, "plan batch 1 model"]:
         """The final streams. Each plan joins the others at its first plain layer."""
 
         def join(streams: list[Tensor], resid: Tensor, at: Layer) -> Tensor:
@@ -163,11 +172,5 @@ class FastRun(Run):
         )
         joins = {(layer, "resid"): partial(join, own) for layer, own in later}
         layers, start = range(first, self.depth), stack[0].start
-        return self.network.run(
-            torch.stack(streams),
-            joins,
-            layers=layers,
-            start=start,
-            rows=self.readout,
-            past=self.cache,
-        )
+        run = partial(cheapest(self.model).run, start=start, rows=self.readout, past=past)
+        return run(torch.stack(streams), joins, layers=layers)

@@ -18,8 +18,9 @@ enum { RELU, GELU, GELU_NEW, SILU };
 
 /* `weights` is [outputs / BLOCK][1 + inputs][BLOCK], padded with zeros, the bias first. */
 typedef struct { const float *weights; int inputs, outputs; } Linear;
-/* A map with no outputs is absent: without `memory`, keys and values are the normed stream. */
-typedef struct { Linear memory, query, attn_out, mlp_in, mlp_out; } Layer;
+/* A map with no outputs is absent: without `memory`, keys and values are the normed stream.
+ * A norm's one input row is its scale. */
+typedef struct { Linear norm1, norm2, memory, query, attn_out, mlp_in, mlp_out; } Layer;
 typedef struct { int width, heads, norm, activation, causal; float eps; } Shape;
 
 static const vec ZERO;
@@ -88,8 +89,7 @@ static void linear(const Linear *map, const vec *in, vec *restrict out, int rows
     if (rows == 3) linear_rows(map, in, out, 3, add);
 }
 
-/* Without a scale or a shift: those are folded into the weights that read it. */
-static void norm(const Shape *shape, const vec *in, vec *restrict out) {
+static void norm(const Shape *shape, const Linear *map, const vec *in, vec *restrict out) {
     vec mean = ZERO, squares = ZERO, scale = ZERO + 1;
     if (shape->norm == LAYER_NORM)
         for (int i = 0; i < shape->width; i++) mean += in[i];
@@ -99,7 +99,10 @@ static void norm(const Shape *shape, const vec *in, vec *restrict out) {
         squares = squares / (float)shape->width + shape->eps;
         for (int lane = 0; lane < LANES; lane++) scale[lane] /= __builtin_sqrtf(squares[lane]);
     }
-    for (int i = 0; i < shape->width; i++) out[i] = (in[i] - mean) * scale;
+    for (int i = 0; i < shape->width; i++) {
+        const float *shift = map->weights + i / BLOCK * 2 * BLOCK + i % BLOCK;
+        out[i] = (in[i] - mean) * scale * shift[BLOCK] + *shift;
+    }
 }
 
 /* out[j] = the sum over i of a[i] * b[i * step_i + j * step_j], several j at a time. */
@@ -154,7 +157,7 @@ int run(const Shape *shape, const Layer *layers, int depth, const float *enterin
             const Layer *layer = layers + index;
             memcpy(memory, cached + (index * tiles + tile) * stop * kept, start * kept * sizeof(vec));
             for (int pos = start; pos < stop; pos++)
-                norm(shape, stream + (pos - start) * width, normed + pos * width);
+                norm(shape, &layer->norm1, stream + (pos - start) * width, normed + pos * width);
             for (int pos = start; pos < stop; pos += ROWS)
                 linear(&layer->memory, normed + pos * width, memory + pos * kept,
                        fewer(ROWS, stop - pos), 0);
@@ -174,7 +177,7 @@ int run(const Shape *shape, const Layer *layers, int depth, const float *enterin
                 }
                 linear(&layer->attn_out, mixed, resid, rows, 1);
                 for (int row = 0; row < rows; row++)
-                    norm(shape, resid + row * width, before_mlp + row * width);
+                    norm(shape, &layer->norm2, resid + row * width, before_mlp + row * width);
                 linear(&layer->mlp_in, before_mlp, hidden, rows, 0);
                 activate(shape->activation, hidden, rows * units);
                 linear(&layer->mlp_out, hidden, resid, rows, 1);

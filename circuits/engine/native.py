@@ -18,7 +18,8 @@ from torch import Tensor
 
 from iclprobe.trained_models.network.forward import Cache
 from iclprobe.trained_models.network.model import Model
-from iclprobe.trained_models.network.parts import norm
+
+from .wide import cheapest, is_wide
 
 _SOURCE = Path(__file__).with_suffix(".c")
 _LANES, _BLOCK = 8, 4  # As in the C source.
@@ -26,9 +27,6 @@ _NORMS = {None: 0, "LN": 1, "LNPre": 1, "RMS": 2, "RMSPre": 2}
 _ACTIVATIONS = {None: 0, "relu": 0, "gelu": 1, "gelu_new": 2, "silu": 3}
 # Every token reads all of a layer's weights, so they have to stay in the cache.
 _MAX_LAYER_BYTES = 2**19
-
-Affine = Float[Tensor, "*head bias_and_inputs outputs"]
-"""A matrix with its bias as its first row."""
 
 
 class _Linear(ctypes.Structure):
@@ -46,34 +44,27 @@ class Accelerator:
     """A model's weights, packed for `native.c`."""
 
     def __init__(self, model: Model, library: ctypes.CDLL) -> None:
-        shape = self.shape = model.shape
-        self.library, self.has_run = library, False
-        # Wide heads are cheaper with W_Q W_K^T and W_V W_O as one matrix each.
-        self.is_wide = 2 * shape.d_head >= shape.d_model
+        shape, self.library, self.has_run = model.shape, library, False
+        self.depth, self.reads = shape.n_layers, "k" if is_wide(model) else "kv"
         kinds = _NORMS[shape.normalization_type], _ACTIVATIONS[shape.act_fn]
         self.settings = _Shape(shape.d_model, shape.n_heads, *kinds, shape.causal, shape.eps)
         self.packed: list[Tensor] = []  # Keeps alive what the pointers point to.
         self.layers = [
-            [self._pack(affine) for affine in _folded(model, layer, self.is_wide)]
+            [self._pack(*affine) if affine else _Linear() for affine in _maps(model, layer)]
             for layer in range(shape.n_layers)
         ]
 
-    def _pack(self, affine: Tensor | None) -> _Linear:
-        if affine is None:
-            return _Linear()
-        blocks = F.pad(affine.float(), (0, -affine.shape[1] % _BLOCK)).unflatten(1, (-1, _BLOCK))
-        self.packed.append(blocks.transpose(0, 1).contiguous())
-        return _Linear(self.packed[-1].data_ptr(), len(affine) - 1, affine.shape[1])
+    def _pack(self, bias: Tensor, matrix: Float[Tensor, "inputs outputs"]) -> _Linear:
+        rows = F.pad(torch.cat([bias[None], matrix]), (0, -len(bias) % _BLOCK))
+        self.packed.append(
+            rows.unflatten(1, (len(rows.T) // _BLOCK, _BLOCK)).transpose(0, 1).contiguous()
+        )
+        return _Linear(self.packed[-1].data_ptr(), *matrix.shape)
 
-    def memories(self, cache: Cache, stop: int) -> Float[Tensor, "layer tile key kept lane"]:
-        """What attention reads in an unpatched run, with a lane for each prompt."""
-
-        def memory(layer: int) -> Tensor:
-            if self.is_wide:
-                return norm(self.shape, {}, "")(cache[layer, "resid"])
-            return torch.cat([cache[layer, name] for name in "kv"], 1).transpose(1, 2).flatten(2)
-
-        rows = torch.stack([memory(layer)[:, :stop] for layer in range(self.shape.n_layers)])
+    def memories(self, past: Cache, stop: int) -> Float[Tensor, "layer tile key kept lane"]:
+        """The keys and values of `wide.past_of`, with a lane for each prompt."""
+        layers = [torch.cat([past[at, name] for name in self.reads], 1) for at in range(self.depth)]
+        rows = torch.stack(layers).transpose(2, 3)[:, :, :stop].flatten(3)
         padded = F.pad(rows, (0, 0, 0, 0, 0, -rows.shape[1] % _LANES))
         return padded.unflatten(1, (-1, _LANES)).movedim(2, -1).contiguous()
 
@@ -105,35 +96,23 @@ class Accelerator:
         return final
 
 
-def _folded(model: Model, layer: int, is_wide: bool) -> list[Tensor | None]:
-    """The five maps of the C source's `Layer`, with the norms' scales and shifts moved into them.
+def _maps(model: Model, layer: int) -> list[tuple[Tensor, ...]]:
+    """The bias and matrix of each map in the C source's `Layer`. One that is absent is empty."""
+    shape, heads = model.shape, cheapest(model).blocks[layer].heads
+    ones, queries = heads.b_O.new_ones(shape.d_model), heads.W_O.shape[:2].numel()
 
-    Products are taken in float64, and rounded once.
-    """
-    shape, block = model.shape, f"blocks.{layer}."
-    w = {n.removeprefix(block): x.double() for n, x in model.weights.items() if n.startswith(block)}
+    def own(name: str, default: Tensor = ones) -> Tensor:
+        return model.weights.get(f"blocks.{layer}.{name}", default)
 
-    def affine(module: str, part: str, reads: str = "") -> Tensor:
-        matrix, bias = w[f"{module}.W_{part}"], w[f"{module}.b_{part}"]
-        if f"{reads}.b" in w:
-            bias = bias + w[f"{reads}.b"] @ matrix
-        if f"{reads}.w" in w:
-            matrix = w[f"{reads}.w"][:, None] * matrix
-        return torch.cat([bias[..., None, :], matrix], dim=-2)
-
-    def side_by_side(heads: Tensor) -> Tensor:
-        return heads.transpose(0, 1).flatten(1)
-
-    q, k, v = (affine("attn", part, "ln1") for part in "QKV")
-    q, W_O, b_O = q * shape.d_head**-0.5, w["attn.W_O"], w["attn.b_O"][None]
-    mlp = [None, None] if shape.attn_only else [affine("mlp", "in", "ln2"), affine("mlp", "out")]
-    if not is_wide:
-        out = torch.cat([b_O, W_O.flatten(0, 1)])
-        return [side_by_side(torch.cat([k, v])), side_by_side(q), out, *mlp]
-    # The keys' bias adds the same to all of a query's scores, so the softmax drops it.
-    written = v @ W_O
-    out = torch.cat([b_O + written[:, 0].sum(dim=0), written[:, 1:].flatten(0, 1)])
-    return [None, side_by_side(q @ k[:, 1:].mT), out, *mlp]
+    maps = [(own(f"{norm}.b", 0 * ones), own(f"{norm}.w")[None]) for norm in ("ln1", "ln2")]
+    b, W = heads.b_QKV, heads.W_QKV.T
+    maps += [
+        (b[queries:], W[:, queries:]),
+        (b[:queries] * heads.scale, W[:, :queries] * heads.scale),
+    ]
+    maps += [(heads.b_O, heads.W_O.flatten(0, 1))]
+    mlp = [(own(f"mlp.b_{part}"), own(f"mlp.W_{part}")) for part in ("in", "out")]
+    return [*maps, *([(), ()] if shape.attn_only else mlp)]
 
 
 _packed: WeakKeyDictionary[Model, Accelerator] = WeakKeyDictionary()

@@ -21,6 +21,12 @@ ACTIVATIONS: Mapping[str, Part] = {
     "gelu_new": partial(F.gelu, approximate="tanh"),
     "silu": F.silu,
 }
+_IN_PLACE: Mapping[str, Part] = {
+    "relu": torch.relu_,
+    "gelu": torch.ops.aten.gelu_.default,
+    "gelu_new": partial(torch.ops.aten.gelu_.default, approximate="tanh"),
+    "silu": partial(F.silu, inplace=True),
+}
 
 
 def unchanged(x: Tensor) -> Tensor:
@@ -38,9 +44,14 @@ def norm(shape: Architecture, weights: Weights, name: str) -> Part:
 
 def mlp(shape: Architecture, weights: Weights, name: str, out: str = "out") -> Part:
     """Plain, or gated if it has a `W_gate`. As in TransformerLens, `b_in` follows the gate."""
-    activation, gate = ACTIVATIONS[shape.act_fn or ""], weights.get(f"{name}.W_gate")
+    gate = weights.get(f"{name}.W_gate")
     W_in, b_in = weights[f"{name}.W_in"], weights[f"{name}.b_in"]
     W_out, b_out = weights[f"{name}.W_{out}"], weights[f"{name}.b_{out}"]
+
+    def activation(hidden: Tensor) -> Tensor:
+        """A second tensor of this size would cost more than the arithmetic."""
+        return (ACTIVATIONS if hidden.requires_grad else _IN_PLACE)[shape.act_fn or ""](hidden)
+
     if gate is None:
         return lambda x: F.linear(activation(F.linear(x, W_in.T, b_in)), W_out.T, b_out)
     return lambda x: F.linear(activation(x @ gate) * (x @ W_in) + b_in, W_out.T, b_out)
