@@ -37,7 +37,7 @@ def save_language_model(kind, folder):
         "llama": ("llama", gated | {"rope_theta": 500.0}),
         "qwen": ("qwen2", gated),
         "gemma": ("gemma", gated),
-        "cohere": ("cohere", gated),
+        "cohere": ("cohere", gated | {"logit_scale": 0.5}),
         "hunyuan": ("hunyuan_v1_dense", gated),
         "pythia": ("gpt_neox", {"intermediate_size": 24, "rotary_pct": 0.5}),
         "gpt-neo": ("gpt_neo", neo),

@@ -111,7 +111,7 @@ def test_heads_edges_and_circuits_equal_hugging_face(folder, kind):
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "sites"),
-    [("EleutherAI/pythia-70m", (3, 1, 4)), ("HuggingFaceTB/SmolLM2-135M", (18, 3, 23))],
+    [("EleutherAI/pythia-70m", (3, 5, 4)), ("HuggingFaceTB/SmolLM2-135M", (18, 6, 23))],
 )
 def test_real_models_patch_as_hugging_face(name, sites):
     model = iclprobe.load(name, task="induction,span=4")
