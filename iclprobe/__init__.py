@@ -8,8 +8,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from .analysis.loading import load
-    from .analysis.training import train
+    from .analysis.loading import load, train
     from .analysis.verdicts.comparison import Comparison, compare
     from .analysis.verdicts.findings import Findings, probe
     from .circuits.discovery import Discovery, discover_circuit
@@ -64,8 +63,7 @@ __all__ = [
 _HOMES = {
     "analysis.verdicts.comparison": ("Comparison", "compare"),
     "analysis.verdicts.findings": ("Findings", "probe"),
-    "analysis.loading": ("load",),
-    "analysis.training": ("train",),
+    "analysis.loading": ("load", "train"),
     "circuits.discovery": ("Discovery", "discover_circuit"),
     "circuits.edges": ("ablate_edges", "attribute", "patch_edges"),
     "circuits.interchange": ("interchange",),

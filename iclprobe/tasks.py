@@ -8,9 +8,9 @@ from .trained_models.tasks.regression.families import (
     SparseRegression,
     TaskMixture,
 )
-from .trained_models.tasks.retrieval import SparseRetrieval, VectorRetrieval
+from .trained_models.tasks.retrieval.sparse import SparseRetrieval, VectorRetrieval
+from .trained_models.tasks.retrieval.text import TextRetrieval
 from .trained_models.tasks.segmentation.task import SegmentationTask
-from .trained_models.tasks.text import TextRetrieval
 
 __all__ = [
     "Induction",

@@ -7,10 +7,10 @@ from jaxtyping import install_import_hook
 # Checks the shapes in signatures. It must come before the first import of the package.
 install_import_hook("iclprobe", "shape_check.checker")
 
+from iclprobe.tasks import SparseRetrieval  # noqa: E402
 from iclprobe.trained_models.network.architecture import Architecture  # noqa: E402
 from iclprobe.trained_models.network.config import Config  # noqa: E402
 from iclprobe.trained_models.network.model import Model  # noqa: E402
-from iclprobe.trained_models.tasks import SparseRetrieval  # noqa: E402
 
 # The tests' tensors are tiny, so more threads only wait for each other.
 os.environ["OMP_NUM_THREADS"] = "1"

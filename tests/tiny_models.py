@@ -4,8 +4,8 @@ import warnings
 
 import torch
 
+from iclprobe.tasks import TextRetrieval
 from iclprobe.trained_models.base.seeds import stream
-from iclprobe.trained_models.tasks.text import TextRetrieval
 
 
 @torch.no_grad()

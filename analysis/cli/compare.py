@@ -28,7 +28,7 @@ def compare(
 ) -> None:
     """Put models side by side: behaviour, roles, attention, and where verdicts differ."""
     from ..loading import load
-    from ..report.comparison import comparison_page, opening
+    from ..report.comparison_page import comparison_page, opening
     from ..report.page import report_folder
     from ..verdicts import comparison
 

@@ -39,7 +39,7 @@ def import_(
     from iclprobe.trained_models.loading.importing import import_model
     from iclprobe.trained_models.tasks import also_known
 
-    from ..report.probe import describe
+    from ..report.probe_page import describe
 
     source, out = expanded(source), expanded(out)
     if source.resolve() == (out / WEIGHTS).resolve():

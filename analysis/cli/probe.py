@@ -39,7 +39,7 @@ def probe(
     from ..loading import load
     from ..report import sentences
     from ..report.page import interval, number, report_folder
-    from ..report.probe import probe_page, ranking
+    from ..report.probe_page import probe_page, ranking
     from ..verdicts import findings
     from ..verdicts.comparison import CLAIM
 

@@ -48,9 +48,9 @@ def replicate(
     from iclprobe.trained_models.base.devices import resolve_device
 
     from ..replicate import replication
-    from ..replicate.outcome import Setup
+    from ..replicate.experiment import Setup
+    from ..replicate.replication_page import claim_rows, opening, replication_page
     from ..report.page import report_folder
-    from ..report.replication import claim_rows, opening, replication_page
 
     setup = Setup(
         seed,
@@ -71,7 +71,7 @@ def replicate(
     say(opening(found))
     columns = ("experiment", "claim", "measured", "result")
     show_table(columns, [[row[name] for name in columns] for row in claim_rows(found)])
-    for advice in (outcome.advice for outcome in found.outcomes.values() if outcome.advice):
+    for advice in (writeup.advice for writeup in found.writeups.values() if writeup.advice):
         say(advice.caption)
         show_table(list(advice.table), advice.table.itertuples(index=False))
     show_report(folder)

@@ -86,7 +86,7 @@ def _list(config: Path, folder: Path) -> None:
 
 def _summarise(found: "Sweep") -> None:
     from ..report.page import number
-    from ..report.sweep import claims, opening
+    from ..sweep.sweep_page import claims, opening
 
     show_table(
         ("run", "status", "distance to the ideal", "fails the gate on"),

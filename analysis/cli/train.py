@@ -32,7 +32,7 @@ def train(
     """Train a model from a recipe, showing its distance to the ideal predictor."""
     from iclprobe.trained_models.training import run as training
 
-    from ..training import find_recipe
+    from ..loading import find_recipe
 
     recipe = find_recipe(config, opened(plugin).tasks).replacing(seed, steps)
     folder = expanded(out) if out else Path("runs", Path(config).stem)
@@ -59,7 +59,7 @@ def _progress(recipe: "Recipe") -> Iterator[Callable[[int, list[dict[str, Any]]]
     from rich.console import Console
     from rich.progress import MofNCompleteColumn, Progress
 
-    from ..training import progress_line
+    from ..loading import progress_line
 
     console, steps = Console(stderr=True), recipe.training.steps
     columns = (*Progress.get_default_columns(), MofNCompleteColumn())

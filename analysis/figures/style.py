@@ -23,6 +23,7 @@ VERDICT_COLOURS = {
     "inconclusive": "#dcdfe4",
     "refuted": "#b84a00",
 }
+MARKERS = "os^DvP<X>*"
 WIDTH = 10.0
 _MAX_TICKS, _MAX_ANNOTATED_CELLS, _MAX_VECTOR_CELLS = 32, 400, 4000
 

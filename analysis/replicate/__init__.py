@@ -1,4 +1,4 @@
-"""The experiments of `iclprobe replicate`. Each is a module with `run(setup) -> Outcome`."""
+"""The experiments of `iclprobe replicate`. Each is a module with `run(setup) -> Writeup`."""
 
 EXPERIMENTS = {
     "retrieval-figures": "Figures 3 to 8: loss, attention, and transfer between kinds of input.",

@@ -10,7 +10,7 @@ import pandas as pd
 from iclprobe.trained_models.base.errors import InputError, require_known
 
 from . import EXPERIMENTS, MODULES, NEED_A_LANGUAGE_MODEL, NEED_TRAINING
-from .outcome import Outcome, Setup
+from .experiment import Setup, Writeup
 
 _COLUMNS = ["experiment", "claim", "measured", "low", "high", "held", "source", "measure"]
 
@@ -18,22 +18,22 @@ _COLUMNS = ["experiment", "claim", "measured", "low", "high", "held", "source", 
 @dataclass(frozen=True)
 class Replication:
     setup: Setup
-    outcomes: Mapping[str, Outcome]
+    writeups: Mapping[str, Writeup]
 
     @property
     def claims(self) -> pd.DataFrame:
         """`held` is True, False, or missing where the interval does not decide."""
         rows = [
             {"experiment": name, **asdict(claim)}
-            for name, outcome in self.outcomes.items()
-            for claim in outcome.claims
+            for name, writeup in self.writeups.items()
+            for claim in writeup.claims
         ]
         return pd.DataFrame(rows, columns=_COLUMNS).astype({"held": "boolean"})
 
     def write(self, folder: str | Path, overwrite: bool = False) -> Path:
         """Write the report, its tables and its figures. Returns the page's path."""
         from ..report.page import write_report
-        from ..report.replication import replication_page
+        from .replication_page import replication_page
 
         return write_report(lambda: replication_page(self), folder, overwrite)
 
@@ -56,9 +56,9 @@ def chosen(names: Sequence[str], setup: Setup) -> list[str]:
 
 
 def replicate(names: Sequence[str] = (), setup: Setup | None = None) -> Replication:
-    setup, outcomes = setup or Setup(), {}
+    setup, writeups = setup or Setup(), {}
     for name in chosen(names, setup):
         setup.announce(f"Running {name}")
         module = importlib.import_module(f"iclprobe.analysis.papers.{MODULES[name]}")
-        outcomes[name] = module.run(setup)
-    return Replication(setup, outcomes)
+        writeups[name] = module.run(setup)
+    return Replication(setup, writeups)

@@ -17,7 +17,7 @@ from iclprobe.trained_models.network.model import Model
 
 from ..report.page import provenance, write_table
 from ..verdicts.rule import THRESHOLDS
-from .outcome import Setup
+from .experiment import Setup
 
 SHIPPED = Path(__file__).with_name("results")
 """Each experiment's recipe (`NAME.toml`), and the tables that it gave (`NAME/`)."""
@@ -25,7 +25,7 @@ PROVENANCE = "provenance.json"
 
 
 @dataclass(frozen=True)
-class Results:
+class StoredTables:
     tables: Mapping[str, pd.DataFrame]
     provenance: Mapping[str, Any]
     is_fresh: bool = True
@@ -37,7 +37,7 @@ def recipe_path(name: str) -> Path:
 
 def results(
     tables: Mapping[str, pd.DataFrame], models: Mapping[str, Model], prompts: int, seed: int
-) -> Results:
+) -> StoredTables:
     """The tables, with what is needed to check and to remake them."""
     record = provenance("replicate --retrain", {"prompts": prompts, "seed": seed}, *models.values())
     record["thresholds"] = asdict(THRESHOLDS)
@@ -45,20 +45,20 @@ def results(
         {"name": name, "weights_sha256": model.fingerprint(), "training": model.config.training}
         for name, model in models.items()
     ]
-    return Results(tables, record)
+    return StoredTables(tables, record)
 
 
 def language_results(
     tables: Mapping[str, pd.DataFrame], lm: LanguageModel, prompts: int, seed: int
-) -> Results:
+) -> StoredTables:
     record = provenance("replicate --retrain", {"prompts": prompts, "seed": seed})
     record["versions"]["transformers"] = version("transformers")
     record["device"] = str(lm.device)
     record["language_model"] = {"name": lm.name, "weights_sha256": lm.fingerprint()}
-    return Results(tables, record)
+    return StoredTables(tables, record)
 
 
-def obtain(name: str, setup: Setup, remake: Callable[[Setup, Path], Results]) -> Results:
+def obtain(name: str, setup: Setup, remake: Callable[[Setup, Path], StoredTables]) -> StoredTables:
     """Fresh tables are read back from the disk too, so shipping them changes no number."""
     if setup.retrain is None:
         return replace(_read(SHIPPED / name), is_fresh=False)
@@ -67,7 +67,7 @@ def obtain(name: str, setup: Setup, remake: Callable[[Setup, Path], Results]) ->
     return _read(folder)
 
 
-def origin(name: str, setup: Setup, found: Results) -> list[str]:
+def origin(name: str, setup: Setup, found: StoredTables) -> list[str]:
     """The remarks that say where the numbers come from."""
     record = found.provenance
     how = (
@@ -89,7 +89,7 @@ def origin(name: str, setup: Setup, found: Results) -> list[str]:
     return remarks
 
 
-def _write(found: Results, folder: Path) -> None:
+def _write(found: StoredTables, folder: Path) -> None:
     # The provenance moves in last, so a folder that has one is complete.
     entries = [*(f"{name}.csv" for name in found.tables), PROVENANCE]
     with staged(folder, entries, overwrite=True) as stage:
@@ -99,11 +99,13 @@ def _write(found: Results, folder: Path) -> None:
         (stage / PROVENANCE).write_text(json.dumps(record, indent=1) + "\n", encoding="utf-8")
 
 
-def _read(folder: Path) -> Results:
+def _read(folder: Path) -> StoredTables:
     if not (folder / PROVENANCE).exists():
         raise InputError(
             f"the result tables of {folder.name} are missing; "
             f"remake them with: iclprobe replicate {folder.name} --retrain DIR"
         )
     record = read_json(folder / PROVENANCE)
-    return Results({name: pd.read_csv(folder / f"{name}.csv") for name in record["tables"]}, record)
+    return StoredTables(
+        {name: pd.read_csv(folder / f"{name}.csv") for name in record["tables"]}, record
+    )

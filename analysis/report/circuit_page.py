@@ -14,7 +14,7 @@ from ..figures.circuit_diagram import Drawing, diagram
 from ..verdicts.circuit_study import CircuitFindings
 from . import circuit_sentences as sentences
 from .page import Page, provenance
-from .probe import describe
+from .probe_page import describe
 
 _BOLD_EDGES = 30
 

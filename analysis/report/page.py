@@ -2,10 +2,11 @@
 
 import base64
 import json
+import os
 import platform
 import re
 from collections.abc import Callable, Mapping
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from importlib.metadata import version
@@ -17,12 +18,12 @@ import pandas as pd
 import torch
 from matplotlib.figure import Figure
 
+from iclprobe.trained_models.base.errors import InputError
 from iclprobe.trained_models.base.files import expanded, staged
 from iclprobe.trained_models.network.model import Model
 
 from ..figures.saving import as_files
 from ..figures.style import STYLE
-from .entries import ENTRIES, REPORT, refuse_foreign_entries
 
 _EPONYMS = ("gaussian", "rademacher")
 
@@ -133,3 +134,23 @@ def _templates() -> jinja2.Environment:
     environment.filters |= {"spoken": spoken}
     environment.globals |= {"interval": interval}
     return environment
+
+
+REPORT = "report.html"
+# The page moves in last, so a folder that has one is complete.
+ENTRIES = ("tables", "figures", "run.json", REPORT)
+
+
+def refuse_foreign_entries(folder: Path, command: str | None = None) -> None:
+    """Even under --overwrite, replace only what iclprobe (or its `command`) wrote.
+
+    A paper's folder has `figures` and `tables` too.
+    """
+    with suppress(OSError, ValueError, KeyError, TypeError):
+        run = json.loads((folder / "run.json").read_bytes())
+        if "iclprobe" in run["versions"] and command in (None, run["command"]):
+            return
+    for name in ENTRIES:
+        if os.path.lexists(folder / name):
+            writer = f"a {command}" if command else "iclprobe"
+            raise InputError(f"{folder / name} was not written by {writer}; choose another --out")

@@ -15,7 +15,7 @@ from iclprobe.trained_models.base.errors import InputError
 from iclprobe.trained_models.base.files import staged, write_atomically
 from iclprobe.trained_models.loading.checkpoint import CONFIG
 
-from .grid import Run
+from .grid import GridRun
 from .store import FINDINGS, complete, one_line, run_folder
 
 CONNECT_SECONDS = 10
@@ -26,18 +26,18 @@ Files = Mapping[str, bytes]
 
 
 def run_on_cluster(
-    runs: Sequence[Run],
+    runs: Sequence[GridRun],
     sweep: Path,
     device: str,
     address: str,
-    on_stage: Callable[[Run, str], None],
-    on_end: Callable[[Run, str], None],
+    on_stage: Callable[[GridRun, str], None],
+    on_end: Callable[[GridRun, str], None],
 ) -> None:
     """Each run is stored as soon as it ends. Dask moves a dead worker's run to another."""
     waiting, topic = deque(runs), f"iclprobe-{uuid4().hex}"
     named = {run.name: run for run in runs}
     stages: SimpleQueue[tuple[str, str]] = SimpleQueue()
-    sent: dict[Any, Run] = {}
+    sent: dict[Any, GridRun] = {}
     with _connected(address) as client:
         client.subscribe_topic(topic, lambda event: stages.put(event[1]))
         while waiting or sent:
@@ -65,7 +65,7 @@ def run_on_cluster(
                 on_end(run, error)
 
 
-def _work(run: Run, files: Files, device: str, topic: str) -> tuple[Files, str]:
+def _work(run: GridRun, files: Files, device: str, topic: str) -> tuple[Files, str]:
     """On a worker: the same work as a local run's, in a scratch folder."""
     from distributed import get_worker
 

@@ -47,7 +47,7 @@ class _File(Settings):
 
 
 @dataclass(frozen=True)
-class Run:
+class GridRun:
     """One model to train, and how to probe it."""
 
     name: str
@@ -65,7 +65,7 @@ class Run:
         return _size(self.recipe.model)
 
 
-def read_grid(path: Path) -> list[Run]:
+def read_grid(path: Path) -> list[GridRun]:
     """The runs of a grid file, in its order and each once. All of them have been validated."""
     stored = read_toml(path)
     if not isinstance(stored.get("grid"), list):
@@ -90,7 +90,7 @@ def read_grid(path: Path) -> list[Run]:
     for source, block in blocks.items():
         for recipe in _recipes(block, typed, base.seed, source):
             name = _name(recipe, base)
-            runs[name] = Run(name, recipe, file.prompts, file.probe_seed)
+            runs[name] = GridRun(name, recipe, file.prompts, file.probe_seed)
     return list(runs.values())
 
 

@@ -18,7 +18,7 @@ from threading import Thread
 from iclprobe.trained_models.base.devices import resolve_device
 
 from ..processes import WorkerProcess
-from .grid import Run
+from .grid import GridRun
 from .store import run_folder
 
 MAX_DEATHS = 3
@@ -26,7 +26,7 @@ _MAX_DEFAULT_WORKERS = 8
 _SECONDS_TO_STOP = 10
 
 
-def default_workers(runs: Sequence[Run], device: str) -> int:
+def default_workers(runs: Sequence[GridRun], device: str) -> int:
     if resolve_device(device).type == "cuda":
         return 1
     cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
@@ -35,17 +35,17 @@ def default_workers(runs: Sequence[Run], device: str) -> int:
 
 
 def run_locally(
-    runs: Sequence[Run],
+    runs: Sequence[GridRun],
     sweep: Path,
     device: str,
     workers: int,
-    on_stage: Callable[[Run, str], None],
-    on_end: Callable[[Run, str], None],
+    on_stage: Callable[[GridRun, str], None],
+    on_end: Callable[[GridRun, str], None],
 ) -> None:
     """A run whose process dies is taken up by a new one, from its last saved step."""
     waiting, deaths = deque(runs), Counter[str]()
     messages: SimpleQueue[tuple[_Worker, str, str]] = SimpleQueue()
-    busy: dict[_Worker, Run] = {}
+    busy: dict[_Worker, GridRun] = {}
 
     def assign(worker: _Worker) -> None:
         run = busy[worker] = waiting.popleft()

@@ -12,7 +12,7 @@ from iclprobe.trained_models.training.evaluation import share_learned
 
 from ..verdicts.comparison import CLAIM, Comparison
 from ..verdicts.rule import VERDICTS
-from .grid import Run
+from .grid import GridRun
 
 _RUN_COLUMNS = (
     *("model", "task", "shape", "n_layers", "n_heads", "d_model", "seed", "status"),
@@ -23,7 +23,7 @@ _SHARE_COLUMNS = ("among", *CLAIM, "verdict", "runs", "judged", "share", "low", 
 
 @dataclass(frozen=True)
 class Sweep:
-    grid: Sequence[Run]
+    grid: Sequence[GridRun]
     comparison: Comparison
     """Of the finished runs."""
     errors: Mapping[str, str]
@@ -45,7 +45,7 @@ class Sweep:
             return pd.DataFrame(columns=_SHARE_COLUMNS)
         return verdict_shares(self.comparison.table("verdicts"), self.comparison.table("gate"))
 
-    def _row(self, run: Run) -> dict[str, Any]:
+    def _row(self, run: GridRun) -> dict[str, Any]:
         task, shape = run.recipe.task, run.recipe.model
         row = {
             "model": run.name,

@@ -7,16 +7,16 @@ from iclprobe.trained_models.base.devices import resolve_device
 from iclprobe.trained_models.base.errors import InputError
 from iclprobe.trained_models.base.files import expanded
 
-from ..report.entries import refuse_foreign_entries
+from ..report.page import refuse_foreign_entries
 from ..verdicts.comparison import Comparison
 from . import store
 from .cluster import run_on_cluster
-from .grid import Run, read_grid
+from .grid import GridRun, read_grid
 from .local import default_workers, run_locally
 from .results import Sweep
 
 
-def plan(config: Path, folder: Path) -> list[tuple[Run, str]]:
+def plan(config: Path, folder: Path) -> list[tuple[GridRun, str]]:
     """Each run of the grid, and how far it has come in `folder`. Nothing is written."""
     runs = read_grid(config)
     refuse_foreign_entries(folder, "sweep")
@@ -39,7 +39,7 @@ def run_sweep(
     """
     # Workers import this package, and have no use for the plotting libraries.
     from ..report.page import report_folder
-    from ..report.sweep import sweep_page
+    from .sweep_page import sweep_page
 
     config, folder = expanded(config), expanded(folder)
     check_options(scheduler, workers, device)
@@ -51,10 +51,10 @@ def run_sweep(
     def count() -> str:
         return f"[{len(runs) - len(pending) + len(ended)}/{len(runs)}]"
 
-    def staged(run: Run, stage: str) -> None:
+    def staged(run: GridRun, stage: str) -> None:
         on_stage(f"{count()} {run.name}: {stage}")
 
-    def finished(run: Run, error: str) -> None:
+    def finished(run: GridRun, error: str) -> None:
         if not error and store.state(run, store.run_folder(folder, run)) != store.FINISHED:
             error = "its worker has another version of iclprobe; install the same one everywhere"
         ended[run.name] = error
@@ -84,7 +84,7 @@ def check_options(scheduler: str | None, workers: int | None, device: str) -> No
         resolve_device(device)
 
 
-def _collect(runs: list[Run], folder: Path, ended: dict[str, str]) -> Sweep:
+def _collect(runs: list[GridRun], folder: Path, ended: dict[str, str]) -> Sweep:
     """From the disk alone, so the report is the same wherever and whenever the runs were done."""
     findings, devices = {}, {}
     errors = {run.name: error for run in runs if (error := ended.get(run.name))}

@@ -20,17 +20,17 @@ from iclprobe.trained_models.training import run as training
 
 from ..verdicts.findings import Findings, assess
 from ..verdicts.rule import THRESHOLDS
-from .grid import Run
+from .grid import GridRun
 
 FINDINGS = "findings.json"
 FINISHED = "finished"
 
 
-def run_folder(sweep: Path, run: Run) -> Path:
+def run_folder(sweep: Path, run: GridRun) -> Path:
     return sweep / "runs" / run.name
 
 
-def state(run: Run, folder: Path) -> str:
+def state(run: GridRun, folder: Path) -> str:
     """How far the run has come. Raises if the folder holds the work of another recipe."""
     try:
         if (folder / training.RESUME).exists():
@@ -47,7 +47,7 @@ def state(run: Run, folder: Path) -> str:
         ) from None
 
 
-def complete(run: Run, folder: Path, device: str, on_step: Callable[[str | None], None]) -> str:
+def complete(run: GridRun, folder: Path, device: str, on_step: Callable[[str | None], None]) -> str:
     """Do what is left of the run, in a worker. Returns why it failed, or "" if it did not.
 
     `on_step` is called at every step: with the stage that was reached, or None if there is no news.
@@ -75,7 +75,7 @@ def one_line(error: BaseException) -> str:
     return text if isinstance(error, InputError) else f"{type(error).__name__}: {text}"
 
 
-def read_findings(run: Run, folder: Path) -> tuple[Findings, str] | None:
+def read_findings(run: GridRun, folder: Path) -> tuple[Findings, str] | None:
     """The findings and the device that made them, if they are of these weights and settings."""
     model = read_checkpoint(folder)
     try:
@@ -92,7 +92,7 @@ def read_findings(run: Run, folder: Path) -> tuple[Findings, str] | None:
         return None  # Findings are cheap to make again.
 
 
-def _write_findings(run: Run, found: Findings, folder: Path) -> None:
+def _write_findings(run: GridRun, found: Findings, folder: Path) -> None:
     """One file, so that it is whole or absent. Python's JSON keeps every digit, and NaN."""
     tables = {
         name: {"dtypes": table.dtypes.astype(str).to_dict(), "columns": table.to_dict("list")}
@@ -106,7 +106,7 @@ def _write_findings(run: Run, found: Findings, folder: Path) -> None:
     write_atomically(folder / FINDINGS, json.dumps(stored).encode())
 
 
-def _identity(run: Run, model: Model) -> dict[str, Any]:
+def _identity(run: GridRun, model: Model) -> dict[str, Any]:
     """Everything that the findings depend on."""
     return {
         "weights_sha256": model.fingerprint(),
@@ -125,7 +125,7 @@ def _recipe_in(resume: Path) -> Any:
         raise InputError(f"{resume.name} is damaged") from None
 
 
-def _require_recipe(stored: Any, run: Run) -> None:
+def _require_recipe(stored: Any, run: GridRun) -> None:
     if stored is None:
         raise InputError("its checkpoint was not trained from a recipe")
     if difference := run.recipe.difference(stored):

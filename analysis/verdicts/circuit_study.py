@@ -15,7 +15,7 @@ from iclprobe.trained_models.base.seeds import stream
 from iclprobe.trained_models.network.model import Model
 from iclprobe.trained_models.tasks import Task
 
-from .trial import Judgement, judge
+from .trial import RoleVerdicts, judge
 
 
 @dataclass(frozen=True)
@@ -24,7 +24,7 @@ class CircuitFindings:
     prompts: int
     seed: int
     discovery: Discovery
-    judgement: Judgement
+    judgement: RoleVerdicts
     theory: Model | None
     """The model itself if it declares a circuit, or else the construction for its task."""
 

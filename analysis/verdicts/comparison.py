@@ -47,12 +47,12 @@ class Comparison(Result):
         return self.verdicts.mask(self.verdicts == NOT_JUDGED).nunique(axis=1) > 1
 
     def _page(self) -> "Page":
-        from ..report.comparison import comparison_page
+        from ..report.comparison_page import comparison_page
 
         return comparison_page(self)
 
     def _summary(self) -> tuple[str, pd.DataFrame]:
-        from ..report.comparison import opening
+        from ..report.comparison_page import opening
 
         return opening(self), self.verdicts.reset_index().rename_axis(columns=None)
 

@@ -11,8 +11,7 @@ from torch import Tensor
 
 from iclprobe.circuits.pairs import Pairs
 from iclprobe.circuits.patching import changes_by_source
-from iclprobe.probes.attention import RoleScores, score_heads
-from iclprobe.probes.output_weights import output_uniformity
+from iclprobe.probes.attention import RoleScores, output_uniformity, score_heads
 from iclprobe.probes.roles import CausalTest, Role
 from iclprobe.trained_models.base.intervals import Estimate
 from iclprobe.trained_models.base.seeds import stream
@@ -94,3 +93,11 @@ class Sample:
             pairs.effects(self.model.predict(pairs.other)[:, -1:] - self.intact)
             for pairs in self.pairs.values()
         )
+
+
+def joined_tables(
+    tables: Iterable[pd.DataFrame], columns_if_none: Sequence[str] = ()
+) -> pd.DataFrame:
+    """Empty tables are left out, as they would change the columns' types."""
+    every = list(tables) or [pd.DataFrame(columns=["condition", *columns_if_none])]
+    return pd.concat([table for table in every if len(table)] or every[:1], ignore_index=True)

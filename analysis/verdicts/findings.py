@@ -24,10 +24,9 @@ from ..papers.regression.studies import study_tables
 from ..result import Result
 from . import causal
 from .budget import Budget, Map
-from .evidence import Heads, Sample
+from .evidence import Heads, Sample, joined_tables
 from .rule import THRESHOLDS, lacks_keys
-from .tables import joined_tables
-from .trial import Judgement, Trial
+from .trial import RoleVerdicts, Trial
 
 if TYPE_CHECKING:
     from ..report.page import Page
@@ -79,7 +78,7 @@ class Findings(Result):
         return showcase(self.model.task, condition, self.seed, self.budget.showcase_prompts)
 
     def _page(self) -> "Page":
-        from ..report.probe import probe_page
+        from ..report.probe_page import probe_page
 
         if "patching" not in self.tables:
             raise InputError("a comparison makes no report for one model; call probe on it")
@@ -185,7 +184,7 @@ def probe(
     return replace(findings, tables=findings.tables | tables | studies, fit=fit)
 
 
-def _assessment(trial: Trial, judgement: Judgement, budget: Budget, seed: int) -> Findings:
+def _assessment(trial: Trial, judgement: RoleVerdicts, budget: Budget, seed: int) -> Findings:
     task = trial.model.task
     scored = [(sample, s) for sample in trial.testing.values() for s in sample.scores.values()]
 
@@ -209,7 +208,7 @@ def _assessment(trial: Trial, judgement: Judgement, budget: Budget, seed: int) -
     return Findings(trial.model, budget.prompts, seed, trial.roles, tables, map=budget.map)
 
 
-def _heads_with_a_role(judgement: Judgement, condition: str) -> Heads:
+def _heads_with_a_role(judgement: RoleVerdicts, condition: str) -> Heads:
     """A pattern with no effect explains nothing, so those groups do not count."""
     rows = judgement.verdicts.query("condition == @condition and verdict != 'pattern-only'")
     return parse_heads(" ".join(rows["heads"]))

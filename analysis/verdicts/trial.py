@@ -7,8 +7,7 @@ from typing import Any
 
 import pandas as pd
 
-from iclprobe.probes.interface import check_roles
-from iclprobe.probes.roles import Role
+from iclprobe.probes.roles import Role, check_roles
 from iclprobe.probes.theories.table import Roles, chosen_roles
 from iclprobe.trained_models.base.errors import InputError, require_count
 from iclprobe.trained_models.base.intervals import MAX_PROMPTS, MIN_PROMPTS
@@ -29,7 +28,7 @@ _COLUMNS = (
 
 
 @dataclass(frozen=True)
-class Judgement:
+class RoleVerdicts:
     verdicts: pd.DataFrame
     """A row for each condition and claim. `measure` says what `effect` holds, `with_pattern`
     lists the heads with enough lift, and `dropped` those pruned for adding nothing."""
@@ -68,7 +67,7 @@ class Trial:
             )
         return effects
 
-    def judge(self, variants: Sequence[Thresholds]) -> list[Judgement]:
+    def judge(self, variants: Sequence[Thresholds]) -> list[RoleVerdicts]:
         """A judgement under each set of thresholds. Each patch is run once for all of them."""
         gates = self._whole_prompt_effects()
         groups: list[dict[tuple[str, Role], Heads]] = [{} for _ in variants]
@@ -103,7 +102,7 @@ class Trial:
 
     def _judgement(
         self, gates: pd.DataFrame, groups: dict[tuple[str, Role], Heads], thresholds: Thresholds
-    ) -> Judgement:
+    ) -> RoleVerdicts:
         gates = gates.assign(
             passed=gates["effect"].map(thresholds.passes_gate)
             & (not self.model.config.sees_answers)
@@ -117,7 +116,7 @@ class Trial:
                 rows += self._uniformity_rows(condition, role, heads, thresholds)
         verdicts = pd.DataFrame(rows, columns=_COLUMNS).astype({"pairs": "Int64"})
         text = ["heads", "counterfactual", "site", "with_pattern", "dropped"]
-        return Judgement(verdicts.fillna(dict.fromkeys(text, "")), gates, groups)
+        return RoleVerdicts(verdicts.fillna(dict.fromkeys(text, "")), gates, groups)
 
     def _role_row(
         self, condition: str, role: Role, heads: Heads, thresholds: Thresholds, learned: bool
@@ -180,7 +179,7 @@ def judge(
     prompts: int = 1024,
     seed: int = 0,
     thresholds: Thresholds = THRESHOLDS,
-) -> Judgement:
+) -> RoleVerdicts:
     """The verdicts alone, without the rest of a report."""
     return Trial(model, roles, prompts, seed).judge([thresholds])[0]
 

@@ -8,9 +8,10 @@ import torch.nn.functional as F
 from jaxtyping import Bool, Float
 from torch import Tensor
 
-from iclprobe.trained_models.tasks import Batch, SparseRetrieval
+from iclprobe.trained_models.tasks import Batch
 from iclprobe.trained_models.tasks.induction import Induction
-from iclprobe.trained_models.tasks.text import TextRetrieval
+from iclprobe.trained_models.tasks.retrieval.sparse import SparseRetrieval
+from iclprobe.trained_models.tasks.retrieval.text import TextRetrieval
 
 from ..roles import CausalTest, Role, Theory
 from .retrieval import rows_that_matter, tokenised_roles

@@ -7,8 +7,8 @@ import torch.nn.functional as F
 from jaxtyping import Bool, Float
 from torch import Tensor
 
-from iclprobe.trained_models.tasks import Batch, SparseRetrieval
-from iclprobe.trained_models.tasks.retrieval import coordinate_shares
+from iclprobe.trained_models.tasks import Batch
+from iclprobe.trained_models.tasks.retrieval.sparse import SparseRetrieval, coordinate_shares
 
 from ..roles import CausalTest, Role
 

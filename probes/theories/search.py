@@ -10,7 +10,8 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from iclprobe.trained_models.tasks import Batch, SparseRetrieval
+from iclprobe.trained_models.tasks import Batch
+from iclprobe.trained_models.tasks.retrieval.sparse import SparseRetrieval
 
 from ..roles import CausalTest, Role
 from .retrieval import own_inputs, rows_that_matter

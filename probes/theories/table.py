@@ -2,12 +2,13 @@
 
 from collections.abc import Mapping, Sequence
 
-from iclprobe.trained_models.tasks import SparseRetrieval, Task
+from iclprobe.trained_models.tasks import Task
+from iclprobe.trained_models.tasks.retrieval.sparse import SparseRetrieval
 
 from ..roles import Role, Theory
 from . import induction as text
-from . import regression as gradient
 from . import retrieval, search, segmentation
+from .regression import gradient
 
 Roles = Sequence[Role] | Theory | None
 """A list of roles, a function that gives a task's, or None for those of its paper."""

@@ -10,7 +10,7 @@ from iclprobe.analysis.loading import load
 from iclprobe.analysis.report import circuit_sentences
 from iclprobe.analysis.report.circuit_page import circuit_page
 from iclprobe.analysis.verdicts.circuit_study import construction_for, study_circuit
-from iclprobe.trained_models.tasks import SparseRetrieval, VectorRetrieval
+from iclprobe.tasks import SparseRetrieval, VectorRetrieval
 
 SMALL = "construction:one-sparse-decoy,m=3,examples=3"
 

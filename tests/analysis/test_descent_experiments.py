@@ -1,7 +1,7 @@
 """The measures behind `gradient-descent` and `rates`: right, and able to fail."""
 
 from iclprobe.analysis.papers.regression import gradient_descent, rates
-from iclprobe.analysis.replicate.outcome import Setup
+from iclprobe.analysis.replicate.experiment import Setup
 from iclprobe.circuits.constructions.regression.named import Ridge
 from iclprobe.trained_models.tasks.regression.estimators import Objective
 

@@ -9,7 +9,7 @@ import torch
 from iclprobe.analysis.papers.regression import pretraining
 from iclprobe.analysis.papers.regression.measures import BAYES, Contest, predict
 from iclprobe.analysis.replicate import stored
-from iclprobe.analysis.replicate.outcome import Setup
+from iclprobe.analysis.replicate.experiment import Setup
 from iclprobe.trained_models.base.seeds import stream
 from iclprobe.trained_models.tasks.regression.families import (
     LinearRegression,

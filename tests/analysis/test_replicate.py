@@ -11,7 +11,7 @@ import pytest
 from iclprobe.analysis.cli import main
 from iclprobe.analysis.papers.retrieval import deflation, formation
 from iclprobe.analysis.replicate import EXPERIMENTS, NEED_A_LANGUAGE_MODEL, NEED_TRAINING, stored
-from iclprobe.analysis.replicate.outcome import Claim, Exhibit, Outcome, Setup
+from iclprobe.analysis.replicate.experiment import Claim, Exhibit, Setup, Writeup
 from iclprobe.analysis.replicate.replication import replicate
 from iclprobe.analysis.report.page import Page
 from iclprobe.analysis.sweep import read_grid, store
@@ -55,7 +55,7 @@ def test_the_report_opens_with_every_claim_and_its_result(tmp_path, monkeypatch,
         Claim("c", "Fig. 3", "x", 0.5, 0.1, 0.9, None),
     ]
     exhibits = {"shown": Exhibit(pd.DataFrame({"a_b": [0.25]}), "A caption.")}
-    outcome = Outcome("Title", "Method.", claims, exhibits, {"kept": pd.DataFrame({"a": [1]})})
+    outcome = Writeup("Title", "Method.", claims, exhibits, {"kept": pd.DataFrame({"a": [1]})})
     setups = []
     monkeypatch.setattr(deflation, "run", lambda setup: setups.append(setup) or outcome)
     command = ["replicate", "deflation", "deflation", "--seed", "3", "--out", str(tmp_path)]
@@ -116,15 +116,15 @@ def test_retraining_makes_tables_that_can_be_shipped(shipped, tmp_path, monkeypa
     assert final["weights_sha256"] == read_checkpoint(work / "formation").fingerprint()
     assert Recipe.parse(final["training"]["recipe"], "") == read_recipe(shipped / "formation.toml")
     # Two steps teach nothing: the loss never falls, and no run supports anything.
-    assert {claim.held for claim in fresh.outcomes["formation"].claims} == {None}
-    assert {claim.measured for claim in fresh.outcomes["universality"].claims} == {0}
+    assert {claim.held for claim in fresh.writeups["formation"].claims} == {None}
+    assert {claim.measured for claim in fresh.writeups["universality"].claims} == {0}
 
     shutil.copytree(work / "results", shipped, dirs_exist_ok=True)
     again = replicate(names)
     pd.testing.assert_frame_equal(again.claims, fresh.claims)
     for name in names:
-        assert fresh.outcomes[name].remarks[0].startswith("Measured in this run")
-        assert again.outcomes[name].remarks[0].startswith("Not run here")
+        assert fresh.writeups[name].remarks[0].startswith("Measured in this run")
+        assert again.writeups[name].remarks[0].startswith("Not run here")
 
     monkeypatch.setattr(Learner, "advance", lambda self: pytest.fail("trained again"))
     assert formation.remake(Setup(), work / "formation").provenance["models"] == record["models"]

@@ -18,8 +18,7 @@ from iclprobe.analysis.papers.retrieval import (
     universality,
 )
 from iclprobe.analysis.papers.retrieval import trained_attention as retrieval_figures
-from iclprobe.analysis.replicate.claims import Measured, highest, judged, lowest
-from iclprobe.analysis.replicate.outcome import Setup
+from iclprobe.analysis.replicate.experiment import Measured, Setup, highest, judged, lowest
 from iclprobe.trained_models.base.seeds import stream
 
 

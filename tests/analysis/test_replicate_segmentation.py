@@ -14,7 +14,7 @@ from iclprobe.analysis.papers.segmentation import success_rate as segmentation
 from iclprobe.analysis.papers.segmentation.synthetic_source import P0, RIVALS, TRUE, Source
 from iclprobe.analysis.papers.segmentation.word_pairs import read_pairs
 from iclprobe.analysis.replicate import stored
-from iclprobe.analysis.replicate.outcome import Setup
+from iclprobe.analysis.replicate.experiment import Setup
 from iclprobe.analysis.replicate.replication import chosen, replicate
 from iclprobe.probes.segment.prompts import feasible_parses
 from iclprobe.trained_models.base.errors import InputError
@@ -155,10 +155,10 @@ def test_remade_tables_can_be_shipped(lm, tmp_path, monkeypatch):
     monkeypatch.setattr(segmentation, "SOURCES", (Source(0.9),))
     fresh = replicate(setup=Setup(lm=lm, retrain=tmp_path))
     monkeypatch.setattr(stored, "SHIPPED", shutil.copytree(tmp_path / "results", tmp_path / "new"))
-    again = replicate(list(fresh.outcomes))
+    again = replicate(list(fresh.writeups))
     pd.testing.assert_frame_equal(again.claims, fresh.claims)
     for replication, words in ((fresh, "Measured in this run"), (again, "Not run here")):
-        assert all(words in " ".join(one.remarks) for one in replication.outcomes.values())
+        assert all(words in " ".join(one.remarks) for one in replication.writeups.values())
 
 
 @pytest.mark.slow

@@ -11,11 +11,11 @@ from iclprobe.analysis.verdicts.findings import assess, probe
 from iclprobe.analysis.verdicts.rule import THRESHOLDS, pruned
 from iclprobe.analysis.verdicts.trial import Trial, judge
 from iclprobe.circuits.constructions.retrieval.one_sparse import uniform_retrieval
-from iclprobe.circuits.constructions.retrieval.variants import Duplicating
+from iclprobe.circuits.constructions.retrieval.tokenised import Duplicating
 from iclprobe.probes.theories.table import roles_for
+from iclprobe.tasks import SparseRetrieval
 from iclprobe.trained_models.base.errors import InputError
 from iclprobe.trained_models.network.encodings import Fourier
-from iclprobe.trained_models.tasks import SparseRetrieval
 
 pytestmark = pytest.mark.lens
 

@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from iclprobe.trained_models.tasks import SparseRetrieval
+from iclprobe.tasks import SparseRetrieval
 
 
 @pytest.fixture(autouse=True)

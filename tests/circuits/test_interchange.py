@@ -5,8 +5,9 @@ from iclprobe.circuits import subspace
 from iclprobe.circuits.constructions import construct
 from iclprobe.circuits.interchange import Donors, interchange
 from iclprobe.circuits.subspace import subspace_interchange
+from iclprobe.tasks import SparseRetrieval, VectorRetrieval
 from iclprobe.trained_models.base.seeds import stream
-from iclprobe.trained_models.tasks import SparseRetrieval, Task, VectorRetrieval
+from iclprobe.trained_models.tasks import Task
 
 
 @pytest.fixture(scope="module")

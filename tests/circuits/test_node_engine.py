@@ -14,10 +14,10 @@ from iclprobe.circuits.engine.fused_run import FusedRun
 from iclprobe.circuits.engine.hooked_run import HookedRun
 from iclprobe.circuits.pairs import Pairs
 from iclprobe.circuits.patching import changes
+from iclprobe.tasks import SparseRetrieval, VectorRetrieval
 from iclprobe.trained_models.base.seeds import stream
 from iclprobe.trained_models.network import model as model_module
 from iclprobe.trained_models.network.sites import Site
-from iclprobe.trained_models.tasks import SparseRetrieval, VectorRetrieval
 
 pytestmark = pytest.mark.lens
 

@@ -6,12 +6,11 @@ import pytest
 import torch
 
 from iclprobe.circuits.constructions import construct
-from iclprobe.probes.attention import SCORES, score_heads
-from iclprobe.probes.output_weights import output_uniformity
+from iclprobe.probes.attention import SCORES, output_uniformity, score_heads
 from iclprobe.probes.theories.table import roles_for
+from iclprobe.tasks import SparseRetrieval
 from iclprobe.trained_models.base.seeds import stream
 from iclprobe.trained_models.network.model import Model
-from iclprobe.trained_models.tasks import SparseRetrieval
 
 pytestmark = pytest.mark.lens
 

@@ -16,16 +16,17 @@ from iclprobe.circuits.constructions.regression.descent import MASK, SQUARED_LOS
 from iclprobe.circuits.constructions.regression.named import CATALOGUE
 from iclprobe.probes.attention import score_heads
 from iclprobe.probes.fit import against_quantities
-from iclprobe.probes.interface import check_roles
-from iclprobe.probes.theories.regression import DUAL_STEP
+from iclprobe.probes.roles import check_roles
+from iclprobe.probes.theories.regression.gradient import DUAL_STEP
 from iclprobe.probes.theories.retrieval import BROADCAST
 from iclprobe.probes.theories.table import roles_for
+from iclprobe.tasks import SparseRetrieval
 from iclprobe.trained_models.base.errors import InputError
 from iclprobe.trained_models.base.seeds import stream
 from iclprobe.trained_models.network.hooks import attention_patterns
 from iclprobe.trained_models.network.model import Model
 from iclprobe.trained_models.network.sites import parse_heads
-from iclprobe.trained_models.tasks import TASKS, SparseRetrieval
+from iclprobe.trained_models.tasks import TASKS
 from iclprobe.trained_models.tasks.regression.families import LinearRegression
 from iclprobe.trained_models.tasks.regression.linear import LinearTask
 from iclprobe.weights import Blueprint

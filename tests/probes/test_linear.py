@@ -3,9 +3,10 @@ import torch
 
 from iclprobe.circuits.constructions import construct
 from iclprobe.probes.linear import linear_probes
+from iclprobe.tasks import SparseRetrieval
 from iclprobe.trained_models.base.errors import InputError
 from iclprobe.trained_models.base.seeds import stream
-from iclprobe.trained_models.tasks import SparseRetrieval, Task
+from iclprobe.trained_models.tasks import Task
 
 pytestmark = pytest.mark.lens
 

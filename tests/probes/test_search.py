@@ -2,7 +2,7 @@ import torch
 
 from iclprobe.probes.theories.search import bit_search, deflation
 from iclprobe.probes.theories.table import roles_for
-from iclprobe.trained_models.tasks import SparseRetrieval, VectorRetrieval
+from iclprobe.tasks import SparseRetrieval, VectorRetrieval
 
 
 def test_deflation_on_a_prompt_worked_by_hand():

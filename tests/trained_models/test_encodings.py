@@ -4,11 +4,11 @@ from statistics import NormalDist
 import pytest
 import torch
 
+from iclprobe.tasks import SparseRetrieval, VectorRetrieval
 from iclprobe.trained_models.base.errors import InputError
 from iclprobe.trained_models.base.seeds import stream
 from iclprobe.trained_models.network.config import Config
 from iclprobe.trained_models.network.encodings import Buckets, Fourier, RandomVectors, separation
-from iclprobe.trained_models.tasks import SparseRetrieval, VectorRetrieval
 
 CODES = [Buckets(), RandomVectors(), Fourier()]
 VALUES = torch.randn(200, generator=stream(0)).double()

@@ -1,10 +1,10 @@
 import pytest
 import torch
 
+from iclprobe.tasks import VectorRetrieval
 from iclprobe.trained_models.base.errors import InputError
 from iclprobe.trained_models.base.seeds import stream
 from iclprobe.trained_models.network.hooks import attention_patterns, run_hooked
-from iclprobe.trained_models.tasks import VectorRetrieval
 
 pytestmark = pytest.mark.lens
 

@@ -3,9 +3,9 @@ from itertools import combinations
 import pytest
 import torch
 
+from iclprobe.tasks import SparseRetrieval, VectorRetrieval
 from iclprobe.trained_models.base.errors import InputError
 from iclprobe.trained_models.base.seeds import stream
-from iclprobe.trained_models.tasks import SparseRetrieval, VectorRetrieval
 
 TASKS = [
     SparseRetrieval(),

@@ -5,11 +5,11 @@ import torch
 
 from iclprobe import InputError
 from iclprobe.probes.theories.table import roles_for
+from iclprobe.tasks import TextRetrieval
 from iclprobe.trained_models.base.seeds import stream
 from iclprobe.trained_models.tasks.induction import Induction
 from iclprobe.trained_models.tasks.interface import check_interface
 from iclprobe.trained_models.tasks.specs import as_task
-from iclprobe.trained_models.tasks.text import TextRetrieval
 
 
 def symbols(batch):

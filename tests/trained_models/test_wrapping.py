@@ -8,12 +8,12 @@ from tiny_models import bridge, hooked_transformer, save_language_model
 import iclprobe
 from iclprobe import InputError
 from iclprobe.circuits.patching import ablation_losses
+from iclprobe.tasks import SparseRetrieval
 from iclprobe.trained_models.base.seeds import stream
 from iclprobe.trained_models.loading.vocabulary import token_ids
 from iclprobe.trained_models.loading.wrapping import wrap
 from iclprobe.trained_models.network.hooks import attention_patterns
 from iclprobe.trained_models.network.lens import HAS_HOOKED_TRANSFORMER
-from iclprobe.trained_models.tasks import SparseRetrieval
 from iclprobe.trained_models.tasks.induction import Induction
 
 pytestmark = pytest.mark.lens

@@ -62,7 +62,7 @@ class _Training(BaseModel):
     num_training_examples: int | None = None
 
 
-class Run(BaseModel):
+class GargRun(BaseModel):
     """The parts of `config.yaml` that bear on what the model computes."""
 
     model: _Backbone

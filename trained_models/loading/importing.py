@@ -57,7 +57,7 @@ def import_model(source: Path, task: Task | str | None = None, settings: str = "
     path = weights_file(source)
     tensors, around = read_tensors(path)
     if garg.READ_IN in tensors:
-        run = garg.Run.read(path.with_name(garg.CONFIG))
+        run = garg.GargRun.read(path.with_name(garg.CONFIG))
         tensors = run.as_hooked_transformer(tensors, path)
         task, notes = run.chosen_task(task), run.notes(path, around.get("train_step"))
         untold = untold.model_copy(update={"act_fn": untold.act_fn or "gelu_new"})

@@ -18,7 +18,8 @@ from torch import Tensor
 
 from ..base.errors import InputError
 from ..base.settings import Settings
-from ..tasks import Batch, SparseRetrieval, Task
+from ..tasks import Batch, Task
+from ..tasks.retrieval.sparse import SparseRetrieval
 from ..tasks.tokens import TokenTask
 
 MAX_CODE_WIDTH = 8192

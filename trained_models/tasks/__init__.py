@@ -8,11 +8,12 @@ from typing import Annotated, Any
 from pydantic import BeforeValidator, SerializeAsAny
 
 from ..base.errors import InputError, suggest
-from . import induction, text
+from . import induction
 from .base import Batch, Task
 from .interface import check_interface, name_of
 from .regression import families as regression
-from .retrieval import SparseRetrieval, VectorRetrieval
+from .retrieval.sparse import SparseRetrieval, VectorRetrieval
+from .retrieval.text import TextRetrieval
 from .segmentation import task as segmentation
 
 _BUILT_IN: tuple[type[Task], ...] = (
@@ -25,7 +26,7 @@ _BUILT_IN: tuple[type[Task], ...] = (
     regression.TaskMixture,
     segmentation.SegmentationTask,
     induction.Induction,
-    text.TextRetrieval,
+    TextRetrieval,
 )
 TASKS: Mapping[str, type[Task]] = {name_of(task): task for task in _BUILT_IN}
 _known: ContextVar[Mapping[str, type[Task]]] = ContextVar("tasks", default=TASKS)

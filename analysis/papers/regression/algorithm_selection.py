@@ -14,8 +14,7 @@ from iclprobe.trained_models.training.evaluation import LEARNED
 
 from ...figures.style import prompts_title
 from ...loading import load
-from ...replicate.claims import judged
-from ...replicate.outcome import Claim, Exhibit, Outcome, Setup
+from ...replicate.experiment import Claim, Exhibit, Setup, Writeup, judged
 from .measures import MODEL, NEAR, Contest, causal, error_curves, predict, shortened
 
 NOISE_MODEL, TASK_MODEL = "regression-noise-mixture", "regression-task-mixture"
@@ -55,7 +54,7 @@ def task_contest(
     return Contest(task.components[condition], batch, predictions)
 
 
-def run(setup: Setup) -> Outcome:
+def run(setup: Setup) -> Writeup:
     noise_model, task_model = (load(name, setup.device) for name in (NOISE_MODEL, TASK_MODEL))
     specialists = {task: load(name, setup.device) for task, name in SPECIALISTS.items()}
     noises = {c: noise_contest(noise_model, c, setup.seed) for c in NoiseMixture.conditions}
@@ -64,7 +63,7 @@ def run(setup: Setup) -> Outcome:
         pd.concat(found.losses(prompts_title(condition)) for condition, found in contests.items())
         for contests in (noises, tasks)
     )
-    return Outcome(
+    return Writeup(
         title="Algorithm selection by trained models",
         method=(
             "One model was trained on two noise levels, and one on regression and classification. "

@@ -22,8 +22,7 @@ from iclprobe.trained_models.tasks.regression.linear import LinearTask
 from iclprobe.trained_models.training.evaluation import LEARNED
 
 from ...loading import load
-from ...replicate.claims import judged
-from ...replicate.outcome import Claim, Exhibit, Outcome, Setup
+from ...replicate.experiment import Claim, Exhibit, Setup, Writeup, judged
 from .measures import BAYES, MODEL, NEAR, Contest, causal, error_curves, predict
 
 TRAINED = ("regression-linear", "regression-relu", "regression-sparse", "regression-logistic")
@@ -53,7 +52,7 @@ def _on_signs(fit: Fit, x: Tensor, y: Tensor) -> Tensor:
     return fit(x, 2 * y - 1)
 
 
-def run(setup: Setup) -> Outcome:
+def run(setup: Setup) -> Writeup:
     models = [load(name, setup.device) for name in TRAINED]
     linear, encoder, sparse, classes = (contest(model, setup.seed) for model in models)
     assert isinstance(sparse.task, SparseRegression)
@@ -70,7 +69,7 @@ def run(setup: Setup) -> Outcome:
         [linear.losses("Linear, causal model"), encoder.losses("Linear, ReLU encoder")]
     )
     few, rates = sparse.losses("Sparse regression"), classes.error_rates("Logistic classification")
-    return Outcome(
+    return Writeup(
         title="Trained models against classical estimators",
         method=(
             f"Each model and its baselines see the same {PROMPTS:,} fresh prompts. The best ridge "

@@ -6,6 +6,8 @@ from typing import NamedTuple
 import pandas as pd
 import torch
 from jaxtyping import Float
+from matplotlib.figure import Figure
+from matplotlib.ticker import NullFormatter
 from torch import Tensor
 
 from iclprobe.circuits.constructions.regression.descent import held_by_layer, sigmoid_error
@@ -16,15 +18,25 @@ from iclprobe.circuits.constructions.regression.named import (
     SelectRidge,
     SelectTask,
 )
-from iclprobe.probes.theories.optimisers import optimisers
+from iclprobe.probes.theories.regression.optimisers import optimisers
 from iclprobe.trained_models.base.intervals import mean_interval
 from iclprobe.trained_models.base.seeds import stream
 from iclprobe.trained_models.tasks import Batch
 from iclprobe.trained_models.tasks.regression.estimators import Objective
 
-from ...replicate.claims import Measured, highest, judged, ratio
-from ...replicate.outcome import Claim, Exhibit, Outcome, Setup, proportion
-from .figures import distances_by_step
+from ...figures.curves import curves
+from ...figures.style import styled
+from ...replicate.experiment import (
+    Claim,
+    Exhibit,
+    Measured,
+    Setup,
+    Writeup,
+    highest,
+    judged,
+    proportion,
+    ratio,
+)
 
 PROMPTS, SELECTION_PROMPTS = 256, 1024
 EQUAL, CONVERGED, ALWAYS = 1e-4, 0.01, 0.99
@@ -43,7 +55,7 @@ class Paths(NamedTuple):
         return (self.held - self.iterated).norm(dim=-1)
 
 
-def run(setup: Setup) -> Outcome:
+def run(setup: Setup) -> Writeup:
     setup.announce("Reading w from the ridge and Lasso constructions")
     ridge, lasso = Ridge(examples=41, steps=40), Lasso(examples=41, steps=40)
     exact = {
@@ -63,7 +75,7 @@ def run(setup: Setup) -> Outcome:
     logistic_claims, errors = _logistic(setup)
     setup.announce("Running the two selection constructions")
     claims += [*logistic_claims, *_validation(setup), _testing(setup)]
-    return Outcome(
+    return Writeup(
         title="Gradient descent and selection, as weights (Bai et al.)",
         method=(
             f"We read w from each construction's residual stream after every layer, on {PROMPTS} "
@@ -230,3 +242,17 @@ def _by_step(values: Float[Tensor, "batch step"]) -> pd.DataFrame:
     found = mean_interval(values)
     steps = range(1, values.shape[1] + 1)
     return pd.DataFrame({"step": steps, "mean": found.value, "low": found.low, "high": found.high})
+
+
+@styled
+def distances_by_step(table: pd.DataFrame, ylabel: str) -> Figure:
+    """A panel for each `construction` and a curve for each `line`, under its `bound` if any."""
+    bounds = table.assign(mean=table["bound"]) if "bound" in table else None
+    columns = ("step", "mean", "line", "construction")
+    figure = curves(table, *columns, xlabel="step (layer)", ylabel=ylabel, reference=bounds)
+    for ax in figure.axes:
+        ax.autoscale(axis="y")
+        ax.set_yscale("log")
+        ax.yaxis.set_major_formatter("{x:g}")
+        ax.yaxis.set_minor_formatter(NullFormatter())
+    return figure

@@ -15,8 +15,8 @@ from iclprobe.trained_models.network.model import Model
 from iclprobe.trained_models.tasks import Batch
 from iclprobe.trained_models.tasks.regression.linear import LinearTask
 
-from ...figures.replication import curves
-from ...replicate.claims import Measured, highest, ratio
+from ...figures.curves import curves
+from ...replicate.experiment import Measured, highest, ratio
 
 MODEL, BAYES = "transformer", "Bayes"
 NEAR = 1.1

@@ -11,10 +11,9 @@ from iclprobe.trained_models.network.model import Model
 from iclprobe.trained_models.training.recipe import Recipe, read_recipe
 from iclprobe.trained_models.training.run import train
 
-from ...figures.replication import curves
+from ...figures.curves import curves
 from ...replicate import stored
-from ...replicate.claims import Measured, judged
-from ...replicate.outcome import Exhibit, Outcome, Setup
+from ...replicate.experiment import Exhibit, Measured, Setup, Writeup, judged
 
 NAME, PROMPTS = "pretraining", 16_384
 SIZES, SEEDS = (256, 1024, 4096, 16_384), (0, 1, 2, 3)
@@ -44,7 +43,7 @@ def losses(model: Model, recipe: Recipe, seed: int) -> dict[str, float]:
     return found
 
 
-def remake(setup: Setup, folder: Path) -> stored.Results:
+def remake(setup: Setup, folder: Path) -> stored.StoredTables:
     models, rows = {}, []
     for index, (name, recipe) in enumerate((runs := recipes()).items(), start=1):
         setup.announce(f"Training {NAME}: run {index}/{len(runs)}")
@@ -74,7 +73,7 @@ def exponent(runs: pd.DataFrame, column: str) -> Measured:
     return over_seeds(np.log(values.where(values > 0)) @ x / (x @ x))
 
 
-def run(setup: Setup) -> Outcome:
+def run(setup: Setup) -> Writeup:
     found = stored.obtain(NAME, setup, remake)
     runs = with_gaps(found.tables["runs"])
     recipe = Recipe.parse(found.provenance["models"][0]["training"]["recipe"], NAME)
@@ -89,7 +88,7 @@ def run(setup: Setup) -> Outcome:
     gap, rate = lines[lines["line"] == _LINES["gap"]], "n^-1/2"
     bound = gap["loss"].iloc[0] * (gap["prompts"] / gap["prompts"].iloc[0]) ** BOUND
     lines = pd.concat([lines, gap.assign(line=rate, loss=bound)])
-    return Outcome(
+    return Writeup(
         title="Generalisation of pre-training",
         method=(
             f"A {recipe.model.n_layers}-layer ReLU encoder of width {recipe.model.d_model} is "

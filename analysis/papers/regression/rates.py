@@ -10,9 +10,8 @@ from iclprobe.circuits.constructions.regression.named import Lasso, Logistic, Ri
 from iclprobe.trained_models.base.intervals import mean_interval
 from iclprobe.trained_models.base.seeds import stream
 
-from ...figures.replication import curves
-from ...replicate.claims import Measured, judged
-from ...replicate.outcome import Exhibit, Outcome, Setup
+from ...figures.curves import curves
+from ...replicate.experiment import Exhibit, Measured, Setup, Writeup, judged
 from ..retrieval.scaling import exponent
 
 PROMPTS, FRESH_INPUTS, NOISE = 96, 64, 0.5
@@ -53,7 +52,7 @@ SWEEPS = {
 _RATES = {"ridge": "d/N", "logistic": "d/N", "lasso": "s log(d)/N"}
 
 
-def run(setup: Setup) -> Outcome:
+def run(setup: Setup) -> Writeup:
     rows = []
     for name, sweeps in SWEEPS.items():
         setup.announce(f"Measuring the excess error of construction:{name}")
@@ -88,7 +87,7 @@ def run(setup: Setup) -> Outcome:
     )
     labels = {"xlabel": "predicted rate", "ylabel": "excess squared error"}
     figure = curves(drawn, "rate", "excess", "line", "panel", logarithmic=True, **labels)
-    return Outcome(
+    return Writeup(
         title="Statistical rates of the constructions (Bai et al.)",
         method=(
             f"At each size we read the final w from the residual stream, on {PROMPTS} prompts, and "

@@ -9,10 +9,10 @@ import pandas as pd
 from iclprobe.trained_models.base.intervals import RELIABLE_PROMPTS
 
 from ...processes import mapped
-from ...replicate.outcome import Claim, Exhibit, Outcome, Setup, proportion, within
+from ...replicate.experiment import Claim, Exhibit, Setup, Writeup, proportion, within
 from ...verdicts.rule import THRESHOLDS, Thresholds
 from .calibration_cases import cases, marked, stalled
-from .calibration_figure import rates_by_family
+from .figures import rates_by_family
 
 POWER, FALSE_RATE = 0.95, 0.05
 REPORTED_SEEDS = 20
@@ -30,7 +30,7 @@ _MAX_WORKERS = 8  # Each takes about 1 GB.
 _METHODS = {"": "verdicts", "attention_": "attention alone"}
 
 
-def run(setup: Setup) -> Outcome:
+def run(setup: Setup) -> Writeup:
     first = _FIRST_REPORTED_SEED + abs(setup.seed) * REPORTED_SEEDS
     claims = judge_cases(range(first, first + REPORTED_SEEDS), _SHIPPED, setup, plateau=True)
     models = by_model(claims)
@@ -52,7 +52,7 @@ def run(setup: Setup) -> Outcome:
         numbers = row["value"], row["low"], row["high"]
         return Claim(text, "iclprobe", measure, *numbers, within(*numbers[1:], **bound))
 
-    return Outcome(
+    return Writeup(
         title="Calibration of the verdicts",
         method=(
             f"The whole verdict pipeline runs on {len(models)} models whose circuit is known by "

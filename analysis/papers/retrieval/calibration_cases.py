@@ -16,7 +16,7 @@ from iclprobe.trained_models.training.learner import Learner
 from iclprobe.trained_models.training.recipe import Recipe
 
 from ...verdicts.rule import Thresholds
-from ...verdicts.trial import Judgement, Trial
+from ...verdicts.trial import RoleVerdicts, Trial
 
 _PLATEAU_STEPS = 400
 
@@ -56,7 +56,7 @@ def marked(model: Model, seed: int, variants: Sequence[Thresholds]) -> list[pd.D
     return [_mark(model, judgement) for judgement in trial.judge(variants)]
 
 
-def _mark(model: Model, judgement: Judgement) -> pd.DataFrame:
+def _mark(model: Model, judgement: RoleVerdicts) -> pd.DataFrame:
     """Adds `true`, and what each method gets: `found`, and `false` (a wrong claim or head).
 
     The method `attention` takes every head with enough lift to play the role.

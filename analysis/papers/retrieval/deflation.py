@@ -4,11 +4,10 @@ import pandas as pd
 
 from iclprobe.circuits.constructions.retrieval.consistency import inconsistency
 
-from ...figures.replication import curves
+from ...figures.curves import curves
 from ...figures.style import prompts_title
 from ...loading import load
-from ...replicate.claims import Measured, judged
-from ...replicate.outcome import Exhibit, Outcome, Setup
+from ...replicate.experiment import Exhibit, Measured, Setup, Writeup, judged
 
 PROMPTS, EXAMPLES = 512, 4
 CASES = (
@@ -21,7 +20,7 @@ CASES = (
 NEVER = 0.01
 
 
-def run(setup: Setup) -> Outcome:
+def run(setup: Setup) -> Writeup:
     tables, claims = [], []
     for condition, m, sparsity in CASES:
         setting = f"{prompts_title(condition)}, m = {m}, s = {sparsity}"
@@ -39,7 +38,7 @@ def run(setup: Setup) -> Outcome:
             )
         )
     rates = pd.concat(tables)
-    return Outcome(
+    return Writeup(
         title="Deflation (Appendix E)",
         method=(
             "construction:s-sparse takes the coordinate with the most votes, subtracts it from the "

@@ -6,7 +6,7 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from iclprobe.trained_models.tasks.retrieval import subsets
+from iclprobe.trained_models.tasks.retrieval.sparse import subsets
 
 INPUTS = ("gaussian", "rademacher", "uniform", "rare")
 """`uniform` is on [0, 1]. `rare` is 1 with probability 2 epsilon and else 0: a wrong coordinate

@@ -1,12 +1,18 @@
-"""Verdicts along one training run, and across many runs."""
+"""The figures of the retrieval replications."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 
 import pandas as pd
+import seaborn as sns
+from jaxtyping import Float
 from matplotlib.figure import Figure
 from matplotlib.patches import Patch, Rectangle
+from torch import Tensor
 
-from ...figures.style import PALETTE, VERDICT_COLOURS, panels, prompts_title, styled
+from ...figures.curves import shared_legend
+from ...figures.style import GREY, MARKERS, PALETTE, VERDICT_COLOURS, panels, prompts_title, styled
 
-_MARKERS = "os^DvP<X>*"
 _DARK = ("supported", "refuted")
 
 
@@ -23,7 +29,7 @@ def roles_along_training(roles: pd.DataFrame, learning: pd.DataFrame) -> Figure:
         own = roles[roles["condition"] == condition].groupby(["role", "queries"], sort=False)
         for index, ((role, queries), rows) in enumerate(own):
             colour = PALETTE[index % len(PALETTE)]
-            look = {"color": colour, "marker": _MARKERS[index % len(_MARKERS)], "ms": 3}
+            look = {"color": colour, "marker": MARKERS[index % len(MARKERS)], "ms": 3}
             middle.plot(rows["step"], rows["lift"], label=f"{role} ({queries})", **look)
             bottom.plot(rows["step"], rows["effect"], **look)
             bottom.fill_between(rows["step"], rows["low"], rows["high"], fc=colour, alpha=0.15)
@@ -61,4 +67,83 @@ def verdicts_by_run(verdicts: pd.DataFrame) -> Figure:
         ax.spines[:].set_visible(False)
     key = [Patch(color=colour, label=verdict) for verdict, colour in VERDICT_COLOURS.items()]
     figure.legend(handles=key, loc="outside lower center", ncols=len(key))
+    return figure
+
+
+_TITLES = {"power": "every true claim found", "false": "any false claim or head accepted"}
+
+
+@styled
+def rates_by_family(table: pd.DataFrame) -> Figure:
+    families = list(table["family"].unique())
+    figure, axes = panels(1, 2, 1.2 + 0.26 * len(families), sharey=True)
+    for ax, (rate, title) in zip(axes[0], _TITLES.items(), strict=True):
+        methods = table[table["rate"] == rate].groupby("method", sort=False)
+        for index, (method, rows) in enumerate(methods):
+            ax.errorbar(
+                rows["value"],
+                rows["family"].map(families.index) + 0.3 * index - 0.15,
+                xerr=[rows["value"] - rows["low"], rows["high"] - rows["value"]],
+                fmt="os"[index],
+                color=PALETTE[index],
+                label=method,
+            )
+        ax.set(title=title, xlabel="share of models", xlim=(-0.04, 1.04))
+    axes[0, 0].set_yticks(range(len(families)), families)
+    axes[0, 0].invert_yaxis()
+    figure.legend(*axes[0, 1].get_legend_handles_labels(), loc="outside lower center", ncols=2)
+    return figure
+
+
+@dataclass(frozen=True)
+class Profile:
+    title: str
+    attention: Float[Tensor, "example key"]
+    marked: Sequence[int]
+
+
+@dataclass(frozen=True)
+class Row:
+    title: str
+    losses: pd.DataFrame
+    profiles: Sequence[Profile]
+
+
+@styled
+def loss_and_attention(rows: Sequence[Row]) -> Figure:
+    """The layout of the paper's Figure 3: the loss, then attention by token at some layers."""
+    figure, axes = panels(len(rows), 1 + len(rows[0].profiles), 0.5 + 2.1 * len(rows))
+    for (first, *others), row in zip(axes, rows, strict=True):
+        losses = dict(list(row.losses.groupby("predictor")))
+        model = losses["model"]
+        first.plot(model["example"], model["loss"], "o-", color="black", ms=4, label="model")
+        first.fill_between(*(model[c] for c in ("example", "low", "high")), color=GREY, alpha=0.3)
+        for name, style in (("Bayes", "--"), ("no context", ":")):
+            first.plot(losses[name]["example"], losses[name]["loss"], style, color=GREY, label=name)
+        first.set(title=row.title, xlabel="examples seen", ylabel="loss", xticks=model["example"])
+        first.set_ylim(bottom=-0.03)
+        for ax, profile in zip(others, row.profiles, strict=True):
+            for token in profile.marked:
+                ax.axvspan(token - 0.5, token + 0.5, color="#e4e7eb", lw=0)
+            for example, weights in enumerate(profile.attention):
+                ax.plot(weights, lw=1.2, label=f"example {example}")
+            ax.set(title=profile.title.replace(" (", "\n("), xlabel="token", ylim=(0, 1.03))
+            ax.set_xticks(profile.marked)
+        others[0].set_ylabel("attention")
+    shared_legend(figure, axes, columns=8)
+    return figure
+
+
+@styled
+def spread(
+    attention: Mapping[str, Float[Tensor, "prompt key"]], predicted: Float[Tensor, " key"]
+) -> Figure:
+    figure, axes = panels(1, len(attention), 2.8, sharey=True)
+    keys = range(len(predicted))
+    for ax, (title, rows) in zip(axes[0], attention.items(), strict=True):
+        ax.bar(keys, rows.mean(dim=0), color=sns.set_hls_values(PALETTE[0], l=0.8))
+        ax.plot(keys, rows.T, ".", color=PALETTE[0], ms=3, alpha=0.5)
+        ax.plot(keys, predicted, "_", color="black", ms=13, mew=1.5)
+        ax.set(title=title, xlabel="token", xticks=keys)
+    axes[0, 0].set(ylabel="attention", ylim=(-0.02, 1.02))
     return figure

@@ -15,8 +15,7 @@ from iclprobe.trained_models.training.recipe import read_recipe
 
 from ...figures.style import prompts_title
 from ...replicate import stored
-from ...replicate.claims import Measured, judged
-from ...replicate.outcome import Claim, Exhibit, Outcome, Setup
+from ...replicate.experiment import Claim, Exhibit, Measured, Setup, Writeup, judged
 from ...verdicts.comparison import CLAIM
 from ...verdicts.findings import assess
 from ...verdicts.rule import THRESHOLDS
@@ -28,7 +27,7 @@ TOGETHER = 1 / 8
 _FIGURE_3 = ((AGGREGATION_AT_PREDICTION.name, "prediction"), ("consistent-set", "prediction"))
 
 
-def remake(setup: Setup, folder: Path) -> stored.Results:
+def remake(setup: Setup, folder: Path) -> stored.StoredTables:
     recipe = read_recipe(stored.recipe_path(NAME))
     schedule = recipe.training
 
@@ -76,7 +75,7 @@ def delay(event: tuple[float, float], since: tuple[float, float]) -> Measured:
     return Measured(event[1] - since[1], event[0] - since[1], event[1] - since[0])
 
 
-def run(setup: Setup) -> Outcome:
+def run(setup: Setup) -> Writeup:
     found = stored.obtain(NAME, setup, remake)
     learning = pd.concat(
         share_learned(rows).rename("learned").reset_index().assign(step=step)
@@ -84,7 +83,7 @@ def run(setup: Setup) -> Outcome:
     )
     roles = _roles(found)
     steps = sorted(learning["step"].unique())
-    return Outcome(
+    return Writeup(
         title="Formation of the roles",
         method=(
             f"One model is trained for {steps[-1]:,} steps without a curriculum, and {len(steps)} "
@@ -118,7 +117,7 @@ def run(setup: Setup) -> Outcome:
     )
 
 
-def _roles(found: stored.Results) -> pd.DataFrame:
+def _roles(found: stored.StoredTables) -> pd.DataFrame:
     verdicts = found.tables["verdicts"].query("measure == 'effect'")
     lifts = found.tables["best"][["step", *CLAIM, "lift"]]
     roles = verdicts.merge(lifts, how="left", on=["step", *CLAIM])

@@ -13,13 +13,13 @@ from iclprobe.trained_models.base.intervals import mean_interval
 from iclprobe.trained_models.base.seeds import stream
 from iclprobe.trained_models.network.encodings import Fourier
 from iclprobe.trained_models.network.model import Model
-from iclprobe.trained_models.tasks import Batch, SparseRetrieval, Task
+from iclprobe.trained_models.tasks import Batch, Task
+from iclprobe.trained_models.tasks.retrieval.sparse import SparseRetrieval
 
-from ...figures.replication import curves
+from ...figures.curves import curves
 from ...figures.style import prompts_title
 from ...loading import load
-from ...replicate.claims import Measured, judged, ratio
-from ...replicate.outcome import Exhibit, Outcome, Setup
+from ...replicate.experiment import Exhibit, Measured, Setup, Writeup, judged, ratio
 from . import estimators
 
 TRAINED = ("retrieval-paper", "retrieval-mixed")
@@ -76,7 +76,7 @@ def errors(
     return found
 
 
-def run(setup: Setup) -> Outcome:
+def run(setup: Setup) -> Writeup:
     trained = {name: load(name, setup.device) for name in TRAINED}
     models, rows, claims = constructions(setup.device) | trained, [], []
     for condition in SparseRetrieval.conditions:
@@ -107,7 +107,7 @@ def run(setup: Setup) -> Outcome:
     shared = table.groupby("predictor")["example"].max().min()
     by_example, by_noise = table[table["rate"] == JUDGED_RATE], table[table["example"] == shared]
     lines = partial(curves, y="error", hue="predictor", panel="prompts", dashed=EQ_3)
-    return Outcome(
+    return Writeup(
         title="Label noise (Section 3.2)",
         method=(
             "With some probability, each label is replaced by a fresh draw of an input; on "

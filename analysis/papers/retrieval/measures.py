@@ -16,9 +16,10 @@ from iclprobe.trained_models.base.intervals import mean_interval
 from iclprobe.trained_models.base.seeds import stream
 from iclprobe.trained_models.network.hooks import attention_patterns
 from iclprobe.trained_models.network.model import Model
-from iclprobe.trained_models.tasks import Batch, SparseRetrieval
+from iclprobe.trained_models.tasks import Batch
+from iclprobe.trained_models.tasks.retrieval.sparse import SparseRetrieval
 
-from ...replicate.claims import Measured, ratio
+from ...replicate.experiment import Measured, ratio
 
 RETRIEVAL, AGGREGATION = "consistent-set", "label-aggregation"
 FIGURE_8 = (1.0, 1.0, -1.0, -1.0, -1.0)

@@ -9,12 +9,11 @@ import pandas as pd
 from iclprobe.trained_models.base.intervals import mean_interval
 from iclprobe.trained_models.base.seeds import stream
 from iclprobe.trained_models.network.model import Model
-from iclprobe.trained_models.tasks import SparseRetrieval
+from iclprobe.trained_models.tasks.retrieval.sparse import SparseRetrieval
 
-from ...figures.replication import curves
+from ...figures.curves import curves
 from ...loading import load
-from ...replicate.claims import Measured, highest, judged, ratio
-from ...replicate.outcome import Claim, Exhibit, Outcome, Setup
+from ...replicate.experiment import Claim, Exhibit, Measured, Setup, Writeup, highest, judged, ratio
 from . import estimators, scaling
 
 TRAINED = ("retrieval-mixed", "retrieval-two-sparse", "retrieval-vector")
@@ -47,7 +46,7 @@ CONSTRUCTED = {
 }
 
 
-def run(setup: Setup) -> Outcome:
+def run(setup: Setup) -> Writeup:
     trained = {name: load(name, setup.device) for name in TRAINED}
     setup.announce("Sample complexity of equation 3")
     needed = scaling.measure(setup.seed)
@@ -76,7 +75,7 @@ def run(setup: Setup) -> Outcome:
         claim, times = f"{name}: its error keeps up with equation 3's", results["rademacher"][1]
         claims.append(_as_good(claim, "ours, after Theorem 6", "on Rademacher prompts", times))
 
-    return Outcome(
+    return Writeup(
         title="Sample complexity (Theorems 4, 6 and 7)",
         method=(
             "The theorems say that of the order of s log(m/ε)/ε examples bring any consistent "

@@ -10,7 +10,7 @@ from scipy.stats import norm, quantile_test
 
 from iclprobe.trained_models.base.seeds import stream
 
-from ...replicate.claims import Measured
+from ...replicate.experiment import Measured
 from .estimators import INPUTS, disagreement, examples_needed
 
 TRIALS, DELTA = 2000, 0.05

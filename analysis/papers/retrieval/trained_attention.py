@@ -9,12 +9,12 @@ import torch
 from iclprobe.trained_models.network.model import Model
 from iclprobe.trained_models.training.evaluation import LEARNED
 
-from ...figures import replication as draw
+from ...figures.curves import curves
 from ...figures.style import prompts_title
 from ...loading import load
-from ...replicate.claims import Measured, judged, lowest
-from ...replicate.outcome import Claim, Exhibit, Outcome, Setup
+from ...replicate.experiment import Claim, Exhibit, Measured, Setup, Writeup, judged, lowest
 from ...verdicts.rule import THRESHOLDS
+from . import figures as draw
 from . import measures
 from .measures import AGGREGATION, RETRIEVAL, Measures
 
@@ -59,7 +59,7 @@ class Subject:
         return {layer: attention[:, layer - 1] for layer in self.layers(RETRIEVAL)}
 
 
-def run(setup: Setup) -> Outcome:
+def run(setup: Setup) -> Writeup:
     mixed = [Subject(load(name, setup.device), setup.seed) for name in MIXED]
     single = {c: Subject(load(name, setup.device), setup.seed) for c, name in SINGLE.items()}
     subjects, claims = [*mixed, *single.values()], list[Claim]()
@@ -72,7 +72,7 @@ def run(setup: Setup) -> Outcome:
     losses = [
         on.losses().assign(model=s.name, condition=c) for s in subjects for c, on in s.on.items()
     ]
-    return Outcome(
+    return Writeup(
         title="Loss and attention of trained models (Figures 3 to 8)",
         method=(
             f"Each model is run on {PROMPTS:,} prompts of each kind, with bootstrap intervals over "
@@ -234,7 +234,7 @@ def _exhibits(
         pd.DataFrame(matrix, columns=["model", "tested_on", "way_to_Bayes", "low", "high"]),
         "The train by test matrix, after one example or more: 0 is no context, 1 is Bayes.",
     )
-    lines = partial(draw.curves, x="lag", y="attention", hue="of", panel="model")
+    lines = partial(curves, x="lag", y="attention", hue="of", panel="model")
     exhibits["settling"] = Exhibit(
         lines(settling, xlabel="examples since the answer became identifiable", dashed="theory"),
         "Attention on the true coordinate, on the Rademacher prompts that come to identify it.",

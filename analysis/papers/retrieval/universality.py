@@ -9,8 +9,7 @@ from iclprobe.trained_models.training.evaluation import LEARNED
 
 from ...figures.style import prompts_title
 from ...replicate import stored
-from ...replicate.claims import Measured, judged
-from ...replicate.outcome import Exhibit, Outcome, Setup, proportion
+from ...replicate.experiment import Exhibit, Measured, Setup, Writeup, judged, proportion
 from ...report.sentences import counted, listed
 from ...sweep import run_sweep
 from ...verdicts.comparison import CLAIM
@@ -19,7 +18,7 @@ from .figures import verdicts_by_run
 NAME, MOST = "universality", 0.5
 
 
-def remake(setup: Setup, folder: Path) -> stored.Results:
+def remake(setup: Setup, folder: Path) -> stored.StoredTables:
     grid = stored.recipe_path(NAME)
     sweep = run_sweep(grid, folder, device=setup.device, on_stage=setup.announce)
     # Leaving out the runs that failed could bias the shares.
@@ -43,7 +42,7 @@ def shares(verdicts: pd.DataFrame, runs: pd.DataFrame) -> pd.DataFrame:
     return pd.DataFrame(rows, columns=columns).sort_values("condition", kind="stable")
 
 
-def run(setup: Setup) -> Outcome:
+def run(setup: Setup) -> Writeup:
     found = stored.obtain(NAME, setup, remake)
     verdicts, runs = found.tables["verdicts"], found.tables["runs"]
     table, shapes = shares(verdicts, runs), runs.groupby("shape", sort=False).size()
@@ -58,7 +57,7 @@ def run(setup: Setup) -> Outcome:
             f"These fail the gate on some prompts, and support nothing there: {listed(stalled)}. "
             "Such runs still count."
         )
-    return Outcome(
+    return Writeup(
         title="Universality across seeds and shapes",
         method=(
             f"{counted(len(runs), 'model')}, each judged as iclprobe probe "

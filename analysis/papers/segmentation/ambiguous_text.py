@@ -13,7 +13,7 @@ from iclprobe.probes.segment.prompts import DEFAULT_LM, conclude, feasible_parse
 from iclprobe.trained_models.base.seeds import stream
 
 from ...replicate import stored
-from ...replicate.outcome import Setup
+from ...replicate.experiment import Setup
 from .delimiters import spaced, written
 from .word_pairs import FACTS, read_pairs
 
@@ -59,7 +59,7 @@ def prompts(seed: int) -> Iterator[tuple[str, int, int, str, tuple[str, str]]]:
                 yield kind, number, examples, text[: places[-1][0]], (lsep, esep)
 
 
-def remake(setup: Setup, folder: Path | None = None) -> stored.Results:
+def remake(setup: Setup, folder: Path | None = None) -> stored.StoredTables:
     name = DEFAULT_LM if setup.lm is None else setup.lm
     setup.announce(f"Loading {name}")
     lm = LanguageModel(name, setup.device)

@@ -14,12 +14,20 @@ from iclprobe.trained_models.base.intervals import ratio_interval
 from iclprobe.trained_models.base.seeds import stream
 
 from ...replicate import stored
-from ...replicate.claims import Measured, highest, judged, lowest
-from ...replicate.outcome import Advice, Exhibit, Outcome, Setup
+from ...replicate.experiment import (
+    Advice,
+    Exhibit,
+    Measured,
+    Setup,
+    Writeup,
+    highest,
+    judged,
+    lowest,
+)
 from ...report.page import interval
 from ...report.sentences import listed
 from .figures import accuracy_by_delimiter
-from .word_pairs import FACTS, Pairs, read_pairs
+from .word_pairs import FACTS, WordPairs, read_pairs
 
 NAME, LM = "delimiters", "HuggingFaceTB/SmolLM2-135M"
 LSEPS, ESEPS = (":", "=>", "is", "is not"), ("\n", "/", "but")
@@ -47,7 +55,7 @@ def written(
     return text, places
 
 
-def quiz(setup: Setup, pairs: Pairs) -> stored.Results:
+def quiz(setup: Setup, pairs: WordPairs) -> stored.StoredTables:
     """Every choice of delimiters gets the same draws of pairs, so differences are paired."""
     lseps, eseps = _candidates(setup.lsep, LSEPS, "lsep"), _candidates(setup.esep, ESEPS, "esep")
     choices = [(lseps[0], e) for e in eseps] + [(lsep, eseps[0]) for lsep in lseps[1:]]
@@ -90,10 +98,10 @@ def largest_change(answers: pd.DataFrame, kind: str) -> Measured:
     return highest(Measured(abs(v), max(0, lo, -hi), max(hi, -lo)) for v, lo, hi in changes)
 
 
-def run(setup: Setup) -> Outcome:
+def run(setup: Setup) -> Writeup:
     pairs = read_pairs(setup.pairs or FACTS / "relations.csv", least=SHOTS + 1)
 
-    def remake(setup: Setup, folder: Path) -> stored.Results:
+    def remake(setup: Setup, folder: Path) -> stored.StoredTables:
         return quiz(setup, pairs)
 
     is_live = setup.own and setup.retrain is None
@@ -117,7 +125,7 @@ def run(setup: Setup) -> Outcome:
         f"Accuracy with 95% intervals. One delimiter varies while the other stays at {lsep} or "
         f"{esep}. A change is from the first of its kind, on the same pairs."
     )
-    return Outcome(
+    return Writeup(
         title="Accuracy as each delimiter varies",
         method=(
             f"For each of {sizes}, {PROMPTS} prompts of up to {PAIRS_A_PROMPT} pairs are drawn and "

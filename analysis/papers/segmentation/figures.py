@@ -4,7 +4,7 @@ import numpy as np
 import pandas as pd
 from matplotlib.figure import Figure
 
-from ...figures.replication import curves
+from ...figures.curves import curves
 from ...figures.style import PALETTE, panels, styled
 
 _MAX_LABEL = 18

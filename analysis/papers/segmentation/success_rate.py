@@ -6,8 +6,17 @@ import torch
 from iclprobe.trained_models.base.intervals import mean_interval
 
 from ...replicate import stored
-from ...replicate.claims import Measured, judged, lowest
-from ...replicate.outcome import Advice, Claim, Exhibit, Outcome, Setup, proportion
+from ...replicate.experiment import (
+    Advice,
+    Claim,
+    Exhibit,
+    Measured,
+    Setup,
+    Writeup,
+    judged,
+    lowest,
+    proportion,
+)
 from . import ambiguous_text
 from .ambiguous_text import ARBITRARY, EVERY
 from .figures import chance_and_guarantee, chance_by_method
@@ -38,7 +47,7 @@ def text_curves(trials: pd.DataFrame) -> pd.DataFrame:
     return pd.DataFrame(rows, columns=["prompts", "method", "examples", "chance", "low", "high"])
 
 
-def run(setup: Setup) -> Outcome:
+def run(setup: Setup) -> Writeup:
     if setup.lm is not None and setup.retrain is None:
         found = ambiguous_text.remake(setup)
     else:
@@ -46,7 +55,7 @@ def run(setup: Setup) -> Outcome:
     trials, synthetic = found.tables["trials"], synthetic_curves(setup.seed)
     text, warnings = text_curves(trials), _warnings(trials)
     caption = "How often a prompt was called ambiguous, over all lengths."
-    return Outcome(
+    return Writeup(
         title="Finding the delimiters",
         method=(
             "Synthetic prompts hold each of four delimiters once an example, so all 12 pairs are "

@@ -23,13 +23,13 @@ Row = tuple[int, list[str]]
 
 
 @dataclass(frozen=True)
-class Pairs:
+class WordPairs:
     tasks: dict[str, list[tuple[str, str]]]
     columns: tuple[str, str]
     """The headings of the inputs and of the labels."""
 
 
-def read_pairs(path: Path, least: int = 1) -> Pairs:
+def read_pairs(path: Path, least: int = 1) -> WordPairs:
     """Each task's distinct pairs. Titles above the header, and empty rows, are skipped."""
     rows = _rows(read_text(path, MAX_BYTES), path)
     start = next((i for i, (_, cells) in enumerate(rows) if _is_header(cells)), None)
@@ -59,7 +59,9 @@ def read_pairs(path: Path, least: int = 1) -> Pairs:
                 f"{path} has {len(labels)} distinct pairs for {name!r:.60} under its header; "
                 f"give at least {least}"
             )
-    return Pairs({name: list(own.items()) for name, own in tasks.items()}, (header[x], header[y]))
+    return WordPairs(
+        {name: list(own.items()) for name, own in tasks.items()}, (header[x], header[y])
+    )
 
 
 def _rows(text: str, path: Path) -> list[Row]:

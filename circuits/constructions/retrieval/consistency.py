@@ -9,7 +9,8 @@ from torch import Tensor
 from iclprobe.trained_models.base.errors import InputError
 from iclprobe.trained_models.base.seeds import stream
 from iclprobe.trained_models.network.model import Model
-from iclprobe.trained_models.tasks import Batch, SparseRetrieval
+from iclprobe.trained_models.tasks import Batch
+from iclprobe.trained_models.tasks.retrieval.sparse import SparseRetrieval
 
 TOLERANCE = 1e-3
 """How far the applied hypothesis may be from a label that it explains."""

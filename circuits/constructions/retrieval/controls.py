@@ -15,14 +15,13 @@ import torch.nn.functional as F
 from iclprobe.trained_models.base.seeds import stream
 from iclprobe.trained_models.network.encodings import Fourier
 from iclprobe.trained_models.network.model import Model
-from iclprobe.trained_models.tasks import SparseRetrieval
+from iclprobe.trained_models.tasks.retrieval.sparse import SparseRetrieval
 
 from ..disguises import noisy, rotated, shuffled
 from ..signals import Signal
 from .one_sparse import argmax_retrieval, uniform_retrieval
 from .rivals import direct_retrieval, mlp_retrieval, self_carried_retrieval, stay
-from .tokenised import Tokenised
-from .variants import Duplicating, OneSparseRole
+from .tokenised import Duplicating, OneSparseRole, Tokenised
 
 NOISE_LEVELS = (1e-4, 3e-4, 1e-3)
 """The task is still solved at each. The highest can leave the consistent set unevenly weighed."""

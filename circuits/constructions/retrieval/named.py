@@ -7,14 +7,13 @@ from pydantic import Field
 
 from iclprobe.trained_models.network.encodings import Buckets, Fourier, RandomVectors
 from iclprobe.trained_models.network.model import Model
-from iclprobe.trained_models.tasks import SparseRetrieval, VectorRetrieval
+from iclprobe.trained_models.tasks.retrieval.sparse import SparseRetrieval, VectorRetrieval
 
 from ..blueprint import Blueprint
 from ..construction import Catalogue, Construction
 from . import s_sparse
 from .one_sparse import argmax_retrieval, uniform_retrieval
-from .tokenised import Tokenised
-from .variants import Duplicating, OneSparseRole
+from .tokenised import Duplicating, OneSparseRole, Tokenised
 from .vector import bit_search
 
 AnyRetrieval = TypeVar("AnyRetrieval", bound=SparseRetrieval)

@@ -3,7 +3,7 @@
 import torch
 import torch.nn.functional as F
 
-from iclprobe.trained_models.tasks import VectorRetrieval
+from iclprobe.trained_models.tasks.retrieval.sparse import VectorRetrieval
 
 from ..blueprint import Blueprint
 from ..signals import Signal, as_signal, stack

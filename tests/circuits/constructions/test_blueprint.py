@@ -6,9 +6,9 @@ import pytest
 import torch
 
 from iclprobe.circuits.constructions import blueprint
+from iclprobe.tasks import SparseRetrieval
 from iclprobe.trained_models.base.errors import InputError
 from iclprobe.trained_models.base.seeds import stream
-from iclprobe.trained_models.tasks import SparseRetrieval
 from iclprobe.weights import Blueprint, stack
 
 TASK = SparseRetrieval(m=2, examples=3)

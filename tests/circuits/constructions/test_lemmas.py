@@ -9,9 +9,9 @@ import torch
 from iclprobe.circuits.constructions.retrieval import one_sparse
 from iclprobe.circuits.constructions.retrieval.s_sparse import deflating_retrieval
 from iclprobe.circuits.constructions.retrieval.tokenised import Tokenised
+from iclprobe.tasks import SparseRetrieval
 from iclprobe.trained_models.base.seeds import stream
 from iclprobe.trained_models.network.encodings import Buckets, Fourier, RandomVectors, separation
-from iclprobe.trained_models.tasks import SparseRetrieval
 
 PROMPTS = 24
 

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 
 import pandas as pd
 
-from iclprobe.analysis.verdicts.tables import joined_tables
+from iclprobe.analysis.verdicts.evidence import joined_tables
 from iclprobe.probes.linear import untrained_twin
 from iclprobe.trained_models.base.errors import InputError, require_count
 from iclprobe.trained_models.base.intervals import MIN_PROMPTS, RELIABLE_PROMPTS

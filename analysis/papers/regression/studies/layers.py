@@ -5,8 +5,8 @@ from itertools import permutations
 import pandas as pd
 import torch
 
-from iclprobe.probes.theories.optimisers import optimisers
-from iclprobe.probes.theories.resemblance import Match, beyond, fit_path, match
+from iclprobe.probes.theories.regression.optimisers import optimisers
+from iclprobe.probes.theories.regression.resemblance import Match, beyond, fit_path, match
 from iclprobe.trained_models.base.intervals import mean_interval
 
 from .readings import Readings, columns, linear_task, r_squared

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from iclprobe.circuits.patching import fastest
 from iclprobe.probes.linear import Readout
-from iclprobe.probes.theories.optimisers import objectives
+from iclprobe.probes.theories.regression.optimisers import objectives
 from iclprobe.trained_models.base.intervals import Estimate, ratio_interval
 from iclprobe.trained_models.base.seeds import stream
 from iclprobe.trained_models.network.model import Model

@@ -8,7 +8,7 @@ from matplotlib.figure import Figure
 
 from iclprobe.analysis.report.page import interval, number, spoken
 from iclprobe.analysis.report.sentences import listed, on
-from iclprobe.probes.theories.optimisers import objectives
+from iclprobe.probes.theories.regression.optimisers import objectives
 from iclprobe.trained_models.network.model import Model
 from iclprobe.trained_models.tasks.regression.families import Mixture
 

@@ -12,13 +12,13 @@ from iclprobe.trained_models.base.seeds import stream
 from iclprobe.trained_models.tasks import Task
 from iclprobe.trained_models.training.evaluation import share_learned
 
-from ..figures import attention, behaviour
+from ..figures import attention, curves
 from ..figures.style import prompts_title
 from ..verdicts.comparison import CLAIM, Comparison
 from ..verdicts.findings import Findings
 from . import sentences
 from .page import Page, provenance
-from .probe import describe, figure_name, role_patterns
+from .probe_page import describe, figure_name, role_patterns
 
 _MAX_DRAWN = 8
 _LABEL_WIDTH = 26
@@ -32,7 +32,7 @@ def comparison_page(comparison: Comparison, command: str = "compare") -> Page:
     same_task = len({_problem(found.model.task) for found in drawn.values()}) == 1
     losses = {name: found.tables["behaviour"] for name, found in drawn.items()}
     ideal = first.model.task.ideal_name
-    figures = {"behaviour": behaviour.loss_by_example(losses, same_task, ideal)}
+    figures = {"behaviour": curves.loss_by_example(losses, same_task, ideal)}
 
     conditions = list(dict.fromkeys(c for f in drawn.values() for c in f.model.task.conditions))
     for condition in conditions:

@@ -6,34 +6,34 @@ from typing import Any
 import pandas as pd
 from matplotlib.figure import Figure
 
-from ..replicate.outcome import Claim, Exhibit
-from ..replicate.replication import Replication
-from .page import Page, interval, number, provenance
+from ..report.page import Page, interval, number, provenance
+from .experiment import Claim, Exhibit
+from .replication import Replication
 
 
 def replication_page(replication: Replication) -> Page:
     tables, figures = {"claims": replication.claims}, dict[str, Figure]()
     sections = []
-    for name, outcome in replication.outcomes.items():
-        exhibits = {f"{name}-{key}": exhibit for key, exhibit in outcome.exhibits.items()}
+    for name, writeup in replication.writeups.items():
+        exhibits = {f"{name}-{key}": exhibit for key, exhibit in writeup.exhibits.items()}
         for key, exhibit in exhibits.items():
             if isinstance(exhibit.content, Figure):
                 figures[key] = exhibit.content
             else:
                 tables[key] = exhibit.content
-        saved = {f"{name}-{key}": table for key, table in outcome.tables.items()}
+        saved = {f"{name}-{key}": table for key, table in writeup.tables.items()}
         tables |= saved
         shown = [_shown(key, exhibit) for key, exhibit in exhibits.items()]
-        sections.append({"name": name, "outcome": outcome, "exhibits": shown, "saved": list(saved)})
+        sections.append({"name": name, "writeup": writeup, "exhibits": shown, "saved": list(saved)})
 
     setup = replication.setup
     arguments = {
-        "experiments": list(replication.outcomes),
+        "experiments": list(replication.writeups),
         "seed": setup.seed,
         "retrain": setup.retrain and str(setup.retrain),
         **setup.own,
     }
-    models = {m.name: m for outcome in replication.outcomes.values() for m in outcome.models}
+    models = {m.name: m for writeup in replication.writeups.values() for m in writeup.models}
     run = provenance("replicate", arguments, *models.values()) | {"device": setup.device}
     context = {
         "opening": opening(replication),
@@ -64,8 +64,8 @@ def claim_rows(replication: Replication) -> list[dict[str, str]]:
             "measured": measurement(claim),
             "result": "undecided" if claim.held is None else "held" if claim.held else "failed",
         }
-        for name, outcome in replication.outcomes.items()
-        for claim in outcome.claims
+        for name, writeup in replication.writeups.items()
+        for claim in writeup.claims
     ]
 
 

@@ -1,34 +1,56 @@
-"""The figures of the replications."""
+"""Lines with their intervals: loss by example, and the curves of the replications."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping
 from typing import Any
 
 import pandas as pd
 import seaborn as sns
-from jaxtyping import Float
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import LogLocator, MaxNLocator, NullFormatter
-from torch import Tensor
 
-from .style import GREY, PALETTE, panels, styled
-
-_MARKERS = "os^DvP<X>*"
+from .style import GREY, MARKERS, PALETTE, panels, prompts_title, styled
 
 
-@dataclass(frozen=True)
-class Profile:
-    title: str
-    attention: Float[Tensor, "example key"]
-    marked: Sequence[int]
+@styled
+def loss_by_example(
+    tables: Mapping[str, pd.DataFrame], references: bool, ideal_name: str
+) -> Figure:
+    """A panel for each condition and a line for each model. The first gives the references."""
+    first = next(iter(tables.values()))
+    conditions = list(dict.fromkeys(c for table in tables.values() for c in table["condition"]))
+    figure, axes = panels(1, len(conditions), 3.1 + 0.2 * (len(tables) // 4), sharey=True)
+    for ax, condition in zip(axes[0], conditions, strict=True):
+        for index, (name, table) in enumerate(tables.items()):
+            rows, colour = table[table["condition"] == condition], PALETTE[index % len(PALETTE)]
+            marker = MARKERS[index % len(MARKERS)]
+            sns.lineplot(
+                rows, x="example", y="loss", marker=marker, color=colour, legend=False, ax=ax
+            )
+            ax.lines[-1].set_label(name.lstrip("_"))
+            band = rows["example"], rows["low"], rows["high"]
+            if len(rows) == 1:
+                ax.vlines(*band, color=colour)
+            else:
+                ax.fill_between(*band, color=colour, alpha=0.2, lw=0)
+            if not references:
+                _reference(ax, rows, "ideal_loss", ls="--", color=colour, lw=1)
+        if references:
+            rows = first[first["condition"] == condition]
+            label = ideal_name.removeprefix("the ")
+            _reference(ax, rows, "ideal_loss", ls="--", color="black", label=label)
+            _reference(ax, rows, "context_free_loss", ls=":", color=GREY, label="no context")
+        ax.set(title=prompts_title(condition), xlabel="examples seen", ylabel="loss")
+        ax.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
+    figure.legend(*axes[0, 0].get_legend_handles_labels(), loc="outside lower center", ncols=4)
+    return figure
 
 
-@dataclass(frozen=True)
-class Row:
-    title: str
-    losses: pd.DataFrame
-    profiles: Sequence[Profile]
+def _reference(ax: Axes, rows: pd.DataFrame, column: str, **style: Any) -> None:
+    """A line through one point would not show, so that one gets some width."""
+    if len(rows) == 1:
+        rows = rows.iloc[[0, 0]].assign(example=lambda twice: twice["example"] + [-0.5, 0.5])
+    ax.plot(rows["example"], rows[column], **style)
 
 
 @styled
@@ -74,52 +96,12 @@ def curves(
             ax.legend()
     axes[0, 0].set_ylabel(ylabel or y)
     if shared:
-        _legend(figure, axes, columns=4 if panel else 2)
-    return figure
-
-
-@styled
-def loss_and_attention(rows: Sequence[Row]) -> Figure:
-    """The layout of the paper's Figure 3: the loss, then attention by token at some layers."""
-    figure, axes = panels(len(rows), 1 + len(rows[0].profiles), 0.5 + 2.1 * len(rows))
-    for (first, *others), row in zip(axes, rows, strict=True):
-        losses = dict(list(row.losses.groupby("predictor")))
-        model = losses["model"]
-        first.plot(model["example"], model["loss"], "o-", color="black", ms=4, label="model")
-        first.fill_between(*(model[c] for c in ("example", "low", "high")), color=GREY, alpha=0.3)
-        for name, style in (("Bayes", "--"), ("no context", ":")):
-            first.plot(losses[name]["example"], losses[name]["loss"], style, color=GREY, label=name)
-        first.set(title=row.title, xlabel="examples seen", ylabel="loss", xticks=model["example"])
-        first.set_ylim(bottom=-0.03)
-        for ax, profile in zip(others, row.profiles, strict=True):
-            for token in profile.marked:
-                ax.axvspan(token - 0.5, token + 0.5, color="#e4e7eb", lw=0)
-            for example, weights in enumerate(profile.attention):
-                ax.plot(weights, lw=1.2, label=f"example {example}")
-            ax.set(title=profile.title.replace(" (", "\n("), xlabel="token", ylim=(0, 1.03))
-            ax.set_xticks(profile.marked)
-        others[0].set_ylabel("attention")
-    _legend(figure, axes, columns=8)
-    return figure
-
-
-@styled
-def spread(
-    attention: Mapping[str, Float[Tensor, "prompt key"]], predicted: Float[Tensor, " key"]
-) -> Figure:
-    figure, axes = panels(1, len(attention), 2.8, sharey=True)
-    keys = range(len(predicted))
-    for ax, (title, rows) in zip(axes[0], attention.items(), strict=True):
-        ax.bar(keys, rows.mean(dim=0), color=sns.set_hls_values(PALETTE[0], l=0.8))
-        ax.plot(keys, rows.T, ".", color=PALETTE[0], ms=3, alpha=0.5)
-        ax.plot(keys, predicted, "_", color="black", ms=13, mew=1.5)
-        ax.set(title=title, xlabel="token", xticks=keys)
-    axes[0, 0].set(ylabel="attention", ylim=(-0.02, 1.02))
+        shared_legend(figure, axes, columns=4 if panel else 2)
     return figure
 
 
 def _line(ax: Axes, rows: pd.DataFrame, x: str, y: str, label: str, index: int) -> Any:
-    colour, marker = PALETTE[index % len(PALETTE)], _MARKERS[index % len(_MARKERS)]
+    colour, marker = PALETTE[index % len(PALETTE)], MARKERS[index % len(MARKERS)]
     ax.plot(rows[x], rows[y], marker=marker, ms=3.5, color=colour, label=label)
     ax.fill_between(rows[x], rows["low"], rows["high"], color=colour, alpha=0.2, lw=0)
     return colour
@@ -133,7 +115,7 @@ def _logarithmic(ax: Axes) -> None:
         axis.set_minor_formatter(NullFormatter())
 
 
-def _legend(figure: Figure, axes: Any, columns: int) -> None:
+def shared_legend(figure: Figure, axes: Any, columns: int) -> None:
     handles = {
         label: handle
         for ax in axes.flat

@@ -10,8 +10,8 @@ from jaxtyping import Bool, Float
 from pydantic import Field, model_validator
 from torch import Tensor
 
-from ..base.errors import InputError, require_known
-from .base import MAX_TOKENS, Batch, Task
+from ...base.errors import InputError, require_known
+from ..base import MAX_TOKENS, Batch, Task
 
 MAX_SUBSETS = 100_000
 # Inputs are float32 numbers held in float64, so sums are exact to far below this.

@@ -6,21 +6,20 @@ from typing import Any
 import pandas as pd
 from matplotlib.figure import Figure
 
+from iclprobe.probes.fit import against_quantities
 from iclprobe.probes.roles import Role
 from iclprobe.probes.views import MeanPattern, attention_against_values, mean_patterns
 from iclprobe.trained_models.network.model import Model
 from iclprobe.trained_models.network.sites import Site, name_heads
 from iclprobe.trained_models.tasks.specs import describe_task
 
-from ..figures import attention, behaviour, causal
-from ..figures.heads import coarse_maps, lift_by_layer_and_head
+from ..figures import attention, curves, maps
 from ..figures.style import prompts_title
 from ..papers.regression.studies import study_sections
 from ..verdicts.evidence import Heads
 from ..verdicts.findings import Findings, has_variables
 from ..verdicts.rule import THRESHOLDS
 from . import sentences
-from .followed import followed_figure
 from .page import Page, provenance
 from .picker import picker_data
 from .sentences import counted
@@ -31,24 +30,24 @@ _MAX_HEADS_IN_A_ROW, _RANKED_HEADS = 32, 8
 
 def probe_page(findings: Findings) -> Page:
     model, tables, budget = findings.model, findings.tables, findings.budget
-    maps = causal.patching_maps if budget.is_full else coarse_maps
+    draw = maps.patching_maps if budget.is_full else maps.coarse_maps
     figures = {
-        "behaviour": behaviour.loss_by_example(
+        "behaviour": curves.loss_by_example(
             {model.name: tables["behaviour"]}, references=True, ideal_name=model.task.ideal_name
         ),
         "heads-by-roles": _lifts(findings),
         **{
-            f"patching-{c}": maps(t) for c, t in tables["patching"].groupby("condition", sort=False)
+            f"patching-{c}": draw(t) for c, t in tables["patching"].groupby("condition", sort=False)
         },
         **_division_of_labour(findings),
     }
     if (moved := tables.get("interchange")) is not None:
         clear = (moved["applied_low"] > 0) | (moved["applied_high"] < 0)
         moved = moved.assign(applied=moved["applied"].where(clear))
-        figures["interchange"] = causal.by_layer_and_region(moved, "applied", "applied")
+        figures["interchange"] = maps.by_layer_and_region(moved, "applied", "applied")
     linear = tables.get("linear", pd.DataFrame(columns=["variable", "control"]))
     for variable, rows in linear[linear["control"] == "none"].groupby("variable", sort=False):
-        figures[f"linear-{variable}"] = causal.by_layer_and_region(rows, "r2", "R²")
+        figures[f"linear-{variable}"] = maps.by_layer_and_region(rows, "r2", "R²")
     patterns = {c: role_patterns(findings, c) for c in model.task.conditions}
     for role in findings.roles:
         if role.follows:
@@ -119,7 +118,7 @@ def _has_many_heads(model: Model) -> bool:
 def _lifts(findings: Findings) -> Figure:
     scores = findings.tables["attention"]
     if _has_many_heads(findings.model):
-        return lift_by_layer_and_head(scores)
+        return maps.lift_by_layer_and_head(scores)
     return attention.heads_by_roles(
         {prompts_title(c): rows for c, rows in scores.groupby("condition", sort=False)}
     )
@@ -197,3 +196,27 @@ def _sensitivity(findings: Findings) -> list[dict[str, Any]]:
             {"name": name, "value": value, "usual": getattr(THRESHOLDS, name), "changes": changes}
         )
     return found
+
+
+_MAX_HEADS = 4
+
+
+def followed_figure(findings: Findings, role: Role) -> Figure:
+    points = {}
+    for condition in findings.model.task.conditions:
+        batch, _ = findings.showcase(condition)
+        heads = _shown(findings, condition, role)
+        points[condition] = against_quantities(findings.model, batch, role, heads)
+    return attention.against_quantities(points)
+
+
+def _shown(findings: Findings, condition: str, role: Role) -> Heads:
+    """The role's heads from the first to the last, or failing those the one with most lift."""
+    if heads := findings.groups[condition, role]:
+        places = (round(i * (len(heads) - 1) / (_MAX_HEADS - 1)) for i in range(_MAX_HEADS))
+        return tuple(dict.fromkeys(heads[place] for place in places))
+    scores = findings.tables["attention"].query(
+        "condition == @condition and role == @role.name and queries == @role.queries"
+    )
+    best = scores.loc[scores["lift"].fillna(-1).idxmax()]
+    return ((int(best["layer"]), int(best["head"])),)

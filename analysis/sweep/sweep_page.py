@@ -6,12 +6,12 @@ from typing import Any
 
 import pandas as pd
 
-from ..sweep.results import Sweep
+from ..report.comparison_page import comparison_page
+from ..report.page import Page, provenance
+from ..report.sentences import counted
 from ..verdicts.comparison import CLAIM
 from ..verdicts.rule import VERDICTS
-from .comparison import comparison_page
-from .page import Page, provenance
-from .sentences import counted
+from .results import Sweep
 
 # With no finished run these tables have no rows, and a script can still read them.
 _EMPTY = {

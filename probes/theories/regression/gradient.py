@@ -11,7 +11,7 @@ from iclprobe.trained_models.tasks import TASKS, Batch
 from iclprobe.trained_models.tasks.regression.estimators import Objective
 from iclprobe.trained_models.tasks.regression.linear import LinearTask
 
-from ..roles import CausalTest, Role, Theory
+from ...roles import CausalTest, Role, Theory
 from .optimisers import objectives, optimisers
 
 STEPS = (0, 1, 2, 4, 8, 16, 32)

@@ -7,10 +7,10 @@ from jaxtyping import Bool, Float, Int
 from pydantic import Field
 from torch import Tensor
 
-from ..base.errors import require_known
-from .base import Batch
-from .retrieval import coordinate_shares
-from .tokens import START, TokenTask
+from ...base.errors import require_known
+from ..base import Batch
+from ..tokens import START, TokenTask
+from .sparse import coordinate_shares
 
 # Model-written: short, common and unordered, so that each is one token and none predicts another.
 _NOUNS = (
