@@ -4,14 +4,11 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from math import inf, isfinite, isnan, nan
 from pathlib import Path
-from typing import NamedTuple, Self
 
 import pandas as pd
 from matplotlib.figure import Figure
-from scipy.stats import binomtest
-from torch import Tensor
 
-from iclprobe.trained_models.base.intervals import Estimate, ratio_interval
+from iclprobe.trained_models.base.intervals import Estimate
 from iclprobe.trained_models.network.model import Model
 
 
@@ -90,41 +87,19 @@ def within(
     return False if high < least or low > most else None
 
 
-def proportion(hits: int, trials: int) -> tuple[float, float, float]:
-    """A share of independent trials, with its exact (Clopper-Pearson) 95% interval."""
-    low, high = binomtest(hits, trials).proportion_ci()
-    return hits / trials, low, high
-
-
-class Measured(NamedTuple):
-    value: float
-    low: float
-    high: float
-
-    @classmethod
-    def of(cls, estimate: Estimate, *index: int) -> Self:
-        return cls(*(float(x[index]) for x in (estimate.value, estimate.low, estimate.high)))
-
-
-def ratio(top: Tensor, bottom: Tensor) -> Measured:
-    """Of two sums over prompts, and over whatever else each prompt holds."""
-    top, bottom = (x.double().reshape(len(x), -1).sum(dim=1) for x in (top, bottom))
-    return Measured.of(ratio_interval(top, bottom))
-
-
-def highest(several: Iterable[Measured]) -> Measured:
+def highest(several: Iterable[Estimate]) -> Estimate:
     """The largest of several quantities: a cap holds for it only if it holds for each."""
     columns = zip(*several, strict=True)
-    return Measured(*(nan if any(map(isnan, column)) else max(column) for column in columns))
+    return Estimate(*(nan if any(map(isnan, column)) else max(column) for column in columns))
 
 
-def lowest(several: Iterable[Measured]) -> Measured:
-    negated = highest(Measured(*(-x for x in one)) for one in several)
-    return Measured(*(-x for x in negated))
+def lowest(several: Iterable[Estimate]) -> Estimate:
+    negated = highest(Estimate(*(-x for x in one)) for one in several)
+    return Estimate(*(-x for x in negated))
 
 
 def judged(
-    claim: str, source: str, measure: str, found: Measured, least: float = -inf, most: float = inf
+    claim: str, source: str, measure: str, found: Estimate, least: float = -inf, most: float = inf
 ) -> Claim:
     sides = {"at least": least, "at most": most}
     bounds = [f"{side} {bound:g}" for side, bound in sides.items() if isfinite(bound)]

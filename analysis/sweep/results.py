@@ -6,8 +6,8 @@ from functools import cached_property
 from typing import Any
 
 import pandas as pd
-from scipy.stats import binomtest
 
+from iclprobe.trained_models.base.intervals import proportion
 from iclprobe.trained_models.training.evaluation import share_learned
 
 from ..verdicts.comparison import CLAIM, Comparison
@@ -84,6 +84,5 @@ def verdict_shares(verdicts: pd.DataFrame, gates: pd.DataFrame) -> pd.DataFrame:
             for claim, judged in condition.groupby(CLAIM, sort=False)["verdict"]:
                 for verdict in VERDICTS:
                     count, total = int((judged == verdict).sum()), len(judged)
-                    bounds = binomtest(count, total).proportion_ci(method="exact")
-                    rows.append((among, *claim, verdict, count, total, count / total, *bounds))
+                    rows.append((among, *claim, verdict, count, total, *proportion(count, total)))
     return pd.DataFrame(rows, columns=_SHARE_COLUMNS)

@@ -1,7 +1,7 @@
 """Joining pattern evidence and causal evidence into verdicts."""
 
 from collections.abc import Sequence
-from dataclasses import astuple, dataclass
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -156,8 +156,8 @@ class Trial:
         each = sample.head_uniformity(role, alpha / len(heads))
         output = sample.output_uniformity(role, alpha)
         claims = {
-            "uniformity": (name_heads(heads), [float(x[members].min()) for x in astuple(each)]),
-            "output-uniformity": ("", [float(x) for x in astuple(output)]),
+            "uniformity": (name_heads(heads), [float(x[members].min()) for x in each]),
+            "output-uniformity": ("", list(output.at())),
         }
         return [
             {

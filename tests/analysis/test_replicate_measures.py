@@ -18,7 +18,8 @@ from iclprobe.analysis.papers.retrieval import (
     universality,
 )
 from iclprobe.analysis.papers.retrieval import trained_attention as retrieval_figures
-from iclprobe.analysis.replicate.experiment import Measured, Setup, highest, judged, lowest
+from iclprobe.analysis.replicate.experiment import Setup, highest, judged, lowest
+from iclprobe.trained_models.base.intervals import Estimate, log_slope
 from iclprobe.trained_models.base.seeds import stream
 
 
@@ -74,7 +75,8 @@ def test_a_wrong_coordinate_is_outside_the_theorems_guarantee(inputs):
 def test_the_exponent_of_a_power_law_and_its_interval():
     rows = pd.DataFrame({"size": [1, 4], "needed": [3, 24], "standard_error": [0.09, 0.96]})
     margin = 1.96 * 0.05 / log(4)  # Relative errors of 3% and 4%.
-    assert scaling.exponent(rows) == pytest.approx((1.5, 1.5 - margin, 1.5 + margin), abs=1e-4)
+    slope = log_slope(rows["size"], rows["needed"], rows["standard_error"])
+    assert slope == pytest.approx((1.5, 1.5 - margin, 1.5 + margin), abs=1e-4)
 
 
 def test_lemma_6_reaches_the_disagreement_at_its_examples():
@@ -193,11 +195,11 @@ def test_shares_count_the_runs_in_which_a_claim_was_judged():
 
 
 def test_a_claim_states_the_bound_that_decides_it():
-    several = [Measured(0.6, 0.3, 0.9), Measured(0.5, 0.4, 0.7)]
+    several = [Estimate(0.6, 0.3, 0.9), Estimate(0.5, 0.4, 0.7)]
     assert (highest(several), lowest(several)) == ((0.6, 0.4, 0.9), (0.5, 0.3, 0.7))
     claims = [judged("c", "s", "m", several[1], least=bound) for bound in (0.4, 0.5, 0.8)]
     assert [claim.held for claim in claims] == [True, None, False]
     assert claims[2].measure == "m; at least 0.8"
-    unmeasured = highest([several[0], Measured(nan, nan, nan)])
+    unmeasured = highest([several[0], Estimate(nan, nan, nan)])
     assert isnan(unmeasured.value)
     assert judged("c", "s", "m", unmeasured, most=1).held is None

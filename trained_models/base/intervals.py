@@ -1,9 +1,14 @@
-"""Percentile bootstrap intervals. Prompts are the unit that is resampled."""
+"""Every interval. Unless it says otherwise it is 95%, and prompts are the unit that is resampled.
+
+The functions that need `scipy.stats` import it themselves, as that takes a second.
+"""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
 from functools import lru_cache
+from statistics import NormalDist
+from typing import Any, Generic, NamedTuple, TypeVar
 
+import numpy as np
 import torch
 from jaxtyping import Float
 from torch import Tensor
@@ -17,11 +22,17 @@ _RESAMPLES_IN_A_TAIL = 25
 _DRAWS_AT_ONCE, _DRAWS_KEPT = 2**18, 2**25
 
 
-@dataclass(frozen=True)
-class Estimate:
-    value: Tensor
-    low: Tensor
-    high: Tensor
+Number = TypeVar("Number", bound=Tensor | float)
+
+
+class Estimate(NamedTuple, Generic[Number]):
+    value: Number
+    low: Number
+    high: Number
+
+    def at(self, *index: int) -> "Estimate[float]":
+        """One entry of an estimate of tensors."""
+        return Estimate(*(float(torch.as_tensor(part)[index]) for part in self))
 
 
 def ratio_interval(
@@ -49,6 +60,52 @@ def ratio_interval(
 
 def mean_interval(values: Float[Tensor, "batch ..."], alpha: float = 0.05) -> Estimate:
     return ratio_interval(values, torch.ones_like(values), alpha)
+
+
+def pooled_ratio(top: Tensor, bottom: Tensor) -> Estimate[float]:
+    """Of two sums over prompts, and over whatever else each prompt holds."""
+    top, bottom = (x.double().reshape(len(x), -1).sum(dim=1) for x in (top, bottom))
+    return ratio_interval(top, bottom).at()
+
+
+def proportion(hits: int, trials: int) -> Estimate[float]:
+    """A share of independent trials, with its exact (Clopper-Pearson) interval."""
+    from scipy.stats import binomtest
+
+    return Estimate(hits / trials, *binomtest(hits, trials).proportion_ci())
+
+
+def student_interval(values: Any) -> Estimate[float]:
+    """The mean of a few independent runs. One NaN among them makes all three numbers NaN."""
+    from scipy.stats import sem, t
+
+    mean, margin = np.asarray(values).mean(), t.ppf(0.975, len(values) - 1) * sem(values)
+    return Estimate(float(mean), float(mean - margin), float(mean + margin))
+
+
+def normal_interval(value: float, standard_error: float) -> Estimate[float]:
+    margin = NormalDist().inv_cdf(0.975) * standard_error
+    return Estimate(value, value - margin, value + margin)
+
+
+def quantile_interval(values: np.ndarray, share: float) -> Estimate[float]:
+    """From the order statistics, so it assumes no distribution."""
+    from scipy.stats import quantile_test
+
+    value = np.quantile(values, share, method="inverted_cdf")
+    return Estimate(value, *quantile_test(values, p=share).confidence_interval())
+
+
+def log_slope(sizes: Any, means: Any, standard_errors: Any) -> Estimate[float]:
+    """The least-squares slope of log `means` on log `sizes`.
+
+    The slope is linear in independent means, so their errors carry over. The interval covers
+    sampling, and not how far the curve is from a power law.
+    """
+    x = np.log(np.asarray(sizes, dtype=float))
+    weights = (x - x.mean()) / ((x - x.mean()) ** 2).sum()
+    error = float(np.linalg.norm(weights * standard_errors / means))
+    return normal_interval(float(weights @ np.log(means)), error)
 
 
 def _counts(prompts: int, resamples: int) -> Iterator[Tensor]:

@@ -19,24 +19,14 @@ from iclprobe.circuits.constructions.regression.named import (
     SelectTask,
 )
 from iclprobe.probes.theories.regression.optimisers import optimisers
-from iclprobe.trained_models.base.intervals import mean_interval
+from iclprobe.trained_models.base.intervals import Estimate, mean_interval, pooled_ratio, proportion
 from iclprobe.trained_models.base.seeds import stream
 from iclprobe.trained_models.tasks import Batch
 from iclprobe.trained_models.tasks.regression.estimators import Objective
 
 from ...figures.curves import curves
 from ...figures.style import styled
-from ...replicate.experiment import (
-    Claim,
-    Exhibit,
-    Measured,
-    Setup,
-    Writeup,
-    highest,
-    judged,
-    proportion,
-    ratio,
-)
+from ...replicate.experiment import Claim, Exhibit, Setup, Writeup, highest, judged
 
 PROMPTS, SELECTION_PROMPTS = 256, 1024
 EQUAL, CONVERGED, ALWAYS = 1e-4, 0.01, 0.99
@@ -140,7 +130,7 @@ def _exact_claims(name: str, paths: Paths) -> list[Claim]:
             f"construction:{name} converges to {answer}",
             f"In-context {name}",
             f"distance after {paths.held.shape[1]} layers, over that at the start",
-            ratio(left, paths.solution.norm(dim=-1)),
+            pooled_ratio(left, paths.solution.norm(dim=-1)),
             most=CONVERGED,
         ),
     ]
@@ -170,14 +160,14 @@ def _logistic(setup: Setup) -> tuple[list[Claim], pd.DataFrame]:
             f"Its error is lower with {HEADS[-1]} heads than with {HEADS[0]}",
             "In-context GD",
             "ratio of the last layer's errors",
-            ratio(errors[HEADS[-1]][:, -1], errors[HEADS[0]][:, -1]),
+            pooled_ratio(errors[HEADS[-1]][:, -1], errors[HEADS[0]][:, -1]),
             most=1,
         ),
         judged(
             "Its error falls at every doubling of the heads",
             "In-context GD",
             "the last layer's error over that with half the heads, at the worst doubling",
-            highest(ratio(errors[b][:, -1], errors[a][:, -1]) for a, b in pairwise(HEADS)),
+            highest(pooled_ratio(errors[b][:, -1], errors[a][:, -1]) for a, b in pairwise(HEADS)),
             most=1,
         ),
     ]
@@ -206,7 +196,9 @@ def _validation(setup: Setup) -> list[Claim]:
                 f"On {condition} prompts it beats the ridge tuned for the other level",
                 "Post-ICL validation",
                 "squared error from w·x, over that ridge's on the same training split and steps",
-                ratio((predicted[:, 0] - signal) ** 2, (fits[:, 1 - index, -1] - signal) ** 2),
+                pooled_ratio(
+                    (predicted[:, 0] - signal) ** 2, (fits[:, 1 - index, -1] - signal) ** 2
+                ),
                 most=1,
             )
         )
@@ -230,12 +222,12 @@ def _testing(setup: Setup) -> Claim:
 
 def _always(claim: str, source: str, agrees: list[Tensor]) -> Claim:
     every = torch.cat(agrees)
-    found = Measured(*proportion(int(every.sum()), len(every)))
+    found = proportion(int(every.sum()), len(every))
     return judged(claim, source, f"share of prompts within {EQUAL:g}", found, least=ALWAYS)
 
 
-def _largest(values: Tensor) -> Measured:
-    return Measured(*[float(values.max())] * 3)
+def _largest(values: Tensor) -> Estimate:
+    return Estimate(*[float(values.max())] * 3)
 
 
 def _by_step(values: Float[Tensor, "batch step"]) -> pd.DataFrame:

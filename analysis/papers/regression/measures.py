@@ -10,13 +10,13 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import LogLocator, NullFormatter
 from torch import Tensor
 
-from iclprobe.trained_models.base.intervals import mean_interval
+from iclprobe.trained_models.base.intervals import Estimate, mean_interval, pooled_ratio
 from iclprobe.trained_models.network.model import Model
 from iclprobe.trained_models.tasks import Batch
 from iclprobe.trained_models.tasks.regression.linear import LinearTask
 
 from ...figures.curves import curves
-from ...replicate.experiment import Measured, highest, ratio
+from ...replicate.experiment import highest
 
 MODEL, BAYES = "transformer", "Bayes"
 NEAR = 1.1
@@ -59,13 +59,13 @@ class Contest:
     def last(self) -> range:
         return self.task.predicted[-1:]
 
-    def loss_ratio(self, name: str, reference: str, seen: range) -> Measured:
-        return ratio(*(self._loss(each)[:, seen] for each in (name, reference)))
+    def loss_ratio(self, name: str, reference: str, seen: range) -> Estimate:
+        return pooled_ratio(*(self._loss(each)[:, seen] for each in (name, reference)))
 
-    def worst_ratio(self, name: str, reference: str, seen: range) -> Measured:
+    def worst_ratio(self, name: str, reference: str, seen: range) -> Estimate:
         return highest(self.loss_ratio(name, reference, range(n, n + 1)) for n in seen)
 
-    def gain_ratio(self, name: str, reference: str, seen: range) -> Measured:
+    def gain_ratio(self, name: str, reference: str, seen: range) -> Estimate:
         """How much of one predictor's gain over ignoring the context the other has.
 
         Noisy labels make all losses alike, so gains are taken from distances to Bayes.
@@ -73,7 +73,7 @@ class Contest:
         ideal = self.predictions[BAYES]
         blind = (self.task.context_free(self.batch) - ideal) ** 2
         gains = (blind - (self.predictions[each] - ideal) ** 2 for each in (name, reference))
-        return ratio(*(gain[:, seen] for gain in gains))
+        return pooled_ratio(*(gain[:, seen] for gain in gains))
 
     def losses(self, panel: str) -> pd.DataFrame:
         return self._table(panel, {name: self._loss(name) for name in self.predictions})
@@ -90,7 +90,7 @@ class Contest:
 
     def _table(self, panel: str, errors: Mapping[str, Tensor]) -> pd.DataFrame:
         rows = [
-            (panel, name, seen, *Measured.of(mean, seen))
+            (panel, name, seen, *mean.at(seen))
             for name, mean in ((name, mean_interval(error)) for name, error in errors.items())
             for seen in range(self.task.examples)
             if self.predictions[name][0, seen].isfinite()

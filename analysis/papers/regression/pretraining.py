@@ -4,8 +4,8 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
-from scipy.stats import sem, t
 
+from iclprobe.trained_models.base.intervals import Estimate, student_interval
 from iclprobe.trained_models.base.seeds import stream
 from iclprobe.trained_models.network.model import Model
 from iclprobe.trained_models.training.recipe import Recipe, read_recipe
@@ -13,7 +13,7 @@ from iclprobe.trained_models.training.run import train
 
 from ...figures.curves import curves
 from ...replicate import stored
-from ...replicate.experiment import Exhibit, Measured, Setup, Writeup, judged
+from ...replicate.experiment import Exhibit, Setup, Writeup, judged
 
 NAME, PROMPTS = "pretraining", 16_384
 SIZES, SEEDS = (256, 1024, 4096, 16_384), (0, 1, 2, 3)
@@ -59,18 +59,12 @@ def with_gaps(runs: pd.DataFrame) -> pd.DataFrame:
     return runs.assign(regret=regret, gap=regret - (runs["training_loss"] - runs["training_bayes"]))
 
 
-def over_seeds(values: pd.Series) -> Measured:
-    """Their mean, with Student's 95% interval."""
-    mean, margin = values.mean(skipna=False), t.ppf(0.975, len(values) - 1) * sem(values)
-    return Measured(float(mean), float(mean - margin), float(mean + margin))
-
-
-def exponent(runs: pd.DataFrame, column: str) -> Measured:
+def exponent(runs: pd.DataFrame, column: str) -> Estimate:
     """Each seed's slope on logarithmic axes. A value of 0 or less leaves it undecided."""
     values = runs.pivot(index="seed", columns="prompts", values=column)
     x = np.log(values.columns.to_numpy(dtype=float))
     x -= x.mean()
-    return over_seeds(np.log(values.where(values > 0)) @ x / (x @ x))
+    return student_interval(np.log(values.where(values > 0)) @ x / (x @ x))
 
 
 def run(setup: Setup) -> Writeup:

@@ -7,12 +7,11 @@ import torch
 
 from iclprobe.circuits.constructions.regression.descent import held_by_layer
 from iclprobe.circuits.constructions.regression.named import Lasso, Logistic, Ridge
-from iclprobe.trained_models.base.intervals import mean_interval
+from iclprobe.trained_models.base.intervals import Estimate, log_slope, mean_interval
 from iclprobe.trained_models.base.seeds import stream
 
 from ...figures.curves import curves
-from ...replicate.experiment import Exhibit, Measured, Setup, Writeup, judged
-from ..retrieval.scaling import exponent
+from ...replicate.experiment import Exhibit, Setup, Writeup, judged
 
 PROMPTS, FRESH_INPUTS, NOISE = 96, 64, 0.5
 LINEAR, SUBLINEAR = (0.75, 1.25), 0.5
@@ -114,7 +113,7 @@ def _excess(construction: Descent, setup: Setup) -> dict[str, float]:
     means = torch.einsum("wbd,dbn->wbn", weights, fresh.unflatten(1, (PROMPTS, -1)))
     means = means.sigmoid() if isinstance(construction, Logistic) else means
     excess = (means[0] - means[1]).square().mean(dim=1)
-    found = Measured.of(mean_interval(excess))
+    found = mean_interval(excess).at()
     return {
         "d": construction.d,
         "seen": construction.examples - 1,
@@ -126,5 +125,5 @@ def _excess(construction: Descent, setup: Setup) -> dict[str, float]:
     }
 
 
-def _slope(rows: pd.DataFrame, size: str) -> Measured:
-    return exponent(rows.assign(size=rows[size], needed=rows["excess"]))
+def _slope(rows: pd.DataFrame, size: str) -> Estimate:
+    return log_slope(rows[size], rows["excess"], rows["standard_error"])

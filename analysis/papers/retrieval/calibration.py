@@ -6,10 +6,10 @@ from functools import partial
 
 import pandas as pd
 
-from iclprobe.trained_models.base.intervals import RELIABLE_PROMPTS
+from iclprobe.trained_models.base.intervals import RELIABLE_PROMPTS, proportion
 
 from ...processes import mapped
-from ...replicate.experiment import Claim, Exhibit, Setup, Writeup, proportion, within
+from ...replicate.experiment import Claim, Exhibit, Setup, Writeup, within
 from ...verdicts.rule import THRESHOLDS, Thresholds
 from .calibration_cases import cases, marked, stalled
 from .figures import rates_by_family

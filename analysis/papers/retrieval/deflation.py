@@ -3,11 +3,12 @@
 import pandas as pd
 
 from iclprobe.circuits.constructions.retrieval.consistency import inconsistency
+from iclprobe.trained_models.base.intervals import Estimate
 
 from ...figures.curves import curves
 from ...figures.style import prompts_title
 from ...loading import load
-from ...replicate.experiment import Exhibit, Measured, Setup, Writeup, judged
+from ...replicate.experiment import Exhibit, Setup, Writeup, judged
 
 PROMPTS, EXAMPLES = 512, 4
 CASES = (
@@ -33,7 +34,7 @@ def run(setup: Setup) -> Writeup:
                 f"Deflation returns a consistent set on {setting}",
                 "Sec. 5, Lemma 10",
                 f"share of prompts whose set, after {EXAMPLES} examples, contradicts one of them",
-                Measured(*table.iloc[-1][["rate", "low", "high"]]),
+                Estimate(*table.iloc[-1][["rate", "low", "high"]]),
                 most=NEVER,
             )
         )

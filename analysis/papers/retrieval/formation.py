@@ -8,6 +8,7 @@ import pandas as pd
 
 from iclprobe.probes.theories.retrieval import AGGREGATION_AT_PREDICTION
 from iclprobe.trained_models.base.errors import InputError
+from iclprobe.trained_models.base.intervals import Estimate
 from iclprobe.trained_models.loading.checkpoint import read_checkpoint
 from iclprobe.trained_models.training import run as training
 from iclprobe.trained_models.training.evaluation import LEARNED, PLATEAU, share_learned
@@ -15,7 +16,7 @@ from iclprobe.trained_models.training.recipe import read_recipe
 
 from ...figures.style import prompts_title
 from ...replicate import stored
-from ...replicate.experiment import Claim, Exhibit, Measured, Setup, Writeup, judged
+from ...replicate.experiment import Claim, Exhibit, Setup, Writeup, judged
 from ...verdicts.comparison import CLAIM
 from ...verdicts.findings import assess
 from ...verdicts.rule import THRESHOLDS
@@ -68,11 +69,11 @@ def onset(present: pd.Series) -> tuple[float, float]:
     return absent.max(), later.min() if len(later) else inf
 
 
-def delay(event: tuple[float, float], since: tuple[float, float]) -> Measured:
+def delay(event: tuple[float, float], since: tuple[float, float]) -> Estimate:
     """Steps from one onset to another, with all that the spacing of checkpoints allows."""
     if isinf(since[1]):
-        return Measured(nan, nan, nan)
-    return Measured(event[1] - since[1], event[0] - since[1], event[1] - since[0])
+        return Estimate(nan, nan, nan)
+    return Estimate(event[1] - since[1], event[0] - since[1], event[1] - since[0])
 
 
 def run(setup: Setup) -> Writeup:

@@ -9,7 +9,7 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from iclprobe.trained_models.base.intervals import mean_interval
+from iclprobe.trained_models.base.intervals import mean_interval, pooled_ratio
 from iclprobe.trained_models.base.seeds import stream
 from iclprobe.trained_models.network.encodings import Fourier
 from iclprobe.trained_models.network.model import Model
@@ -19,7 +19,7 @@ from iclprobe.trained_models.tasks.retrieval.sparse import SparseRetrieval
 from ...figures.curves import curves
 from ...figures.style import prompts_title
 from ...loading import load
-from ...replicate.experiment import Exhibit, Measured, Setup, Writeup, judged, ratio
+from ...replicate.experiment import Exhibit, Setup, Writeup, judged
 from . import estimators
 
 TRAINED = ("retrieval-paper", "retrieval-mixed")
@@ -83,7 +83,7 @@ def run(setup: Setup) -> Writeup:
         setup.announce(f"Label noise on {condition} prompts")
         by_rate = {rate: errors(models, condition, rate, setup.seed) for rate in RATES}
         rows += [
-            (prompts_title(condition), rate, name, example, *Measured.of(mean, example))
+            (prompts_title(condition), rate, name, example, *mean.at(example))
             for rate, found in by_rate.items()
             for name, mean in ((name, mean_interval(error)) for name, error in found.items())
             for example in range(len(mean.value))
@@ -98,7 +98,7 @@ def run(setup: Setup) -> Writeup:
                     "ours, after Sec. 3.2" if name in trained else "Sec. 3.2",
                     f"absolute error after {last} examples with {JUDGED_RATE:.0%} of labels "
                     "redrawn, as a multiple of equation 3's",
-                    ratio(found[name][:, last], found[EQ_3][:, last]),
+                    pooled_ratio(found[name][:, last], found[EQ_3][:, last]),
                     most=ROBUST,
                 )
             )

@@ -12,14 +12,12 @@ from torch import Tensor
 
 from iclprobe.probes.attention import RoleScores, score_heads
 from iclprobe.probes.theories.retrieval import tokenised_roles
-from iclprobe.trained_models.base.intervals import mean_interval
+from iclprobe.trained_models.base.intervals import Estimate, mean_interval, pooled_ratio
 from iclprobe.trained_models.base.seeds import stream
 from iclprobe.trained_models.network.hooks import attention_patterns
 from iclprobe.trained_models.network.model import Model
 from iclprobe.trained_models.tasks import Batch
 from iclprobe.trained_models.tasks.retrieval.sparse import SparseRetrieval
-
-from ...replicate.experiment import Measured, ratio
 
 RETRIEVAL, AGGREGATION = "consistent-set", "label-aggregation"
 FIGURE_8 = (1.0, 1.0, -1.0, -1.0, -1.0)
@@ -75,8 +73,8 @@ class Measures:
         lag = torch.arange(self.task.examples) - open_examples
         return lag.where(open_examples < self.task.examples, -self.task.examples)
 
-    def score(self, role: str, layer: int, score: str = "lift") -> Measured:
-        return Measured.of(self.scores[role].interval(score), layer - 1)
+    def score(self, role: str, layer: int, score: str = "lift") -> Estimate:
+        return self.scores[role].interval(score).at(layer - 1)
 
     def losses(self) -> pd.DataFrame:
         predictors = {
@@ -87,25 +85,25 @@ class Measures:
         rows = []
         for name, predictions in predictors.items():
             loss = mean_interval(self.task.loss(predictions, self.batch.targets))
-            rows += [(name, i, *Measured.of(loss, i)) for i in range(self.task.examples)]
+            rows += [(name, i, *loss.at(i)) for i in range(self.task.examples)]
         return pd.DataFrame(rows, columns=["predictor", "example", "loss", "low", "high"])
 
-    def loss_once_identified(self) -> Measured:
+    def loss_once_identified(self) -> Estimate:
         """At the first example with one coordinate left, as a share of the context-free loss."""
         own, blind = (
             self.task.loss(predictions, self.batch.targets) * (self.lag == 0)
             for predictions in (self.predictions, self.task.context_free(self.batch))
         )
-        return ratio(own, blind)
+        return pooled_ratio(own, blind)
 
-    def way_to_bayes(self, examples: slice = slice(1, None)) -> Measured:
+    def way_to_bayes(self, examples: slice = slice(1, None)) -> Estimate:
         """1 at the Bayes prediction and 0 at the context-free one, by squared distance."""
         ideal = self.task.ideal(self.batch)
         own, blind = (
             (predictions - ideal)[:, examples] ** 2
             for predictions in (self.predictions, self.task.context_free(self.batch))
         )
-        return ratio(blind - own, blind)
+        return pooled_ratio(blind - own, blind)
 
     def settling(self, layers: list[int]) -> pd.DataFrame:
         """Attention on the true coordinate by `lag`, and beside it the theory's share."""
@@ -118,7 +116,7 @@ class Measures:
             on_answer = (weight * answer).sum(dim=-1)
             for lag in range(-2, 3):
                 here = self.lag == lag
-                rows.append((name, lag, *ratio(on_answer * here, here)))
+                rows.append((name, lag, *pooled_ratio(on_answer * here, here)))
         return pd.DataFrame(rows, columns=["of", "lag", "attention", "low", "high"])
 
     def drawn(self) -> tuple[Float[Tensor, "layer example key"], int]:
@@ -146,7 +144,7 @@ def figure_8_predicted() -> Float[Tensor, " key"]:
     return F.pad(consistent / consistent.sum(), (len(FIGURE_8) + 1, 0))
 
 
-def figure_8_overlap(attention: Float[Tensor, "prompt key"]) -> Measured:
+def figure_8_overlap(attention: Float[Tensor, "prompt key"]) -> Estimate:
     """The mean, least and greatest: the paper's own prompt is one of these."""
     overlap = torch.minimum(attention, figure_8_predicted()).sum(dim=-1)
-    return Measured(float(overlap.mean()), float(overlap.min()), float(overlap.max()))
+    return Estimate(float(overlap.mean()), float(overlap.min()), float(overlap.max()))

@@ -6,14 +6,14 @@ from fractions import Fraction
 
 import pandas as pd
 
-from iclprobe.trained_models.base.intervals import mean_interval
+from iclprobe.trained_models.base.intervals import Estimate, log_slope, mean_interval, pooled_ratio
 from iclprobe.trained_models.base.seeds import stream
 from iclprobe.trained_models.network.model import Model
 from iclprobe.trained_models.tasks.retrieval.sparse import SparseRetrieval
 
 from ...figures.curves import curves
 from ...loading import load
-from ...replicate.experiment import Claim, Exhibit, Measured, Setup, Writeup, highest, judged, ratio
+from ...replicate.experiment import Claim, Exhibit, Setup, Writeup, highest, judged
 from . import estimators, scaling
 
 TRAINED = ("retrieval-mixed", "retrieval-two-sparse", "retrieval-vector")
@@ -52,7 +52,7 @@ def run(setup: Setup) -> Writeup:
     needed = scaling.measure(setup.seed)
     fits = pd.DataFrame(
         [
-            (factor, inputs, *scaling.exponent(rows))
+            (factor, inputs, *log_slope(rows["size"], rows["needed"], rows["standard_error"]))
             for (factor, inputs), rows in needed.groupby(["factor", "inputs"], sort=False)
         ],
         columns=["factor", "inputs", "exponent", "low", "high"],
@@ -99,7 +99,7 @@ def run(setup: Setup) -> Writeup:
 
 def compare(
     model: Model, case: Case, seed: int, prompts: int | None = None
-) -> tuple[pd.DataFrame, Measured]:
+) -> tuple[pd.DataFrame, Estimate]:
     """Absolute errors by example, and the model's total as a multiple of equation 3's."""
     task, prompts = model.task, prompts or PROMPTS
     assert isinstance(task, SparseRetrieval)
@@ -112,15 +112,15 @@ def compare(
         _EQ_3: estimators.error_of_a_draw(weights, x, batch.targets, task.sparsity),
     }
     rows = [
-        (case.label, name, example, *Measured.of(mean, example))
+        (case.label, name, example, *mean.at(example))
         for name, mean in ((name, mean_interval(error)) for name, error in errors.items())
         for example in range(task.examples)
     ]
     table = pd.DataFrame(rows, columns=["setting", "predictor", "example", "error", "low", "high"])
-    return table, ratio(errors["model"][:, 1:], errors[_EQ_3][:, 1:])
+    return table, pooled_ratio(errors["model"][:, 1:], errors[_EQ_3][:, 1:])
 
 
-def _as_good(claim: str, source: str, where: str, times: Measured) -> Claim:
+def _as_good(claim: str, source: str, where: str, times: Estimate) -> Claim:
     measure = f"absolute error after one example or more, as a multiple of equation 3's, {where}"
     return judged(claim, source, measure, times, most=AS_GOOD)
 
@@ -132,7 +132,7 @@ def _growth(fits: pd.DataFrame) -> Iterator[Claim]:
             "Theorems 4, 6, 7",
             f"fitted exponent of {factor}, the largest over {len(rows)} kinds of input "
             f"({rows.loc[rows['exponent'].idxmax(), 'inputs']})",
-            highest(Measured(*row) for row in rows[["exponent", "low", "high"]].to_numpy()),
+            highest(Estimate(*row) for row in rows[["exponent", "low", "high"]].to_numpy()),
             most=1,
         )
 
@@ -145,7 +145,7 @@ def _lemma_6(needed: pd.DataFrame) -> Claim:
         "Lemma 6",
         f"examples that suffice in {1 - scaling.DELTA:.0%} of trials, as a share of those that "
         f"the bound asks for at δ = {scaling.DELTA}, the largest over {len(rows)} settings",
-        highest(Measured(*row) for row in shares.to_numpy()),
+        highest(Estimate(*row) for row in shares.to_numpy()),
         most=1,
     )
 

@@ -6,15 +6,13 @@ from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
-from scipy.stats import norm, quantile_test
 
+from iclprobe.trained_models.base.intervals import normal_interval, quantile_interval
 from iclprobe.trained_models.base.seeds import stream
 
-from ...replicate.experiment import Measured
 from .estimators import INPUTS, disagreement, examples_needed
 
 TRIALS, DELTA = 2000, 0.05
-_Z = norm.ppf(0.975)
 
 
 class Point(NamedTuple):
@@ -44,20 +42,21 @@ def _rows(seed: int) -> Iterator[dict[str, object]]:
             for point, size in points:
                 generator = stream(seed, "scaling", factor, inputs, *point)
                 needed = examples_needed(inputs, *point, TRIALS, generator).numpy()
-                mean, error = needed.mean(), needed.std(ddof=1) / TRIALS**0.5
-                low, high = quantile_test(needed, p=1 - DELTA).confidence_interval()
+                error = needed.std(ddof=1) / TRIALS**0.5
+                mean = normal_interval(needed.mean(), error)
+                quantile = quantile_interval(needed, 1 - DELTA)
                 yield {
                     "factor": factor,
                     "size": size,
                     "inputs": inputs,
                     **point._asdict(),
-                    "needed": mean,
+                    "needed": mean.value,
                     "standard_error": error,
-                    "low": mean - _Z * error,
-                    "high": mean + _Z * error,
-                    "quantile": np.quantile(needed, 1 - DELTA, method="inverted_cdf"),
-                    "quantile_low": low,
-                    "quantile_high": high,
+                    "low": mean.low,
+                    "high": mean.high,
+                    "quantile": quantile.value,
+                    "quantile_low": quantile.low,
+                    "quantile_high": quantile.high,
                     "lemma_6": lemma_6(inputs, point) if point.sparsity == 1 else np.nan,
                 }
 
@@ -65,16 +64,3 @@ def _rows(seed: int) -> Iterator[dict[str, object]]:
 def lemma_6(inputs: str, point: Point) -> float:
     """The examples from which the lemma's bound rules out every wrong coordinate."""
     return 20 * log(point.m / DELTA) / (3 * disagreement(inputs, point.epsilon))
-
-
-def exponent(rows: pd.DataFrame) -> Measured:
-    """The least-squares slope of log `needed` on log `size`.
-
-    The slope is linear in independent means, so their errors carry over. The interval covers
-    sampling, and not how far the curve is from a power law.
-    """
-    x = np.log(rows["size"].to_numpy(dtype=float))
-    weights = (x - x.mean()) / ((x - x.mean()) ** 2).sum()
-    slope = float(weights @ np.log(rows["needed"]))
-    margin = float(_Z * np.linalg.norm(weights * rows["standard_error"] / rows["needed"]))
-    return Measured(slope, slope - margin, slope + margin)

@@ -6,13 +6,14 @@ from functools import cached_property, partial
 import pandas as pd
 import torch
 
+from iclprobe.trained_models.base.intervals import Estimate
 from iclprobe.trained_models.network.model import Model
 from iclprobe.trained_models.training.evaluation import LEARNED
 
 from ...figures.curves import curves
 from ...figures.style import prompts_title
 from ...loading import load
-from ...replicate.experiment import Claim, Exhibit, Measured, Setup, Writeup, judged, lowest
+from ...replicate.experiment import Claim, Exhibit, Setup, Writeup, judged, lowest
 from ...verdicts.rule import THRESHOLDS
 from . import figures as draw
 from . import measures
@@ -127,7 +128,7 @@ def _figure_8(subject: Subject) -> Iterator[Claim]:
             f"{subject.name}: {words} settles on the answer as soon as it is identifiable",
             "App. G.1",
             "attention on the true coordinate at that example, on Rademacher prompts",
-            Measured(*at_first.loc[f"layer {layer}"]),
+            Estimate(*at_first.loc[f"layer {layer}"]),
             least=PUT_ON,
         )
         yield judged(

@@ -5,11 +5,12 @@ from pathlib import Path
 import pandas as pd
 
 from iclprobe.trained_models.base.errors import InputError
+from iclprobe.trained_models.base.intervals import Estimate, proportion
 from iclprobe.trained_models.training.evaluation import LEARNED
 
 from ...figures.style import prompts_title
 from ...replicate import stored
-from ...replicate.experiment import Exhibit, Measured, Setup, Writeup, judged, proportion
+from ...replicate.experiment import Exhibit, Setup, Writeup, judged
 from ...report.sentences import counted, listed
 from ...sweep import run_sweep
 from ...verdicts.comparison import CLAIM
@@ -72,7 +73,7 @@ def run(setup: Setup) -> Writeup:
                 f"{prompts_title(row.condition)}",
                 "ours, after Sec. 6",
                 f"share of {counted(row.judged, 'run')}",
-                Measured(row.share, row.low, row.high),
+                Estimate(row.share, row.low, row.high),
                 least=MOST,
             )
             for row in table.itertuples()

@@ -10,20 +10,11 @@ import torch
 from iclprobe.probes.segment.delimiters import checked
 from iclprobe.probes.segment.language_model import LanguageModel
 from iclprobe.trained_models.base.errors import InputError
-from iclprobe.trained_models.base.intervals import ratio_interval
+from iclprobe.trained_models.base.intervals import Estimate, ratio_interval
 from iclprobe.trained_models.base.seeds import stream
 
 from ...replicate import stored
-from ...replicate.experiment import (
-    Advice,
-    Exhibit,
-    Measured,
-    Setup,
-    Writeup,
-    highest,
-    judged,
-    lowest,
-)
+from ...replicate.experiment import Advice, Exhibit, Setup, Writeup, highest, judged, lowest
 from ...report.page import interval
 from ...report.sentences import listed
 from .figures import accuracy_by_delimiter
@@ -91,11 +82,11 @@ def accuracies(answers: pd.DataFrame) -> pd.DataFrame:
     return pd.DataFrame(rows, columns=[*columns, "change", "change_low", "change_high"])
 
 
-def largest_change(answers: pd.DataFrame, kind: str) -> Measured:
+def largest_change(answers: pd.DataFrame, kind: str) -> Estimate:
     """In size, over all tasks together, with Bonferroni's correction for being the largest."""
     first, *others = _varying(answers, kind).values()
     changes = (_accuracy(other, first, 0.05 / len(others)) for other in others)
-    return highest(Measured(abs(v), max(0, lo, -hi), max(hi, -lo)) for v, lo, hi in changes)
+    return highest(Estimate(abs(v), max(0, lo, -hi), max(hi, -lo)) for v, lo, hi in changes)
 
 
 def run(setup: Setup) -> Writeup:
@@ -142,7 +133,7 @@ def run(setup: Setup) -> Writeup:
                 "The language model is able to do the tasks",
                 "ours, before Fig. 9",
                 f"accuracy on its worst task with {lsep} and {esep}",
-                lowest(Measured(r.accuracy, r.low, r.high) for r in usual.itertuples()),
+                lowest(Estimate(r.accuracy, r.low, r.high) for r in usual.itertuples()),
                 least=ABLE,
             ),
             *(
@@ -180,10 +171,10 @@ def _varying(answers: pd.DataFrame, kind: str) -> dict[str, pd.DataFrame]:
     return dict(list(answers[other == other.iloc[0]].groupby(kind, sort=False)))
 
 
-def _accuracy(own: pd.DataFrame, less: pd.DataFrame | None = None, alpha: float = 0.05) -> Measured:
+def _accuracy(own: pd.DataFrame, less: pd.DataFrame | None = None, alpha: float = 0.05) -> Estimate:
     right = own["right"].to_numpy() - (0 if less is None else less["right"].to_numpy())
     asked = torch.tensor(own["asked"].to_numpy()).double()
-    return Measured.of(ratio_interval(torch.tensor(right).double(), asked, alpha))
+    return ratio_interval(torch.tensor(right).double(), asked, alpha).at()
 
 
 def _shown(table: pd.DataFrame) -> pd.DataFrame:

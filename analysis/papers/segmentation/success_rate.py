@@ -3,20 +3,10 @@
 import pandas as pd
 import torch
 
-from iclprobe.trained_models.base.intervals import mean_interval
+from iclprobe.trained_models.base.intervals import Estimate, mean_interval, proportion
 
 from ...replicate import stored
-from ...replicate.experiment import (
-    Advice,
-    Claim,
-    Exhibit,
-    Measured,
-    Setup,
-    Writeup,
-    judged,
-    lowest,
-    proportion,
-)
+from ...replicate.experiment import Advice, Claim, Exhibit, Setup, Writeup, judged, lowest
 from . import ambiguous_text
 from .ambiguous_text import ARBITRARY, EVERY
 from .figures import chance_and_guarantee, chance_by_method
@@ -102,7 +92,7 @@ def run(setup: Setup) -> Writeup:
 
 def _synthetic_claims(synthetic: pd.DataFrame) -> list[Claim]:
     rows = synthetic.set_index(["c", "examples"])[["chance", "low", "high"]]
-    at_bound = (Measured(*rows.loc[source.c, source.enough(DELTA)]) for source in SOURCES)
+    at_bound = (Estimate(*rows.loc[source.c, source.enough(DELTA)]) for source in SOURCES)
     reverse = min(source.gaps[TRUE[::-1]] for source in SOURCES)
     return [
         judged(
@@ -116,7 +106,7 @@ def _synthetic_claims(synthetic: pd.DataFrame) -> list[Claim]:
             "Every wrong pair has a gap, the reversed pair included",
             "Assumption 1",
             "its expected log-likelihood ratio on the synthetic sources, exactly",
-            Measured(reverse, reverse, reverse),
+            Estimate(reverse, reverse, reverse),
             least=1e-9,
         ),
     ]
@@ -127,16 +117,16 @@ def _text_claims(trials: pd.DataFrame, kind: str, decoys: str) -> list[Claim]:
     few, many = (hard["examples"].agg(end) for end in ("min", "max"))
     first, last = (hard[hard["examples"] == examples] for examples in (few, many))
 
-    def gain(over: pd.Series) -> Measured:
+    def gain(over: pd.Series) -> Estimate:
         gains = last["likelihood"].to_numpy() - over.to_numpy()
-        return Measured.of(mean_interval(torch.tensor(gains).double()))
+        return mean_interval(torch.tensor(gains).double()).at()
 
     return [
         judged(
             f"A language model finds the delimiters of text with {decoys} decoys",
             "Sec. 3.1",
             f"chance with {many} examples and {kind}",
-            Measured(*proportion(int(last["likelihood"].sum()), len(last))),
+            proportion(int(last["likelihood"].sum()), len(last)),
             least=RELIABLE,
         ),
         judged(

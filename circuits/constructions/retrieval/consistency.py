@@ -3,10 +3,10 @@
 import pandas as pd
 import torch
 from jaxtyping import Float
-from scipy.stats import binomtest
 from torch import Tensor
 
 from iclprobe.trained_models.base.errors import InputError
+from iclprobe.trained_models.base.intervals import proportion
 from iclprobe.trained_models.base.seeds import stream
 from iclprobe.trained_models.network.model import Model
 from iclprobe.trained_models.tasks import Batch
@@ -48,7 +48,7 @@ def inconsistency(
     wrong = (explained - batch.targets[:, None]).abs() > TOLERANCE
     counts = wrong.tril(-1).any(dim=-1).sum(dim=0).tolist()
     rows = [
-        (example, count, prompts, count / prompts, *binomtest(count, prompts).proportion_ci())
+        (example, count, prompts, *proportion(count, prompts))
         for example, count in enumerate(counts)
     ]
     return pd.DataFrame(rows[1:], columns=["example", "failures", "prompts", "rate", "low", "high"])
