@@ -1,104 +1,201 @@
-"""Worker processes, and a parallel `map` over them.
+"""Worker processes, each of which does one job at a time, and a parallel `map` over them.
 
-`multiprocessing` needs a `__main__` guard in the caller's script. Joblib's workers import from the
-current folder, print tracebacks on an early Ctrl-C, and outlive a parent that is killed.
+`multiprocessing` needs a `__main__` guard in the caller's script. In `concurrent.futures` one
+killed process breaks the whole pool, and a running job cannot be stopped. Joblib's workers import
+from the current folder, print tracebacks on an early Ctrl-C, and outlive a parent that is killed.
 """
 
 import os
 import pickle
+import signal
 import subprocess
 import sys
-from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from _thread import interrupt_main
+from collections import Counter, deque
+from collections.abc import Callable, Generator, Iterator, Sequence
+from contextlib import closing, suppress
+from functools import partial
 from queue import SimpleQueue
-from typing import IO, TypeVar, cast
+from threading import Thread
+from typing import IO, Any, Literal, TypeVar, cast
 
-from joblib import cpu_count
+from iclprobe.trained_models.base.errors import one_line
 
 Item = TypeVar("Item")
-Result = TypeVar("Result")
+Answer = TypeVar("Answer")
+Kind = Literal["stage", "answer", "failure"]
+Tell = Callable[[str | None], None]
+"""With it a job tells the stage that it has reached. None is no news."""
+
+_READY = b"iclprobe worker ready\n"
+_SECONDS_TO_STOP = 10
 
 
-class WorkerProcess(subprocess.Popen[bytes]):
-    """Runs a module of ours, which reads `jobs` and writes `answers`."""
+def cpu_count() -> int:
+    """The cores that this process may use, in a container too."""
+    import joblib  # It brings numpy, for which a new worker need not wait.
 
-    def __init__(self, module: str, **environment: str) -> None:
-        imports = {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))}
-        super().__init__(
-            [sys.executable, "-P", "-m", module],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            env=os.environ | imports | environment,
-            start_new_session=True,  # Ctrl-C then reaches the parent alone, which stops it.
-        )
-        self.jobs, self.answers = cast(IO[bytes], self.stdin), cast(IO[bytes], self.stdout)
+    return int(joblib.cpu_count())
 
-    def send(self, job: object) -> None:
-        with suppress(OSError):  # If it has died, reading its answer says so.
-            pickle.dump(job, self.jobs)
-            self.jobs.flush()
+
+def events(
+    job: Callable[[Item, Tell], object],
+    items: Sequence[Item],
+    workers: int,
+    attempts: int = 1,
+    **environment: str,
+) -> Generator[tuple[int, Kind, Any], None, None]:
+    """Run `job` on each item, and yield the item's index with what happens to it.
+
+    An item has any number of stages, and then an answer, or a failure with its cause. If its
+    process dies, a new one takes it up, `attempts` times in all. Closing this stops the workers.
+    """
+    waiting, deaths = deque(range(len(items))), Counter[int]()
+    messages: SimpleQueue[tuple[_Worker, str, Any]] = SimpleQueue()
+    busy: dict[_Worker, int] = {}
+    idle: list[_Worker] = []
+    try:
+        while waiting or busy:
+            while waiting and len(busy) < workers:
+                index = waiting.popleft()
+                try:
+                    worker = idle.pop() if idle else _Worker(messages, environment)
+                except OSError as error:  # The system has no room for another.
+                    yield index, "failure", f"no process could be started ({error.strerror})"
+                    continue
+                busy[worker] = index
+                worker.send((job, items[index]))
+                yield index, "stage", "started"
+            _stop(idle, gently=False)
+            if not busy:
+                return
+            worker, kind, content = messages.get()
+            if worker not in busy:
+                continue
+            index = busy[worker]
+            if kind == "death":
+                _stop([worker], gently=False)
+                del busy[worker]
+                deaths[index] += 1
+                if deaths[index] < attempts:
+                    waiting.appendleft(index)
+                    kind, content = "stage", f"its process died ({content}); trying again"
+                else:
+                    remedy = "if memory ran out, use fewer --workers"
+                    cause = f"its process died {attempts} times ({content})"
+                    kind, content = "failure", f"{cause}; {remedy}"
+            elif kind != "stage":
+                idle.append(worker)
+                del busy[worker]
+            yield index, cast(Kind, kind), content
+    finally:
+        _stop(idle, gently=False)
+        _stop(list(busy), gently=True)
 
 
 def mapped(
-    function: Callable[[Item], Result], items: Sequence[Item], workers: int
-) -> Iterator[Result]:
+    function: Callable[[Item], Answer], items: Sequence[Item], workers: int
+) -> Iterator[Answer]:
     """`map`, by up to `workers` processes and no more than there are cores.
 
     Whatever a worker fails to do is done here, so its death loses nothing, and an error is raised
     once, in the caller's process.
     """
-    processes = _started(min(workers, cpu_count(), len(items)))
-    if not processes:
+    if (workers := min(workers, cpu_count(), len(items))) < 2:
         yield from map(function, items)
         return
-    idle: SimpleQueue[WorkerProcess] = SimpleQueue()
-    for process in processes:
-        idle.put(process)
-
-    def ask(item: Item) -> list[Result]:
-        process = idle.get()
-        try:
-            process.send((function, item))
-            return [pickle.load(process.answers)]
-        except Exception:
-            process.kill()
-            process.answers.close()  # Or the rest of this answer could be read as the next.
-            return []
-        finally:
-            idle.put(process)
-
-    threads = ThreadPoolExecutor(len(processes))
-    try:
-        for item, answer in zip(items, threads.map(ask, items), strict=True):
-            yield answer[0] if answer else function(item)
-    finally:
-        for process in processes:
-            process.kill()
-        threads.shutdown(cancel_futures=True)
-        for process in processes:
-            with suppress(OSError), process:  # Closes its pipes, and waits for it.
-                pass
+    job, threads = partial(_silently, function), str(cpu_count() // workers)
+    ended: dict[int, list[Answer]] = {}
+    with closing(events(job, items, workers, OMP_NUM_THREADS=threads)) as news:
+        for wanted, item in enumerate(items):
+            while wanted not in ended:
+                index, kind, content = next(news)
+                if kind != "stage":
+                    ended[index] = [content] if kind == "answer" else []
+            yield answer[0] if (answer := ended.pop(wanted)) else function(item)
 
 
-def _started(workers: int) -> list[WorkerProcess]:
-    processes = []
-    if workers > 1:
-        threads = str(cpu_count() // workers)
-        for _ in range(workers):
-            with suppress(OSError):  # The system has no room for another.
-                processes.append(WorkerProcess(__name__, OMP_NUM_THREADS=threads))
-    return processes
+def _silently(function: Callable[[Item], Answer], item: Item, tell: Tell) -> Answer:
+    return function(item)
+
+
+class _Worker(subprocess.Popen[bytes]):
+    """Runs `_serve`. Jobs go to its stdin and messages come from its stdout, all as pickles."""
+
+    def __init__(self, messages: SimpleQueue[Any], environment: dict[str, str]) -> None:
+        imports = {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))}
+        super().__init__(
+            [sys.executable, "-P", "-m", __name__],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            env=os.environ | imports | environment,
+            start_new_session=True,  # Ctrl-C then reaches the parent alone, which stops it.
+        )
+        self.jobs = cast(IO[bytes], self.stdin)
+        Thread(target=self._listen, args=(messages,), daemon=True).start()
+
+    def send(self, job: object) -> None:
+        """Pickled twice, so that a job that the worker cannot unpickle is only a failure."""
+        with suppress(OSError):  # If it has died, the listener says so.
+            pickle.dump(pickle.dumps(job), self.jobs)
+            self.jobs.flush()
+
+    def _listen(self, messages: SimpleQueue[Any]) -> None:
+        with suppress(Exception), cast(IO[bytes], self.stdout) as source:
+            any(line.endswith(_READY) for line in source)  # Python's start-up may print.
+            while True:
+                messages.put((self, *pickle.load(source)))
+        self.kill()  # After a message that cannot be read, none can.
+        status = self.wait()
+        messages.put((self, "death", f"signal {-status}" if status < 0 else f"status {status}"))
+
+
+def _stop(workers: list[_Worker], gently: bool) -> None:
+    """Empties the list. `gently` gives them time to clear away a half-written file."""
+    for worker in workers:
+        worker.terminate()
+    while workers:
+        with suppress(subprocess.TimeoutExpired):
+            workers[-1].wait(_SECONDS_TO_STOP * gently)
+        workers[-1].kill()
+        workers[-1].wait()
+        with suppress(OSError):
+            workers.pop().jobs.close()
 
 
 def _serve() -> None:
-    """Answer until the parent has gone or a job fails."""
-    with suppress(Exception), os.fdopen(os.dup(1), "wb") as answers:
-        os.dup2(2, 1)  # What a job prints is no answer.
-        while True:
-            function, item = pickle.load(sys.stdin.buffer)
-            answers.write(pickle.dumps(function(item)))
-            answers.flush()
+    """Do jobs until told to stop, or until the parent has gone."""
+    jobs: SimpleQueue[bytes] = SimpleQueue()
+    parent = os.dup(1)
+    with suppress(OSError):
+        os.write(parent, _READY)
+    os.dup2(2, 1)  # What a job prints is no message.
+
+    def stop(*_: object) -> None:
+        """As an exception, and only once, so that a half-written file is cleared away."""
+        signal.signal(signal.SIGTERM, lambda *_: None)
+        raise SystemExit(128 + signal.SIGTERM)
+
+    def listen() -> None:
+        with suppress(Exception), os.fdopen(os.dup(0), "rb") as source:
+            while True:
+                jobs.put(pickle.load(source))
+        interrupt_main(signal.SIGTERM)
+        jobs.put(b"")
+
+    def send(kind: Kind, content: object) -> None:
+        message = pickle.dumps((kind, content))
+        with suppress(OSError), os.fdopen(parent, "wb", closefd=False) as pipe:
+            pipe.write(message)
+
+    signal.signal(signal.SIGTERM, stop)
+    Thread(target=listen, daemon=True).start()
+    for pickled in iter(jobs.get, b""):
+        try:
+            job, item = pickle.loads(pickled)
+            send("answer", job(item, lambda stage: send("stage", stage) if stage else None))
+        except Exception as error:
+            send("failure", one_line(error))
 
 
 if __name__ == "__main__":

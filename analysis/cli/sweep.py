@@ -10,7 +10,7 @@ from ._options import Device
 from ._terminal import say, show_report, show_table, stages
 
 if TYPE_CHECKING:
-    from ..sweep import Sweep
+    from ..sweep.results import Sweep
 
 
 def sweep(

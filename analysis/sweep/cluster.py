@@ -11,12 +11,12 @@ from tempfile import TemporaryDirectory
 from typing import Any
 from uuid import uuid4
 
-from iclprobe.trained_models.base.errors import InputError
+from iclprobe.trained_models.base.errors import InputError, one_line
 from iclprobe.trained_models.base.files import staged, write_atomically
 from iclprobe.trained_models.loading.checkpoint import CONFIG
 
 from .grid import GridRun
-from .store import FINDINGS, complete, one_line, run_folder
+from .store import FINDINGS, complete, run_folder
 
 CONNECT_SECONDS = 10
 _POLL_SECONDS = 0.5

@@ -1,19 +1,24 @@
 """A sweep from its grid file to its report."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from contextlib import closing
+from functools import partial
 from pathlib import Path
 
 from iclprobe.trained_models.base.devices import resolve_device
 from iclprobe.trained_models.base.errors import InputError
 from iclprobe.trained_models.base.files import expanded
 
-from ..report.page import refuse_foreign_entries
+from ..processes import cpu_count, events
+from ..report.page import refuse_foreign_entries, report_folder
 from ..verdicts.comparison import Comparison
 from . import store
 from .cluster import run_on_cluster
 from .grid import GridRun, read_grid
-from .local import default_workers, run_locally
 from .results import Sweep
+from .sweep_page import sweep_page
+
+_ATTEMPTS, _MAX_DEFAULT_WORKERS = 3, 8
 
 
 def plan(config: Path, folder: Path) -> list[tuple[GridRun, str]]:
@@ -37,10 +42,6 @@ def run_sweep(
 
     A run that fails does not raise: see `Sweep.errors`. `on_end` gets a line as each run ends.
     """
-    # Workers import this package, and have no use for the plotting libraries.
-    from ..report.page import report_folder
-    from .sweep_page import sweep_page
-
     config, folder = expanded(config), expanded(folder)
     check_options(scheduler, workers, device)
     states = plan(config, folder)
@@ -64,12 +65,34 @@ def run_sweep(
         if pending and scheduler is not None:
             run_on_cluster(pending, folder, device, scheduler, staged, finished)
         elif pending:
-            processes = workers or default_workers(pending, device)
+            processes = workers or _default_workers(pending, device)
             run_locally(pending, folder, device, processes, staged, finished)
         on_stage("Drawing the report")
         sweep = _collect(runs, folder, ended)
         sweep_page(sweep, config, scheduler).write(stage)
     return sweep
+
+
+def run_locally(
+    runs: Sequence[GridRun],
+    sweep: Path,
+    device: str,
+    workers: int,
+    on_stage: Callable[[GridRun, str], None],
+    on_end: Callable[[GridRun, str], None],
+) -> None:
+    """A run whose process dies is taken up by a new one, from its last saved step."""
+    job = partial(store.complete_in, sweep, device)
+    with closing(events(job, runs, workers, _ATTEMPTS)) as news:
+        for index, kind, text in news:
+            (on_stage if kind == "stage" else on_end)(runs[index], text)
+
+
+def _default_workers(runs: Sequence[GridRun], device: str) -> int:
+    if resolve_device(device).type == "cuda":
+        return 1
+    threads = max(run.recipe.training.threads for run in runs)
+    return max(1, min(cpu_count() // threads, _MAX_DEFAULT_WORKERS))
 
 
 def check_options(scheduler: str | None, workers: int | None, device: str) -> None:

@@ -2,7 +2,6 @@
 
 import json
 import pickle
-from collections.abc import Callable
 from dataclasses import asdict
 from importlib.metadata import version
 from pathlib import Path
@@ -12,12 +11,13 @@ import pandas as pd
 import torch
 
 from iclprobe.probes.theories.table import roles_for
-from iclprobe.trained_models.base.errors import InputError
+from iclprobe.trained_models.base.errors import InputError, one_line
 from iclprobe.trained_models.base.files import write_atomically
 from iclprobe.trained_models.loading.checkpoint import CONFIG, read_checkpoint, read_config
 from iclprobe.trained_models.network.model import Model
 from iclprobe.trained_models.training import run as training
 
+from ..processes import Tell
 from ..verdicts.findings import Findings, assess
 from ..verdicts.rule import THRESHOLDS
 from .grid import GridRun
@@ -47,7 +47,7 @@ def state(run: GridRun, folder: Path) -> str:
         ) from None
 
 
-def complete(run: GridRun, folder: Path, device: str, on_step: Callable[[str | None], None]) -> str:
+def complete(run: GridRun, folder: Path, device: str, on_step: Tell) -> str:
     """Do what is left of the run, in a worker. Returns why it failed, or "" if it did not.
 
     `on_step` is called at every step: with the stage that was reached, or None if there is no news.
@@ -70,9 +70,8 @@ def complete(run: GridRun, folder: Path, device: str, on_step: Callable[[str | N
     return ""
 
 
-def one_line(error: BaseException) -> str:
-    text = " ".join(str(error).split())[:500]
-    return text if isinstance(error, InputError) else f"{type(error).__name__}: {text}"
+def complete_in(sweep: Path, device: str, run: GridRun, on_step: Tell) -> str:
+    return complete(run, run_folder(sweep, run), device, on_step)
 
 
 def read_findings(run: GridRun, folder: Path) -> tuple[Findings, str] | None:

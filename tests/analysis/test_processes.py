@@ -2,6 +2,7 @@ import os
 import signal
 import subprocess
 import sys
+from importlib import import_module
 
 import pytest
 
@@ -75,3 +76,22 @@ def test_workers_end_quietly_with_their_parent(stop, status):
         # The workers share its stderr, which stays open until the last of them has gone.
         _, errors = run.communicate(timeout=120)
     assert (run.returncode, errors) == (status, b"")
+
+
+def test_what_python_prints_as_it_starts_is_no_answer(monkeypatch, tmp_path):
+    (tmp_path / "sitecustomize.py").write_text("print('hello', end='', flush=True)")
+    monkeypatch.syspath_prepend(tmp_path)
+    assert os.getpid() not in list(mapped(eval, [PID] * 2, workers=2))
+
+
+def test_a_job_tells_its_stages_and_is_taken_up_again_if_its_process_dies(monkeypatch, tmp_path):
+    (tmp_path / "dying_job.py").write_text(
+        "import os\ndef job(item, tell):\n    tell(None), tell('half')\n"
+        "    return os._exit(3) if item == 'die' else 1 / item\n"
+    )
+    monkeypatch.syspath_prepend(tmp_path)
+    news = list(processes.events(import_module("dying_job").job, [2, "die", 0], 1, attempts=2))
+    assert news[:3] == [(0, "stage", "started"), (0, "stage", "half"), (0, "answer", 0.5)]
+    assert news.count((1, "stage", "half")) == 2
+    died, raised = (text for _, kind, text in news if kind == "failure")
+    assert "died 2 times (status 3)" in died and raised == "ZeroDivisionError: division by zero"

@@ -14,7 +14,8 @@ from iclprobe.analysis.replicate import EXPERIMENTS, NEED_A_LANGUAGE_MODEL, NEED
 from iclprobe.analysis.replicate.experiment import Claim, Exhibit, Setup, Writeup
 from iclprobe.analysis.replicate.replication import replicate
 from iclprobe.analysis.report.page import Page
-from iclprobe.analysis.sweep import read_grid, store
+from iclprobe.analysis.sweep import store
+from iclprobe.analysis.sweep.grid import read_grid
 from iclprobe.analysis.verdicts.rule import THRESHOLDS
 from iclprobe.trained_models.base.errors import InputError
 from iclprobe.trained_models.loading.checkpoint import read_checkpoint

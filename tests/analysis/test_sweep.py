@@ -12,8 +12,10 @@ from scipy.stats import binom
 
 from iclprobe.analysis.cli import main
 from iclprobe.analysis.report import page
-from iclprobe.analysis.sweep import cluster, read_grid, run_sweep, running, store
+from iclprobe.analysis.sweep import cluster, running, store
+from iclprobe.analysis.sweep.grid import read_grid
 from iclprobe.analysis.sweep.results import verdict_shares
+from iclprobe.analysis.sweep.running import run_sweep
 from iclprobe.analysis.verdicts.findings import assess
 from iclprobe.trained_models.base.errors import InputError
 from iclprobe.trained_models.loading.checkpoint import read_checkpoint

@@ -5,7 +5,7 @@ import pytest
 import iclprobe.analysis.replicate
 from iclprobe.analysis.cli import main
 from iclprobe.analysis.sweep import grid as grid_module
-from iclprobe.analysis.sweep import read_grid
+from iclprobe.analysis.sweep.grid import read_grid
 from iclprobe.trained_models import zoo
 from iclprobe.trained_models.base.settings import read_toml
 from iclprobe.trained_models.training.recipe import Recipe, read_recipe

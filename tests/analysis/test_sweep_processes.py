@@ -10,7 +10,9 @@ from contextlib import ExitStack, contextmanager
 import pandas as pd
 import pytest
 
-from iclprobe.analysis.sweep import local, read_grid, run_sweep, store
+from iclprobe.analysis.sweep import running, store
+from iclprobe.analysis.sweep.grid import read_grid
+from iclprobe.analysis.sweep.running import run_sweep
 
 pytestmark = pytest.mark.slow
 distributed = pytest.importorskip("distributed")
@@ -54,7 +56,7 @@ def started(*arguments, **options):
 def own_workers():
     children = psutil.Process().children()
     living = [child for child in children if child.status() != psutil.STATUS_ZOMBIE]
-    return [child for child in living if child.cmdline()[-1].endswith("sweep.worker")]
+    return [child for child in living if child.cmdline()[-1].endswith("analysis.processes")]
 
 
 @pytest.fixture(scope="module")
@@ -96,7 +98,7 @@ def test_a_run_that_keeps_killing_its_process_fails_alone(tmp_path):
         ends[run.name] = error
 
     runs = read_grid(grid(tmp_path, GRID))[:2]
-    local.run_locally(runs, tmp_path, "cpu", 2, on_stage, on_end)
+    running.run_locally(runs, tmp_path, "cpu", 2, on_stage, on_end)
     assert "its process died 3 times" in ends[GOOD[0]]
     assert ends[GOOD[1]] == ""
 

@@ -40,3 +40,8 @@ def describe_exception(error: BaseException) -> str:
         f"{own[-1].name} ({Path(own[-1].filename).name}, line {own[-1].lineno})" if own else "it"
     )
     return f"{where} raised {type(error).__name__}: {' '.join(str(error).split())[:300]}"
+
+
+def one_line(error: BaseException) -> str:
+    text = " ".join(str(error).split())[:500]
+    return text if isinstance(error, InputError) else f"{type(error).__name__}: {text}"

@@ -12,7 +12,7 @@ from ...figures.style import prompts_title
 from ...replicate import stored
 from ...replicate.experiment import Exhibit, Setup, Writeup, judged
 from ...report.sentences import counted, listed
-from ...sweep import run_sweep
+from ...sweep.running import run_sweep
 from ...verdicts.comparison import CLAIM
 from .figures import verdicts_by_run
 
