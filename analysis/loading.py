@@ -5,23 +5,24 @@ from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from iclprobe.circuits import constructions
+from iclprobe.circuits.constructions.construction import PREFIX, build
 from iclprobe.trained_models import zoo
 from iclprobe.trained_models.base.errors import InputError, suggest
 from iclprobe.trained_models.base.files import expanded
 from iclprobe.trained_models.base.settings import read_json
 from iclprobe.trained_models.loading.checkpoint import CONFIG, RESUME, WEIGHTS, read_checkpoint
+from iclprobe.trained_models.loading.importing import Importer
 from iclprobe.trained_models.loading.pretrained import language_model
 from iclprobe.trained_models.network.config import Config
 from iclprobe.trained_models.network.model import Model
 from iclprobe.trained_models.tasks import Task, also_known
 from iclprobe.trained_models.tasks.specs import as_task, describe_task
+from iclprobe.trained_models.tasks.tokens import token_tasks
 from iclprobe.trained_models.training import run as training
 from iclprobe.trained_models.training.evaluation import describe_learning
 from iclprobe.trained_models.training.recipe import Recipe, read_recipe
 
-_CONSTRUCTION = "construction:"
-_NEEDS_A_TASK = "needs a task, such as --task induction"
+from .theory import Theories, named, tasks_of, theories
 
 
 def load(
@@ -30,6 +31,7 @@ def load(
     *,
     task: Task | str | None = None,
     tasks: Iterable[type[Task]] = (),
+    theory: Theories = (),
 ) -> Model:
     """Open a checkpoint folder (or its weights file), a zoo model or a construction.
 
@@ -37,33 +39,43 @@ def load(
     name or folder; any other model is then put to that task in place of its own.
 
     A zoo name always means the shipped model; write `./name` for a folder of the same name.
-    `tasks` are classes of your own that the checkpoint may name.
+    `tasks` are classes of your own that the checkpoint may name. A `theory` of your own, or a
+    list of them, adds its tasks and its constructions.
     """
-    with also_known(tasks):
-        model = _ours(name)
+    with also_known(tasks), tasks_of(theory):
+        model = _ours(name, theory)
         if model is not None:
             return (model if task is None else _put_to(model, task)).to(device)
         if task is not None:
             return language_model(str(name), as_task(task), device)
-    path = expanded(name)
+    path, needs_a_task = expanded(name), f"needs a task, such as --task {token_tasks()}"
     if _is_folder(name):
-        raise InputError(f"{path} is a Hugging Face model, which {_NEEDS_A_TASK}")
+        raise InputError(f"{path} is a Hugging Face model, which {needs_a_task}")
     if len(path.parts) > 1 or str(name).startswith("./"):
-        hub = f", or if it is a Hugging Face model, it {_NEEDS_A_TASK}"
+        hub = f", or if it is a Hugging Face model, it {needs_a_task}"
         raise InputError(
             f"there is no checkpoint folder {path}; check the path{hub * (len(path.parts) == 2)}"
         )
-    known = [*zoo.checkpoints(), *(_CONSTRUCTION + built for built in constructions.CONSTRUCTIONS)]
+    known = [*zoo.checkpoints(), *(PREFIX + built for built in named("constructions", theory))]
     raise InputError(
         f"unknown model {str(name)!r} (a Hugging Face model needs --task); "
         f"{suggest(str(name), known)}"
     )
 
 
-def _ours(name: str | Path) -> Model | None:
+def construct(spec: str, own: Theories = ()) -> Model:
+    """Build a construction from its name and parameters, such as `s-sparse,m=8,sparsity=3`."""
+    return build(spec, named("constructions", own))
+
+
+def importers() -> list[Importer]:
+    return [importer for theory in theories() for importer in theory.importers]
+
+
+def _ours(name: str | Path, own: Theories) -> Model | None:
     """None for what can only be a Hugging Face model."""
-    if isinstance(name, str) and name.startswith(_CONSTRUCTION):
-        return constructions.construct(name.removeprefix(_CONSTRUCTION))
+    if isinstance(name, str) and name.startswith(PREFIX):
+        return construct(name.removeprefix(PREFIX), own)
     shipped, path = zoo.checkpoints(), expanded(name)
     if name in shipped:
         return read_checkpoint(shipped[str(name)])
@@ -94,7 +106,10 @@ def _finished(folder: Path) -> Model:
     """Beside an unfinished run, a checkpoint is the one that the run was to replace."""
     if (folder / RESUME).exists():
         raise InputError(f"{folder} holds an unfinished training; finish it with --resume")
-    if (folder / "config.yaml").exists() and not (folder / CONFIG).exists():
+    if (
+        any((folder / one.config).exists() for one in importers())
+        and not (folder / CONFIG).exists()
+    ):
         raise InputError(f"{folder} is not a checkpoint; convert it with iclprobe import")
     return read_checkpoint(folder)
 
@@ -118,15 +133,17 @@ def train(
     overwrite: bool = False,
     device: str = "auto",
     tasks: Iterable[type[Task]] = (),
+    theory: Theories = (),
     on_stage: Callable[[str], None] = lambda stage: None,
 ) -> Model:
     """Train into the checkpoint folder `out`, and return the model, on the CPU.
 
     `config` is a TOML file, a zoo name, or a dict with a recipe's keys, whose `task` may be a
-    `Task`. `tasks` are classes of your own that it may name. `on_stage` gets a line at each
-    evaluation.
+    `Task`. `tasks` are classes of your own that it may name, as it may those of a `theory`.
+    `on_stage` gets a line at each evaluation.
     """
-    recipe = find_recipe(config, tasks)
+    with also_known(tasks):
+        recipe = find_recipe(config, theory)
 
     def on_step(step: int, curve: list[training.Point]) -> None:
         if line := progress_line(recipe, step, curve):
@@ -137,8 +154,8 @@ def train(
     )
 
 
-def find_recipe(config: str | Path | Mapping[str, Any], tasks: Iterable[type[Task]]) -> Recipe:
-    with also_known(tasks):
+def find_recipe(config: str | Path | Mapping[str, Any], own: Theories) -> Recipe:
+    with tasks_of(own):
         if isinstance(config, Mapping):
             return Recipe.parse(config, "the recipe")
         shipped = zoo.recipes()

@@ -1,51 +1,66 @@
-"""A user's own tasks and roles, from the Python file that `--plugin` names."""
+"""A user's own theories, from the Python file that `--plugin` names."""
 
+import hashlib
 import inspect
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import cache
 from pathlib import Path
 from types import ModuleType
+from typing import Any
 
-from iclprobe.probes.roles import Role, Theory
-from iclprobe.probes.theories.table import roles_for
-from iclprobe.trained_models.base.errors import InputError, describe_exception
+from iclprobe.trained_models.base.errors import InputError, called
 from iclprobe.trained_models.base.settings import read_text
 from iclprobe.trained_models.tasks import Task
 
-_MODULE = "iclprobe_plugin"
+from .theory import BUILT_IN, Roles, Theory, install
 
 
 @dataclass(frozen=True)
 class Plugin:
-    tasks: tuple[type[Task], ...] = ()
-    own_roles: Theory | None = None
+    path: str = ""
+    source: str = field(default="", repr=False)
+    theories: tuple[Theory, ...] = ()
 
-    def roles(self, task: Task) -> list[Role]:
-        """The task's built-in roles, and then the plugin's."""
-        try:
-            own = list(self.own_roles(task) or ()) if self.own_roles else []
-        except Exception as error:
-            raise InputError(f"the plugin's roles: {describe_exception(error)}") from None
-        return [*roles_for(task), *own]
+    @property
+    def roles(self) -> Roles:
+        return self.theories or None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A worker may share no disk and have imported no paper, so both travel with its job."""
+        return _restored, (tuple(BUILT_IN.values()), self.path, self.source)
+
+
+NO_PLUGIN = Plugin()
 
 
 def read_plugin(path: Path | None) -> Plugin:
-    """Run the file, and take the named tasks that it defines and its `roles(task)`."""
-    if path is None:
-        return Plugin()
-    source, module = read_text(path), ModuleType(_MODULE)
-    module.__file__ = str(path)
-    sys.modules[_MODULE] = module  # Pydantic and dataclasses look a class's module up.
-    try:
-        exec(compile(source, path, "exec"), vars(module))
-    except Exception as error:
-        raise InputError(f"{path}: {describe_exception(error)}") from None
-    tasks = tuple(
-        value
-        for name, value in vars(module).items()
-        if inspect.isclass(value) and issubclass(value, Task)
-        if not (value.__module__.startswith("iclprobe.") or name.startswith("_"))
-    )
-    if not (tasks or hasattr(module, "roles")):
-        raise InputError(f"{path} defines neither a Task nor roles(task); add one")
-    return Plugin(tasks, getattr(module, "roles", None))
+    return NO_PLUGIN if path is None else _run(str(path), read_text(path))
+
+
+def digest(text: str) -> str:
+    return hashlib.sha256(text.encode(errors="replace")).hexdigest()
+
+
+def _restored(built_in: tuple[Theory, ...], path: str, source: str) -> Plugin:
+    install(*built_in)
+    return _run(path, source) if path else NO_PLUGIN
+
+
+@cache
+def _run(path: str, source: str) -> Plugin:
+    """Run the file, and take its tasks, and its theories or else its `roles(task)`."""
+    module = ModuleType(f"iclprobe_plugin_{digest(path + source)[:16]}")
+    module.__file__ = path
+    sys.modules[module.__name__] = module  # Pickle, pydantic and dataclasses look it up.
+    called(path, exec, called(path, compile, source, path, "exec"), vars(module))
+    defined = [value for name, value in vars(module).items() if not name.startswith("_")]
+    theories = [value for value in defined if isinstance(value, Theory)]
+    if not theories and hasattr(module, "roles"):
+        theories.append(Theory("the plugin", roles=module.roles))
+    classes = (value for value in defined if inspect.isclass(value) and issubclass(value, Task))
+    if tasks := [task for task in classes if not task.__module__.startswith("iclprobe.")]:
+        theories.append(Theory("the plugin", tasks=tasks))
+    if not theories:
+        raise InputError(f"{path} defines neither a Theory, a Task nor roles(task); add one")
+    return Plugin(path, source, tuple(theories))

@@ -7,7 +7,7 @@ from pathlib import Path
 import pandas as pd
 import torch
 
-from iclprobe.analysis.loading import load
+from iclprobe import load
 from iclprobe.trained_models.base.errors import suggest
 from iclprobe.trained_models.network.model import Model
 

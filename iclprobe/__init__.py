@@ -8,9 +8,9 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from .analysis.api import Comparison, Findings, compare, probe
     from .analysis.loading import load, train
-    from .analysis.verdicts.comparison import Comparison, compare
-    from .analysis.verdicts.findings import Findings, probe
+    from .analysis.theory import Theory, roles_for
     from .circuits.discovery import Discovery, discover_circuit
     from .circuits.edges import ablate_edges, attribute, patch_edges
     from .circuits.interchange import interchange
@@ -19,7 +19,6 @@ if TYPE_CHECKING:
     from .probes.linear import linear_probes
     from .probes.roles import CausalTest, Role
     from .probes.segment.prompts import Segmentation, segment
-    from .probes.theories.table import roles_for
     from .trained_models.base.errors import InputError
     from .trained_models.loading.checkpoint import save
     from .trained_models.loading.wrapping import wrap
@@ -40,6 +39,7 @@ __all__ = [
     "Segmentation",
     "Site",
     "Task",
+    "Theory",
     "ablate",
     "ablate_edges",
     "attribute",
@@ -61,8 +61,8 @@ __all__ = [
 
 # Imported on first use, so that `iclprobe --help` does not wait for torch.
 _HOMES = {
-    "analysis.verdicts.comparison": ("Comparison", "compare"),
-    "analysis.verdicts.findings": ("Findings", "probe"),
+    "analysis.api": ("Comparison", "Findings", "compare", "probe"),
+    "analysis.theory": ("Theory", "roles_for"),
     "analysis.loading": ("load", "train"),
     "circuits.discovery": ("Discovery", "discover_circuit"),
     "circuits.edges": ("ablate_edges", "attribute", "patch_edges"),
@@ -72,7 +72,6 @@ _HOMES = {
     "probes.linear": ("linear_probes",),
     "probes.segment.prompts": ("Segmentation", "segment"),
     "probes.roles": ("CausalTest", "Role"),
-    "probes.theories.table": ("roles_for",),
     "trained_models.loading.checkpoint": ("save",),
     "trained_models.base.errors": ("InputError",),
     "trained_models.network.model": ("Model",),
@@ -87,6 +86,7 @@ def __getattr__(name: str) -> Any:
         return import_module(f"{__name__}.{name}")
     for module, names in _HOMES.items():
         if name in names:
+            import_module(f"{__name__}.analysis.papers")  # Installs the built-in theories.
             return getattr(import_module(f"{__name__}.{module}"), name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 

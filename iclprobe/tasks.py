@@ -1,5 +1,6 @@
 """The built-in tasks."""
 
+from .analysis import papers as _papers  # noqa: F401 - Installs the built-in theories.
 from .trained_models.tasks.induction import Induction
 from .trained_models.tasks.regression.families import (
     LinearRegression,

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
-from typing import Any, Literal
+from typing import Literal
 
 import torch
 from jaxtyping import Bool, Float
@@ -83,10 +83,6 @@ class Role:
                 f"(batch, query, key) = {shapes[0]} or {shapes[1]}"
             )
         return {name: own.double().expand(shapes[0]) for name, own in found.items()}
-
-
-Theory = Callable[[Any], Sequence[Role]]
-"""Gives a task's roles."""
 
 
 def check_roles(task: Task, roles: Sequence[Role]) -> None:

@@ -10,11 +10,12 @@ import torch
 import iclprobe
 from iclprobe.analysis.cli import main
 from iclprobe.analysis.plugins import read_plugin
+from iclprobe.analysis.theory import chosen_roles
 from iclprobe.trained_models.tasks import TASKS, named_task
 
 EXAMPLE = Path(__file__).parents[1] / "examples" / "recall.py"
 PLUGIN = read_plugin(EXAMPLE)
-(Recall,) = PLUGIN.tasks
+(Recall,) = [task for theory in PLUGIN.theories for task in theory.tasks]
 
 
 @pytest.fixture(scope="module")
@@ -74,9 +75,9 @@ def test_a_plugin_adds_a_role_to_a_built_in_task(tmp_path):
         newline="\r\n",
     )
     plugin, task = read_plugin(tmp_path / "mine.py"), iclprobe.tasks.SparseRetrieval()
-    assert plugin.tasks == ()
+    assert not any(theory.tasks for theory in plugin.theories)
     names = [role.name for role in iclprobe.roles_for(task)]
-    assert [role.name for role in plugin.roles(task)] == [*names, "mine"]
+    assert [role.name for role in chosen_roles(task, plugin.roles)] == [*names, "mine"]
 
 
 @pytest.mark.parametrize(
@@ -147,7 +148,7 @@ def test_a_task_cannot_be_stored_under_another_name():
 
 def test_a_wrong_theory_of_the_example_is_refuted(trained):
     model = iclprobe.load(trained, tasks=[Recall])
-    (role,) = PLUGIN.roles(model.task)
+    (role,) = chosen_roles(model.task, PLUGIN.roles)
     previous = replace(
         role,
         name="previous",

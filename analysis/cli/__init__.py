@@ -9,19 +9,19 @@ import typer
 
 from iclprobe.trained_models.base.errors import InputError
 
-from . import circuit, compare, importing, models, probe, replicate, segment, sweep, train
+from . import models, probing, replicate, segment, sweep
 from ._terminal import printable
 
 _ALLOCATIONS_A_COLLECTION = 20_000
 _COMMANDS = (
-    probe.probe,
-    compare.compare,
-    circuit.circuit,
-    train.train,
+    probing.probe,
+    probing.compare,
+    probing.circuit,
+    models.train,
     sweep.sweep,
     replicate.replicate,
     segment.segment,
-    importing.import_,
+    models.import_,
     models.models,
 )
 

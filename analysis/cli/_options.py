@@ -34,12 +34,14 @@ TaskName = Annotated[
 ]
 Seed = Annotated[int, typer.Option(metavar="S", help="Seed for all sampling.")]
 PluginFile = Annotated[
-    Path | None, typer.Option(metavar="FILE", help="A Python file with your own tasks and roles.")
+    Path | None, typer.Option(metavar="FILE", help="A Python file with your own theory.")
 ]
 Device = Annotated[str, typer.Option(metavar="D", help="auto, cpu, cuda or cuda:N.")]
 
 
 def opened(plugin: Path | None) -> "Plugin":
+    """Every command that knows of tasks starts here, which installs the built-in theories."""
+    from .. import papers  # noqa: F401
     from ..plugins import read_plugin
 
     return read_plugin(plugin and expanded(plugin))

@@ -1,16 +1,161 @@
-from ._terminal import show_table
+"""The commands that make and list models: `train`, `import` and `models`."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from iclprobe.trained_models.base.files import expanded
+
+from ._options import Device, Overwrite, PluginFile, opened
+from ._terminal import say, show_table
+
+if TYPE_CHECKING:
+    from iclprobe.trained_models.network.model import Model
+    from iclprobe.trained_models.training.recipe import Recipe
 
 
-def models() -> None:
+def train(
+    config: Annotated[str, typer.Argument(metavar="CONFIG", help="A TOML recipe or a zoo name.")],
+    out: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="The checkpoint folder. Default: runs/NAME.")
+    ] = None,
+    seed: Annotated[
+        int | None, typer.Option(metavar="S", help="Replace the recipe's seed.")
+    ] = None,
+    steps: Annotated[int | None, typer.Option(metavar="N", help="Replace its steps.")] = None,
+    resume: Annotated[bool, typer.Option("--resume", help="Go on with a stopped run.")] = False,
+    overwrite: Overwrite = False,
+    device: Device = "auto",
+    plugin: PluginFile = None,
+) -> None:
+    """Train a model from a recipe, showing its distance to the ideal predictor."""
+    from iclprobe.trained_models.training import run as training
+
+    from ..loading import find_recipe
+
+    recipe = find_recipe(config, opened(plugin).theories).replacing(seed, steps)
+    folder = expanded(out) if out else Path("runs", Path(config).stem)
+    try:
+        with _progress(recipe) as on_step:
+            model = training.train(
+                recipe, folder, resume=resume, overwrite=overwrite, device=device, on_step=on_step
+            )
+    except KeyboardInterrupt:
+        say("Stopped. Run the same command with --resume to go on.", stderr=True)
+        raise
+    _summarise(model)
+    if recipe.ends_in_curriculum():
+        say(
+            "The curriculum did not finish, so the model never saw the whole task. "
+            "Raise steps, or lower training.curriculum_steps."
+        )
+    say(f"Checkpoint: {folder}")
+
+
+@contextmanager
+def _progress(recipe: "Recipe") -> Iterator[Callable[[int, list[dict[str, Any]]], None]]:
+    """A bar in a terminal, and a line at each evaluation everywhere."""
+    from rich.console import Console
+    from rich.progress import MofNCompleteColumn, Progress
+
+    from ..loading import progress_line
+
+    console, steps = Console(stderr=True), recipe.training.steps
+    columns = (*Progress.get_default_columns(), MofNCompleteColumn())
+    with Progress(
+        *columns, console=console, transient=True, disable=not console.is_terminal
+    ) as bar:
+        task = bar.add_task("Training", total=steps)
+
+        def on_step(step: int, curve: list[dict[str, Any]]) -> None:
+            bar.update(task, completed=step)
+            if line := progress_line(recipe, step, curve):
+                console.print(line, highlight=False, markup=False, soft_wrap=True)
+
+        yield on_step
+
+
+def _summarise(model: "Model") -> None:
+    from iclprobe.trained_models.training.evaluation import (
+        PLATEAU,
+        behaviour,
+        describe_learning,
+        share_learned,
+    )
+
+    table = behaviour(model, seed=1)
+    shares, ideal = share_learned(table), model.task.ideal_name
+    last = table[table["example"] == table["example"].max()]
+    show_table(
+        ("prompts", "loss at the last example", ideal, "state"),
+        [
+            (r.condition, f"{r.loss:.4f}", f"{r.ideal_loss:.4f}", describe_learning(share, ideal))
+            for r, share in zip(last.itertuples(), shares, strict=True)
+        ],
+    )
+    if shares[list(model.task.training_conditions)].min() < PLATEAU:
+        say("This run is still on the plateau, and its attention means little. Train for longer.")
+
+
+def import_(
+    source: Annotated[
+        Path,
+        typer.Argument(
+            metavar="SOURCE",
+            help="A HookedTransformer's state dict, or a run of Garg et al.: folder or file.",
+        ),
+    ],
+    out: Annotated[Path, typer.Option(metavar="DIR", help="The checkpoint folder to write.")],
+    task: Annotated[
+        str | None,
+        typer.Option(metavar="NAME", help="The task, as NAME,key=value. A run names its own."),
+    ] = None,
+    settings: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--set",
+            metavar="KEY=VALUE",
+            help="What tensors cannot tell: act_fn, normalization_type, attention_dir, eps or "
+            "attn_scale. Repeat it, or separate with commas.",
+        ),
+    ] = None,
+    overwrite: Overwrite = False,
+    plugin: PluginFile = None,
+) -> None:
+    """Convert a model that was trained elsewhere into a checkpoint."""
+    from iclprobe.trained_models.base.errors import InputError
+    from iclprobe.trained_models.loading.checkpoint import WEIGHTS, save
+    from iclprobe.trained_models.loading.importing import import_model
+
+    from ..loading import importers
+    from ..report.probe_page import describe
+    from ..theory import tasks_of
+
+    source, out = expanded(source), expanded(out)
+    if source.resolve() == (out / WEIGHTS).resolve():
+        raise InputError(f"the checkpoint would replace {source} itself; choose another --out")
+    with tasks_of(opened(plugin).theories):
+        model = import_model(source, task, ",".join(settings or ()), importers())
+    save(model, out, overwrite=overwrite)
+    say(model.origin)
+    say(f"{describe(model)}.")
+    say(f"Checkpoint: {out}")
+
+
+def models(plugin: PluginFile = None) -> None:
     """List the shipped models, the constructions, and the recipes that have no model."""
-    from iclprobe.circuits.constructions import CONSTRUCTIONS
     from iclprobe.trained_models import zoo
     from iclprobe.trained_models.base.settings import read_text
 
-    trained = zoo.checkpoints()
+    from ..theory import about, named
+
+    built, trained = named("constructions", opened(plugin).theories), zoo.checkpoints()
     rows = [
         (name, "trained" if name in trained else "recipe only", read_text(path).split("\n")[0][2:])
         for name, path in zoo.recipes().items()
     ]
-    rows += [(f"construction:{name}", "built", what) for name, what in CONSTRUCTIONS.items()]
+    rows += [(f"construction:{name}", "built", about(one)) for name, one in built.items()]
     show_table(("name", "kind", "what it is"), rows)

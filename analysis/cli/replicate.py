@@ -4,8 +4,7 @@ from typing import Annotated
 
 import typer
 
-from ..replicate import EXPERIMENTS
-from ._options import Device, Out, Overwrite, Seed, expanded, output_folder
+from ._options import Device, Out, Overwrite, PluginFile, Seed, expanded, opened, output_folder
 from ._terminal import say, show_report, show_table, stages
 from .segment import unescaped
 
@@ -39,10 +38,15 @@ def replicate(
         typer.Option(metavar="TEXT", help="For delimiters: an example delimiter, likewise."),
     ] = None,
     listing: Annotated[bool, typer.Option("--list", help="List the experiments.")] = False,
+    plugin: PluginFile = None,
 ) -> None:
     """Redo the paper's experiments, and report which of its claims hold."""
+    from ..theory import about, named
+
+    own = opened(plugin).theories
     if listing:
-        show_table(("experiment", "what it tests"), EXPERIMENTS.items())
+        rows = [(name, about(one)) for name, one in named("experiments", own).items()]
+        show_table(("experiment", "what it tests"), rows)
         return
 
     from iclprobe.trained_models.base.devices import resolve_device
@@ -61,10 +65,10 @@ def replicate(
         lsep=unescaped(lsep),
         esep=unescaped(esep),
     )
-    names = replication.chosen(experiments or (), setup)
+    names = replication.chosen(experiments or (), setup, own)
     folder = output_folder(out, "replicate")
     with report_folder(folder, overwrite) as stage, stages() as announce:
-        found = replication.replicate(names, replace(setup, announce=announce))
+        found = replication.replicate(names, replace(setup, announce=announce), own)
         announce("Drawing the report")
         replication_page(found).write(stage)
 

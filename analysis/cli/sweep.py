@@ -6,10 +6,11 @@ import typer
 
 from iclprobe.trained_models.base.files import expanded
 
-from ._options import Device
+from ._options import Device, PluginFile, opened
 from ._terminal import say, show_report, show_table, stages
 
 if TYPE_CHECKING:
+    from ..sweep.grid import GridRun
     from ..sweep.results import Sweep
 
 
@@ -29,15 +30,16 @@ def sweep(
     dry_run: Annotated[
         bool, typer.Option("--dry-run", help="List the runs, and write nothing.")
     ] = False,
+    plugin: PluginFile = None,
 ) -> None:
     """Train and probe a grid of tasks, shapes and seeds, and compare them in one report."""
-    from ..sweep.running import check_options, run_sweep
+    from ..sweep.running import check_options, plan, run_sweep
 
-    path = expanded(config)
+    path, own = expanded(config), opened(plugin)
     folder = expanded(out) if out else Path("runs", f"sweep-{path.stem}")
     if dry_run:
         check_options(scheduler, workers, device)
-        _list(path, folder)
+        _list(plan(path, folder, own), folder)
         return
     try:
         with stages() as on_stage:
@@ -47,6 +49,7 @@ def sweep(
                 scheduler=scheduler,
                 workers=workers,
                 device=device,
+                plugin=own,
                 on_stage=on_stage,
                 on_end=partial(say, stderr=True),
             )
@@ -59,11 +62,9 @@ def sweep(
         raise typer.Exit(1)
 
 
-def _list(config: Path, folder: Path) -> None:
-    from ..sweep.running import plan
+def _list(states: "list[tuple[GridRun, str]]", folder: Path) -> None:
     from ..sweep.store import FINISHED
 
-    states = plan(config, folder)
     show_table(
         ("run", "task", "parameters", "steps", "state"),
         [

@@ -1,1 +1,6 @@
-"""The built-in theories, one folder each."""
+"""The built-in papers. Importing this installs them, so every entry point does."""
+
+from ..theory import install
+from . import induction, regression, retrieval, segmentation
+
+install(retrieval.THEORY, regression.THEORY, segmentation.THEORY, induction.THEORY)

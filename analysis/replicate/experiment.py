@@ -76,6 +76,7 @@ class Writeup:
     models: Sequence[Model] = ()
     """The trained models that were run, whose hashes the report records."""
     advice: Advice | None = None
+    citation: str = ""
 
 
 def within(

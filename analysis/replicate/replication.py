@@ -1,16 +1,16 @@
 """`replicate`: run named experiments, and gather their claims."""
 
-import importlib
-from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass
-from pathlib import Path
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import asdict, dataclass, replace
+from typing import Any
 
 import pandas as pd
 
-from iclprobe.trained_models.base.errors import InputError, require_known
+from iclprobe.trained_models.base.errors import InputError, called, require_known
+from iclprobe.trained_models.base.intervals import Estimate
 
-from . import EXPERIMENTS, MODULES, NEED_A_LANGUAGE_MODEL, NEED_TRAINING
-from .experiment import Setup, Writeup
+from ..theory import Experiment, Theories, about, named, theories
+from .experiment import Setup, Writeup, judged
 
 _COLUMNS = ["experiment", "claim", "measured", "low", "high", "held", "source", "measure"]
 
@@ -30,35 +30,54 @@ class Replication:
         ]
         return pd.DataFrame(rows, columns=_COLUMNS).astype({"held": "boolean"})
 
-    def write(self, folder: str | Path, overwrite: bool = False) -> Path:
-        """Write the report, its tables and its figures. Returns the page's path."""
-        from ..report.page import write_report
-        from .replication_page import replication_page
 
-        return write_report(lambda: replication_page(self), folder, overwrite)
-
-
-def chosen(names: Sequence[str], setup: Setup) -> list[str]:
+def chosen(names: Sequence[str], setup: Setup, own: Theories = ()) -> list[str]:
     """The experiments named, each once. If none is: all that can use the user's own material."""
+    every = named("experiments", own)
     for name in names:
-        require_known("experiment", name, EXPERIMENTS)
-    takers: dict[str, Sequence[str]] = {
-        own: NEED_A_LANGUAGE_MODEL if own == "lm" else ("delimiters",) for own in setup.own
-    }
-    able = [name for name in EXPERIMENTS if all(name in some for some in takers.values())]
+        require_known("experiment", name, every)
+
+    def taking(option: str) -> list[str]:
+        return [name for name, one in every.items() if option in getattr(one, "takes", ())]
+
+    # Whoever brings experiments has come for those.
+    usual = [name for name in every if name not in named("experiments")] or every
+    able = [name for name in usual if all(name in taking(option) for option in setup.own)]
     names = list(dict.fromkeys(names or able))
-    if setup.retrain is not None:
-        takers["retrain"] = (*NEED_TRAINING, *NEED_A_LANGUAGE_MODEL)
-    for option, some in takers.items():
-        if not set(names) & set(some):
-            raise InputError(f"--{option} is for {', '.join(some)}; name one, or drop it")
+    for option in (*setup.own, *["retrain"] * (setup.retrain is not None)):
+        if not set(names) & set(taking(option)):
+            raise InputError(f"--{option} is for {', '.join(taking(option))}; name one, or drop it")
     return names
 
 
-def replicate(names: Sequence[str] = (), setup: Setup | None = None) -> Replication:
+def replicate(
+    names: Sequence[str] = (), setup: Setup | None = None, own: Theories = ()
+) -> Replication:
     setup, writeups = setup or Setup(), {}
-    for name in chosen(names, setup):
+    for name in chosen(names, setup, own):
         setup.announce(f"Running {name}")
-        module = importlib.import_module(f"iclprobe.analysis.papers.{MODULES[name]}")
-        writeups[name] = module.run(setup)
+        theory = next(theory for theory in theories(own) if name in theory.experiments)
+        one = theory.experiments[name]
+        writeup = one.run(setup) if isinstance(one, Experiment) else _plain(name, one, setup)
+        writeups[name] = replace(writeup, citation=theory.citation)
     return Replication(setup, writeups)
+
+
+def _plain(name: str, experiment: Callable[..., Any], setup: Setup) -> Writeup:
+    """A user's function gives measurements and their bounds, and they are judged as ours are."""
+    table = called(f"experiment {name}", experiment, setup.seed, setup.device)
+    try:
+        claims = []
+        for row in table.to_dict("records"):
+            found = Estimate(*(float(row[key]) for key in ("measured", "low", "high")))
+            bounds = {key: float(row[key]) for key in ("least", "most") if pd.notna(row.get(key))}
+            if not bounds:
+                raise ValueError
+            source, measure = row.get("source", name), row.get("measure", "measured")
+            claims.append(judged(str(row["claim"]), source, measure, found, **bounds))
+    except (AttributeError, KeyError, TypeError, ValueError):
+        raise InputError(
+            f"experiment {name} must give a DataFrame with a claim in each row, and the numbers "
+            "measured, low, high, and least or most"
+        ) from None
+    return Writeup(name, about(experiment), claims)

@@ -1,13 +1,11 @@
 """The page of `iclprobe replicate`."""
 
 from collections import Counter
-from typing import Any
 
-import pandas as pd
 from matplotlib.figure import Figure
 
-from ..report.page import Page, interval, number, provenance
-from .experiment import Claim, Exhibit
+from ..report.page import Page, digits_for, interval, provenance
+from .experiment import Claim
 from .replication import Replication
 
 
@@ -23,8 +21,7 @@ def replication_page(replication: Replication) -> Page:
                 tables[key] = exhibit.content
         saved = {f"{name}-{key}": table for key, table in writeup.tables.items()}
         tables |= saved
-        shown = [_shown(key, exhibit) for key, exhibit in exhibits.items()]
-        sections.append({"name": name, "writeup": writeup, "exhibits": shown, "saved": list(saved)})
+        sections.append({"name": name, "writeup": writeup, "exhibits": exhibits, "saved": saved})
 
     setup = replication.setup
     arguments = {
@@ -71,23 +68,4 @@ def claim_rows(replication: Replication) -> list[dict[str, str]]:
 
 def measurement(claim: Claim) -> str:
     numbers = claim.measured, claim.low, claim.high
-    return interval(*numbers, digits=_digits(max(map(abs, numbers))))
-
-
-def _digits(size: float) -> int:
-    """Three decimals, so that 0.797 does not read as meeting 0.8; none on a count of steps."""
-    return 0 if size >= 100 else 4 if 1e-4 < size < 1e-2 else 3
-
-
-def _shown(name: str, exhibit: Exhibit) -> dict[str, Any]:
-    shown: dict[str, Any] = {"name": name, "caption": exhibit.caption, "columns": [], "rows": []}
-    if isinstance(table := exhibit.content, pd.DataFrame):
-        shown["columns"] = [str(column).replace("_", " ") for column in table.columns]
-        shown["rows"] = [[_cell(value) for value in row] for row in table.itertuples(index=False)]
-    return shown
-
-
-def _cell(value: Any) -> str:
-    if pd.isna(value):
-        return number(value)
-    return number(value, _digits(abs(value))) if isinstance(value, float) else str(value)
+    return interval(*numbers, digits=digits_for(max(map(abs, numbers))))

@@ -19,8 +19,6 @@ from ..report.page import provenance, write_table
 from ..verdicts.rule import THRESHOLDS
 from .experiment import Setup
 
-SHIPPED = Path(__file__).with_name("results")
-"""Each experiment's recipe (`NAME.toml`), and the tables that it gave (`NAME/`)."""
 PROVENANCE = "provenance.json"
 
 
@@ -29,10 +27,6 @@ class StoredTables:
     tables: Mapping[str, pd.DataFrame]
     provenance: Mapping[str, Any]
     is_fresh: bool = True
-
-
-def recipe_path(name: str) -> Path:
-    return SHIPPED / f"{name}.toml"
 
 
 def results(
@@ -58,12 +52,14 @@ def language_results(
     return StoredTables(tables, record)
 
 
-def obtain(name: str, setup: Setup, remake: Callable[[Setup, Path], StoredTables]) -> StoredTables:
+def obtain(
+    shipped: Path, setup: Setup, remake: Callable[[Setup, Path], StoredTables]
+) -> StoredTables:
     """Fresh tables are read back from the disk too, so shipping them changes no number."""
     if setup.retrain is None:
-        return replace(_read(SHIPPED / name), is_fresh=False)
-    folder = setup.retrain / "results" / name
-    _write(remake(setup, setup.retrain / name), folder)
+        return replace(_read(shipped), is_fresh=False)
+    folder = setup.retrain / "results" / shipped.name
+    _write(remake(setup, setup.retrain / shipped.name), folder)
     return _read(folder)
 
 

@@ -14,8 +14,7 @@ from iclprobe.trained_models.training.evaluation import share_learned
 
 from ..figures import attention, curves
 from ..figures.style import prompts_title
-from ..verdicts.comparison import CLAIM, Comparison
-from ..verdicts.findings import Findings
+from ..verdicts.findings import CLAIM, Lineup, Measurements
 from . import sentences
 from .page import Page, provenance
 from .probe_page import describe, figure_name, role_patterns
@@ -24,7 +23,7 @@ _MAX_DRAWN = 8
 _LABEL_WIDTH = 26
 
 
-def comparison_page(comparison: Comparison, command: str = "compare") -> Page:
+def comparison_page(comparison: Lineup, command: str = "compare") -> Page:
     """Figures show the first few models, and tables all."""
     every = comparison.findings
     drawn = {_wrapped(name): found for name, found in list(every.items())[:_MAX_DRAWN]}
@@ -77,7 +76,7 @@ def comparison_page(comparison: Comparison, command: str = "compare") -> Page:
     return Page("comparison.html", run, tables, figures, context)
 
 
-def opening(comparison: Comparison) -> str:
+def opening(comparison: Lineup) -> str:
     differs = comparison.differs()
     names = dict.fromkeys(f"{role} ({queries})" for _, role, queries in differs.index[differs])
     text = (
@@ -103,7 +102,7 @@ def _problem(task: Task) -> tuple[object, ...]:
     return task.conditions, task.length, tuple(task.ideal(batch).flatten().tolist())
 
 
-def _summary(name: str, found: Findings) -> dict[str, Any]:
+def _summary(name: str, found: Measurements) -> dict[str, Any]:
     failed = sentences.unlearned_conditions(found)
     shares = share_learned(found.tables["behaviour"])
     return {
@@ -114,7 +113,7 @@ def _summary(name: str, found: Findings) -> dict[str, Any]:
     }
 
 
-def _claims(comparison: Comparison) -> list[Mapping[str, Any]]:
+def _claims(comparison: Lineup) -> list[Mapping[str, Any]]:
     """For each claim, its row of every model's verdicts, or None where it was not judged."""
     rows = {
         (*(row[key] for key in CLAIM), row["model"]): row

@@ -5,7 +5,7 @@ import json
 import os
 import platform
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
@@ -21,18 +21,19 @@ from matplotlib.figure import Figure
 from iclprobe.trained_models.base.errors import InputError
 from iclprobe.trained_models.base.files import expanded, staged
 from iclprobe.trained_models.network.model import Model
+from iclprobe.trained_models.tasks import TASKS
 
 from ..figures.saving import as_files
 from ..figures.style import STYLE
 
-_EPONYMS = ("gaussian", "rademacher")
+_TEMPLATES = Path(__file__).with_name("templates")
 
 
 @dataclass(frozen=True)
 class Page:
     """A template sees `context`, and `tables`, `figures` (as image addresses) and `run`."""
 
-    template: str
+    template: str | Path
     run: Mapping[str, Any]
     tables: Mapping[str, pd.DataFrame]
     figures: Mapping[str, Figure]
@@ -46,7 +47,7 @@ class Page:
             write_table(table, folder / "tables" / f"{file_stem(name)}.csv")
         images = _save(self.figures, folder / "figures")
         (folder / "run.json").write_text(json.dumps(self.run, indent=1) + "\n", encoding="utf-8")
-        html = _templates().get_template(self.template)
+        html = _template(self.template)
         page = html.render(**self.context, tables=self.tables, figures=images, run=self.run)
         (folder / REPORT).write_text(page, encoding="utf-8", errors="replace")
 
@@ -56,12 +57,6 @@ def report_folder(folder: str | Path, overwrite: bool = False) -> AbstractContex
     folder = expanded(folder)
     refuse_foreign_entries(folder)
     return staged(folder, ENTRIES, overwrite)
-
-
-def write_report(page: Callable[[], Page], folder: str | Path, overwrite: bool) -> Path:
-    with report_folder(folder, overwrite) as stage:
-        page().write(stage)
-    return expanded(folder) / REPORT
 
 
 def provenance(command: str, arguments: Mapping[str, Any], *models: Model) -> dict[str, Any]:
@@ -86,7 +81,8 @@ def write_table(table: pd.DataFrame, path: Path) -> None:
         return f"'{cell}" if isinstance(cell, str) and cell.startswith(tuple("=+-@\t\r")) else cell
 
     text = [name for name in table if not pd.api.types.is_numeric_dtype(table[name])]
-    safe = table.assign(**{name: table[name].map(as_text) for name in text})
+    safe = table.copy()
+    safe[text] = table[text].map(as_text)
     safe.to_csv(path, index=False, float_format="%.6g", errors="replace")
 
 
@@ -97,7 +93,8 @@ def file_stem(name: str) -> str:
 
 def spoken(condition: str) -> str:
     """A condition's name as it stands inside a sentence."""
-    return condition.capitalize() if condition in _EPONYMS else condition
+    is_a_name = any(condition in task.eponyms for task in TASKS.values())
+    return condition.capitalize() if is_a_name else condition
 
 
 def number(value: Any, digits: int = 2) -> str:
@@ -111,6 +108,17 @@ def interval(value: Any, low: Any, high: Any, digits: int = 2) -> str:
     return f"{number(value, digits)} [{number(low, digits)}, {number(high, digits)}]"
 
 
+def digits_for(size: float) -> int:
+    """Three decimals, so that 0.797 does not read as meeting 0.8; none on a count of steps."""
+    return 0 if size >= 100 else 4 if 1e-4 < size < 1e-2 else 3
+
+
+def _cell(value: Any) -> str:
+    if isinstance(value, float):
+        return number(value, digits_for(abs(value)))
+    return number(value) if value is None or value is pd.NA else str(value)
+
+
 def _save(figures: Mapping[str, Figure], folder: Path) -> dict[str, str]:
     """Write each figure's files, and give the address that shows it in the page."""
     saved = as_files(list(figures.values()), STYLE, cores=torch.get_num_threads())
@@ -122,18 +130,19 @@ def _save(figures: Mapping[str, Figure], folder: Path) -> dict[str, str]:
     return addresses
 
 
-def _templates() -> jinja2.Environment:
+def _template(path: str | Path) -> jinja2.Template:
+    """One of ours by its name, or a paper's own by its path."""
     environment = jinja2.Environment(
-        loader=jinja2.FileSystemLoader(Path(__file__).with_name("templates")),
+        loader=jinja2.FileSystemLoader(_TEMPLATES),
         autoescape=True,
         undefined=jinja2.StrictUndefined,
         trim_blocks=True,
         lstrip_blocks=True,
     )
     environment.filters |= {"number": number, "records": lambda table: table.to_dict("records")}
-    environment.filters |= {"spoken": spoken}
-    environment.globals |= {"interval": interval}
-    return environment
+    environment.filters |= {"spoken": spoken, "cell": _cell}
+    environment.globals |= {"interval": interval, "template_at": _template}
+    return environment.from_string((_TEMPLATES / path).read_text(encoding="utf-8"))
 
 
 REPORT = "report.html"

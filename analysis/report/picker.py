@@ -13,13 +13,13 @@ from iclprobe.trained_models.network.model import Model
 from iclprobe.trained_models.network.sites import name_heads
 from iclprobe.trained_models.tasks import Batch
 
-from ..verdicts.findings import Findings
+from ..verdicts.findings import Measurements
 
 _SINGLE_PROMPTS = 5
 _MAX_CELLS = 3_000_000
 
 
-def picker_data(findings: Findings) -> dict[str, Any] | None:
+def picker_data(findings: Measurements) -> dict[str, Any] | None:
     """Attention in bytes, or None where even one head would make the page too large.
 
     A large model shows as many heads as fit, those with a role first.

@@ -15,9 +15,9 @@ from iclprobe.trained_models.tasks.specs import describe_task
 
 from ..figures import attention, curves, maps
 from ..figures.style import prompts_title
-from ..papers.regression.studies import study_sections
+from ..theory import Study, about
 from ..verdicts.evidence import Heads
-from ..verdicts.findings import Findings, has_variables
+from ..verdicts.findings import Measurements, has_variables
 from ..verdicts.rule import THRESHOLDS
 from . import sentences
 from .page import Page, provenance
@@ -28,7 +28,7 @@ _MAX_UNEXPLAINED_FIGURES = 3
 _MAX_HEADS_IN_A_ROW, _RANKED_HEADS = 32, 8
 
 
-def probe_page(findings: Findings) -> Page:
+def probe_page(findings: Measurements) -> Page:
     model, tables, budget = findings.model, findings.tables, findings.budget
     draw = maps.patching_maps if budget.is_full else maps.coarse_maps
     figures = {
@@ -60,8 +60,12 @@ def probe_page(findings: Findings) -> Page:
             model, Site.parse(row["site"]), row["condition"], findings.seed, budget.showcase_prompts
         )
         figures[f"unexplained-{row['heads']}"] = attention.against_values(*views)
-    study_figures, studies = study_sections(model, tables)
-    figures |= study_figures
+    studies: dict[str, tuple[object, ...]] = {}
+    for name, study in findings.studies.items():
+        studies[name] = about(study), None, None
+        if isinstance(study, Study):
+            own, seen = study.section(model, tables)
+            figures, studies[name] = {**figures, **own}, (study.about, study.template, seen)
 
     context = {
         "studies": studies,
@@ -100,7 +104,7 @@ def describe(model: Model) -> str:
     )
 
 
-def ranking(findings: Findings) -> pd.DataFrame:
+def ranking(findings: Measurements) -> pd.DataFrame:
     """Each role's heads of highest lift, where the model has too many heads to take in at once."""
     scores = findings.tables["attention"].dropna(subset="lift")
     scores = scores.assign(
@@ -115,7 +119,7 @@ def _has_many_heads(model: Model) -> bool:
     return len(model.shape.heads) > _MAX_HEADS_IN_A_ROW and model.shape.n_heads > 2
 
 
-def _lifts(findings: Findings) -> Figure:
+def _lifts(findings: Measurements) -> Figure:
     scores = findings.tables["attention"]
     if _has_many_heads(findings.model):
         return maps.lift_by_layer_and_head(scores)
@@ -128,7 +132,7 @@ def figure_name(role: Role) -> str:
     return "pattern-" + re.sub(r"\W+", "-", f"{role.name}-{role.queries}")
 
 
-def role_patterns(findings: Findings, condition: str) -> dict[Role, tuple[str, MeanPattern]]:
+def role_patterns(findings: Measurements, condition: str) -> dict[Role, tuple[str, MeanPattern]]:
     """Each role's group, or failing that its nearest head, with a title for those heads."""
     chosen: dict[Role, tuple[str, Heads]] = {}
     for role in (role for role in findings.roles if not role.follows):
@@ -148,7 +152,7 @@ def role_patterns(findings: Findings, condition: str) -> dict[Role, tuple[str, M
     return {role: (chosen[role][0], p) for role, p in zip(chosen, patterns, strict=True)}
 
 
-def _division_of_labour(findings: Findings) -> dict[str, Figure]:
+def _division_of_labour(findings: Measurements) -> dict[str, Figure]:
     members = pd.DataFrame(
         {
             "condition": condition,
@@ -171,7 +175,7 @@ def _division_of_labour(findings: Findings) -> dict[str, Figure]:
     return {"division-of-labour": attention.division_of_labour(splits)} if splits else {}
 
 
-def _strongest_unexplained(findings: Findings) -> list[dict[str, Any]]:
+def _strongest_unexplained(findings: Measurements) -> list[dict[str, Any]]:
     """Each head once, under the task's earliest condition in which it is unexplained."""
     table = findings.tables["unexplained"].drop_duplicates("heads")
     return table.sort_values("effect", key=abs, ascending=False).to_dict("records")[
@@ -179,7 +183,7 @@ def _strongest_unexplained(findings: Findings) -> list[dict[str, Any]]:
     ]
 
 
-def _sensitivity(findings: Findings) -> list[dict[str, Any]]:
+def _sensitivity(findings: Measurements) -> list[dict[str, Any]]:
     """For each moved threshold, the verdicts that change."""
     keys = ["condition", "role", "queries"]
     usual = findings.verdicts[[*keys, "verdict"]]
@@ -201,7 +205,7 @@ def _sensitivity(findings: Findings) -> list[dict[str, Any]]:
 _MAX_HEADS = 4
 
 
-def followed_figure(findings: Findings, role: Role) -> Figure:
+def followed_figure(findings: Measurements, role: Role) -> Figure:
     points = {}
     for condition in findings.model.task.conditions:
         batch, _ = findings.showcase(condition)
@@ -210,7 +214,7 @@ def followed_figure(findings: Findings, role: Role) -> Figure:
     return attention.against_quantities(points)
 
 
-def _shown(findings: Findings, condition: str, role: Role) -> Heads:
+def _shown(findings: Measurements, condition: str, role: Role) -> Heads:
     """The role's heads from the first to the last, or failing those the one with most lift."""
     if heads := findings.groups[condition, role]:
         places = (round(i * (len(heads) - 1) / (_MAX_HEADS - 1)) for i in range(_MAX_HEADS))

@@ -9,7 +9,7 @@ from iclprobe.trained_models.base.intervals import RELIABLE_PROMPTS
 from iclprobe.trained_models.training.evaluation import PLATEAU, share_learned
 
 from ..verdicts.budget import USUAL_PROMPTS
-from ..verdicts.findings import Findings
+from ..verdicts.findings import Measurements
 from ..verdicts.rule import THRESHOLDS
 from .page import interval, number, spoken
 
@@ -29,12 +29,12 @@ def on(conditions: Iterable[str]) -> str:
     return f"on {listed(map(spoken, conditions))} prompts"
 
 
-def unlearned_conditions(findings: Findings) -> list[str]:
+def unlearned_conditions(findings: Measurements) -> list[str]:
     gates = findings.tables["gate"]
     return list(gates.loc[~gates["passed"], "condition"].unique())
 
 
-def opening(findings: Findings) -> str:
+def opening(findings: Measurements) -> str:
     """Whether the model has learned the task, which claims it bears out, and any caveat."""
     conditions, failed = findings.model.task.conditions, unlearned_conditions(findings)
     parts = [_learning(findings, failed)]
@@ -50,7 +50,7 @@ def opening(findings: Findings) -> str:
     return " ".join(parts)
 
 
-def economies(findings: Findings) -> list[str]:
+def economies(findings: Measurements) -> list[str]:
     """What the model's size made the probe leave out."""
     budget, region = findings.budget, findings.model.task.regions[-1]
     if budget.is_full:
@@ -71,7 +71,7 @@ def economies(findings: Findings) -> list[str]:
     ]
 
 
-def _learning(findings: Findings, failed: Sequence[str]) -> str:
+def _learning(findings: Measurements, failed: Sequence[str]) -> str:
     if findings.model.config.sees_answers:
         return (
             "This model is bidirectional, so it can read the labels that it is to predict. It "
@@ -102,7 +102,7 @@ def _learning(findings: Findings, failed: Sequence[str]) -> str:
     return f"This model has learned the task: {evidence}."
 
 
-def _tally(findings: Findings, conditions: Sequence[str]) -> str:
+def _tally(findings: Measurements, conditions: Sequence[str]) -> str:
     verdicts = findings.verdicts
     supported = verdicts[verdicts["verdict"] == "supported"].groupby(["role", "queries"])
     where = {key: list(rows["condition"]) for key, rows in supported}
@@ -117,7 +117,7 @@ def _tally(findings: Findings, conditions: Sequence[str]) -> str:
     return f"Of the theory's {roles}, the evidence supports {listed(names)}."
 
 
-def claims(findings: Findings) -> list[Row]:
+def claims(findings: Measurements) -> list[Row]:
     """For each claim: its `title`, `claim` and `source`, and a sentence for each condition."""
     found = []
     for role in findings.roles:
@@ -141,7 +141,7 @@ def claims(findings: Findings) -> list[Row]:
     return found
 
 
-def _result(findings: Findings, row: Row) -> str:
+def _result(findings: Measurements, row: Row) -> str:
     value = interval(row["effect"], row["low"], row["high"])
     if row["measure"] != "effect":
         many = len(row["heads"].split()) > 1
@@ -174,7 +174,7 @@ def _result(findings: Findings, row: Row) -> str:
     return sentence
 
 
-def _no_group(findings: Findings, row: Row) -> str:
+def _no_group(findings: Measurements, row: Row) -> str:
     scores = findings.tables["attention"]
     keys = ["condition", "role", "queries"]
     best = scores.loc[(scores[keys] == pd.Series(row)[keys]).all(axis=1), "lift"].max()
@@ -190,7 +190,7 @@ def _no_group(findings: Findings, row: Row) -> str:
     return f"no head shows the pattern; the highest lift is {number(best)}."
 
 
-def remarks(findings: Findings) -> list[str]:
+def remarks(findings: Measurements) -> list[str]:
     """What a reader should know beside the verdicts."""
     found = []
     for head, rows in findings.tables["unexplained"].groupby("heads", sort=False):
@@ -219,7 +219,7 @@ def remarks(findings: Findings) -> list[str]:
     return found
 
 
-def behaviour_sentence(findings: Findings) -> str:
+def behaviour_sentence(findings: Measurements) -> str:
     table = findings.tables["behaviour"]
     last = table[table["example"] == table["example"].max()].set_index("condition")
     ideal = findings.model.task.ideal_name

@@ -1,6 +1,7 @@
 """Runs on a Dask cluster. No disk is shared: a run's files go out and come back as bytes."""
 
 import logging
+import pickle
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import CancelledError
@@ -48,7 +49,7 @@ def run_on_cluster(
                 run = waiting.popleft()
                 files = _read(run_folder(sweep, run))
                 with _reaching(address):
-                    job = client.submit(_work, run, files, device, topic, pure=False)
+                    job = client.submit(_work, pickle.dumps(run), files, device, topic, pure=False)
                 sent[job] = run
                 on_stage(run, "sent" if threads else "waiting for a worker to join")
             with suppress(Empty):
@@ -65,11 +66,14 @@ def run_on_cluster(
                 on_end(run, error)
 
 
-def _work(run: GridRun, files: Files, device: str, topic: str) -> tuple[Files, str]:
-    """On a worker: the same work as a local run's, in a scratch folder."""
+def _work(pickled: bytes, files: Files, device: str, topic: str) -> tuple[Files, str]:
+    """On a worker: the same work as a local run's, in a scratch folder.
+
+    Unpickling a run runs its plugin. Given the object, Dask would do that on the scheduler too.
+    """
     from distributed import get_worker
 
-    worker = get_worker()
+    run, worker = pickle.loads(pickled), get_worker()
     task = worker.state.tasks[worker.get_current_task()]
 
     def on_step(stage: str | None) -> None:

@@ -16,6 +16,8 @@ from iclprobe.trained_models.base.settings import Settings, read_toml
 from iclprobe.trained_models.network.architecture import Architecture
 from iclprobe.trained_models.training.recipe import Recipe
 
+from ..plugins import NO_PLUGIN, Plugin
+
 MAX_RUNS = 1000
 _SECTIONS = ("task", "model", "training")
 
@@ -50,6 +52,8 @@ class _File(Settings):
 class GridRun:
     """One model to train, and how to probe it."""
 
+    plugin: Plugin
+    """First, since unpickling it defines the class of the recipe's task."""
     name: str
     recipe: Recipe
     prompts: int
@@ -65,7 +69,7 @@ class GridRun:
         return _size(self.recipe.model)
 
 
-def read_grid(path: Path) -> list[GridRun]:
+def read_grid(path: Path, plugin: Plugin = NO_PLUGIN) -> list[GridRun]:
     """The runs of a grid file, in its order and each once. All of them have been validated."""
     stored = read_toml(path)
     if not isinstance(stored.get("grid"), list):
@@ -90,7 +94,7 @@ def read_grid(path: Path) -> list[GridRun]:
     for source, block in blocks.items():
         for recipe in _recipes(block, typed, base.seed, source):
             name = _name(recipe, base)
-            runs[name] = GridRun(name, recipe, file.prompts, file.probe_seed)
+            runs[name] = GridRun(plugin, name, recipe, file.prompts, file.probe_seed)
     return list(runs.values())
 
 

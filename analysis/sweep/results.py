@@ -10,7 +10,7 @@ import pandas as pd
 from iclprobe.trained_models.base.intervals import proportion
 from iclprobe.trained_models.training.evaluation import share_learned
 
-from ..verdicts.comparison import CLAIM, Comparison
+from ..verdicts.findings import CLAIM, Lineup
 from ..verdicts.rule import VERDICTS
 from .grid import GridRun
 
@@ -24,7 +24,7 @@ _SHARE_COLUMNS = ("among", *CLAIM, "verdict", "runs", "judged", "share", "low", 
 @dataclass(frozen=True)
 class Sweep:
     grid: Sequence[GridRun]
-    comparison: Comparison
+    comparison: Lineup
     """Of the finished runs."""
     errors: Mapping[str, str]
     """Why each failed run failed."""
@@ -35,8 +35,8 @@ class Sweep:
 
     @cached_property
     def runs(self) -> pd.DataFrame:
-        """A row for each run. `excess` is the mean squared distance to Bayes over all examples,
-        and `learned` the lowest share of the way to Bayes, on the prompts it was trained on."""
+        """A row for each run. `excess` is the mean squared distance to the ideal over all
+        examples, and `learned` the lowest share of the way there, on its training prompts."""
         return pd.DataFrame(map(self._row, self.grid), columns=_RUN_COLUMNS)
 
     @cached_property

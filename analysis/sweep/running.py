@@ -5,13 +5,16 @@ from contextlib import closing
 from functools import partial
 from pathlib import Path
 
+from iclprobe.probes.roles import check_roles
 from iclprobe.trained_models.base.devices import resolve_device
 from iclprobe.trained_models.base.errors import InputError
 from iclprobe.trained_models.base.files import expanded
 
+from ..plugins import NO_PLUGIN, Plugin
 from ..processes import cpu_count, events
 from ..report.page import refuse_foreign_entries, report_folder
-from ..verdicts.comparison import Comparison
+from ..theory import chosen_roles, tasks_of
+from ..verdicts.findings import Lineup
 from . import store
 from .cluster import run_on_cluster
 from .grid import GridRun, read_grid
@@ -21,11 +24,14 @@ from .sweep_page import sweep_page
 _ATTEMPTS, _MAX_DEFAULT_WORKERS = 3, 8
 
 
-def plan(config: Path, folder: Path) -> list[tuple[GridRun, str]]:
+def plan(config: Path, folder: Path, plugin: Plugin) -> list[tuple[GridRun, str]]:
     """Each run of the grid, and how far it has come in `folder`. Nothing is written."""
-    runs = read_grid(config)
-    refuse_foreign_entries(folder, "sweep")
-    return [(run, store.state(run, store.run_folder(folder, run))) for run in runs]
+    with tasks_of(plugin.theories):
+        runs = read_grid(config, plugin)
+        for run in runs if plugin.path else ():  # Or a mistake would wait for the training.
+            check_roles(run.recipe.task, chosen_roles(run.recipe.task, plugin.roles))
+        refuse_foreign_entries(folder, "sweep")
+        return [(run, store.state(run, store.run_folder(folder, run))) for run in runs]
 
 
 def run_sweep(
@@ -35,6 +41,7 @@ def run_sweep(
     scheduler: str | None = None,
     workers: int | None = None,
     device: str = "auto",
+    plugin: Plugin = NO_PLUGIN,
     on_stage: Callable[[str], None] = lambda stage: None,
     on_end: Callable[[str], None] = lambda line: None,
 ) -> Sweep:
@@ -44,7 +51,7 @@ def run_sweep(
     """
     config, folder = expanded(config), expanded(folder)
     check_options(scheduler, workers, device)
-    states = plan(config, folder)
+    states = plan(config, folder, plugin)
     runs = [run for run, _ in states]
     pending = [run for run, state in states if state != store.FINISHED]
     ended: dict[str, str] = {}
@@ -61,7 +68,7 @@ def run_sweep(
         ended[run.name] = error
         on_end(f"{count()} {run.name} " + (f"failed: {error}" if error else "finished"))
 
-    with report_folder(folder, overwrite=True) as stage:
+    with report_folder(folder, overwrite=True) as stage, tasks_of(plugin.theories):
         if pending and scheduler is not None:
             run_on_cluster(pending, folder, device, scheduler, staged, finished)
         elif pending:
@@ -119,4 +126,4 @@ def _collect(runs: list[GridRun], folder: Path, ended: dict[str, str]) -> Sweep:
         else:
             errors[run.name] = "its folder changed during the sweep; run the same command again"
     reused = [name for name in findings if name not in ended]
-    return Sweep(runs, Comparison(findings), errors, devices, reused)
+    return Sweep(runs, Lineup(findings), errors, devices, reused)

@@ -10,15 +10,16 @@ from typing import Any
 import pandas as pd
 import torch
 
-from iclprobe.probes.theories.table import roles_for
 from iclprobe.trained_models.base.errors import InputError, one_line
 from iclprobe.trained_models.base.files import write_atomically
 from iclprobe.trained_models.loading.checkpoint import CONFIG, read_checkpoint, read_config
 from iclprobe.trained_models.network.model import Model
 from iclprobe.trained_models.training import run as training
 
+from ..plugins import digest
 from ..processes import Tell
-from ..verdicts.findings import Findings, assess
+from ..theory import chosen_roles, tasks_of
+from ..verdicts.findings import Measurements, assess
 from ..verdicts.rule import THRESHOLDS
 from .grid import GridRun
 
@@ -60,10 +61,14 @@ def complete(run: GridRun, folder: Path, device: str, on_step: Tell) -> str:
     # The order of sums depends on the thread count in probing too.
     torch.set_num_threads(run.recipe.training.threads)
     try:
-        if state(run, folder) != FINISHED:
+        with tasks_of(run.plugin.theories):
+            if state(run, folder) == FINISHED:
+                return ""
             model = training.train(run.recipe, folder, resume=True, device=device, on_step=trained)
             on_step("probing")
-            found = assess(model.to(device), prompts=run.prompts, seed=run.probe_seed)
+            found = assess(
+                model.to(device), roles=run.plugin.roles, prompts=run.prompts, seed=run.probe_seed
+            )
             _write_findings(run, found, folder)
     except Exception as error:  # Whatever goes wrong here concerns this run alone.
         return one_line(error)
@@ -74,9 +79,10 @@ def complete_in(sweep: Path, device: str, run: GridRun, on_step: Tell) -> str:
     return complete(run, run_folder(sweep, run), device, on_step)
 
 
-def read_findings(run: GridRun, folder: Path) -> tuple[Findings, str] | None:
+def read_findings(run: GridRun, folder: Path) -> tuple[Measurements, str] | None:
     """The findings and the device that made them, if they are of these weights and settings."""
     model = read_checkpoint(folder)
+    roles = chosen_roles(model.task, run.plugin.roles)
     try:
         stored = json.loads((folder / FINDINGS).read_bytes())
         if stored["of"] != _identity(run, model):
@@ -85,13 +91,12 @@ def read_findings(run: GridRun, folder: Path) -> tuple[Findings, str] | None:
             name: pd.DataFrame(table["columns"]).astype(table["dtypes"])
             for name, table in stored["tables"].items()
         }
-        findings = Findings(model, run.prompts, run.probe_seed, roles_for(model.task), tables)
-        return findings, stored["device"]
+        return Measurements(model, run.prompts, run.probe_seed, roles, tables), stored["device"]
     except (FileNotFoundError, ValueError, KeyError, TypeError):
         return None  # Findings are cheap to make again.
 
 
-def _write_findings(run: GridRun, found: Findings, folder: Path) -> None:
+def _write_findings(run: GridRun, found: Measurements, folder: Path) -> None:
     """One file, so that it is whole or absent. Python's JSON keeps every digit, and NaN."""
     tables = {
         name: {"dtypes": table.dtypes.astype(str).to_dict(), "columns": table.to_dict("list")}
@@ -111,9 +116,10 @@ def _identity(run: GridRun, model: Model) -> dict[str, Any]:
         "weights_sha256": model.fingerprint(),
         "prompts": run.prompts,
         "seed": run.probe_seed,
-        "roles": [role.label for role in roles_for(model.task)],
+        "roles": [role.label for role in chosen_roles(model.task, run.plugin.roles)],
         "thresholds": asdict(THRESHOLDS),
         "iclprobe": version("iclprobe"),
+        **({"plugin_sha256": digest(run.plugin.source)} if run.plugin.path else {}),
     }
 
 

@@ -9,7 +9,7 @@ import pandas as pd
 from ..report.comparison_page import comparison_page
 from ..report.page import Page, provenance
 from ..report.sentences import counted
-from ..verdicts.comparison import CLAIM
+from ..verdicts.findings import CLAIM
 from ..verdicts.rule import VERDICTS
 from .results import Sweep
 

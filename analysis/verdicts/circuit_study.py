@@ -7,14 +7,14 @@ from typing import Any
 
 import torch
 
-from iclprobe.circuits.constructions import CONSTRUCTIONS, construct
+from iclprobe.circuits.constructions.construction import build
 from iclprobe.circuits.discovery import Discovery, discover_circuit
-from iclprobe.probes.theories.table import Roles
 from iclprobe.trained_models.base.errors import InputError
 from iclprobe.trained_models.base.seeds import stream
 from iclprobe.trained_models.network.model import Model
 from iclprobe.trained_models.tasks import Task
 
+from ..theory import Roles, Theories, named, theories_in
 from .trial import RoleVerdicts, judge
 
 
@@ -41,27 +41,25 @@ def study_circuit(
     discovery = discover_circuit(model, prompts=prompts, seed=seed, on_stage=on_stage, **options)
     on_stage("Finding each head's role")
     judgement = judge(model, roles, prompts=prompts, seed=seed)
-    theory = model if model.config.circuit else construction_for(model.task)
+    theory = model if model.config.circuit else construction_for(model.task, theories_in(roles))
     return CircuitFindings(model, prompts, seed, discovery, judgement, theory)
 
 
-def construction_for(task: Task) -> Model | None:
+def construction_for(task: Task, own: Theories = ()) -> Model | None:
     """The first construction that can be sized to take the same prompts as `task`, if any."""
 
     def prompts(of: Task) -> torch.Tensor:
         return of.sample(4, stream(0), task.conditions[0]).values
 
-    for name in CONSTRUCTIONS:
-        usual = construct(name).task.model_dump()
-        if usual["name"] != task.name:
-            continue
-        sizes = [
-            f"{key}={value}"
-            for key, value in task.model_dump().items()
-            if isinstance(value, int) and value != usual.get(key)
-        ]
+    catalogue = named("constructions", own, task)
+    for name in catalogue:
         with suppress(InputError):  # It has no such parameter, or cannot be made that large.
-            built = construct(",".join([name, *sizes]))
+            usual = build(name, catalogue).task
+            if not isinstance(task, type(usual)):
+                continue
+            wanted = {key: getattr(task, key) for key, size in usual if getattr(task, key) != size}
+            sizes = [f"{key}={size}" for key, size in wanted.items() if isinstance(size, int)]
+            built = build(",".join([name, *sizes]), catalogue)
             if torch.equal(prompts(built.task), prompts(task)):
                 return built
     return None

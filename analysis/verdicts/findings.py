@@ -1,9 +1,9 @@
-"""`probe`: everything that is measured about one model, as tidy tables."""
+"""Everything that is measured about a model, as tidy tables."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import TYPE_CHECKING
+from typing import Any
 
 import pandas as pd
 
@@ -11,25 +11,20 @@ from iclprobe.circuits.interchange import interchange
 from iclprobe.circuits.subspace import subspace_interchange
 from iclprobe.probes.linear import linear_probes
 from iclprobe.probes.roles import Role
-from iclprobe.probes.theories.table import Roles
 from iclprobe.probes.views import showcase
-from iclprobe.trained_models.base.errors import InputError
+from iclprobe.trained_models.base.errors import InputError, called
 from iclprobe.trained_models.base.seeds import stream
 from iclprobe.trained_models.network.model import Model
 from iclprobe.trained_models.network.sites import Site, parse_heads
 from iclprobe.trained_models.tasks import Batch, Task
 from iclprobe.trained_models.training.evaluation import behaviour
 
-from ..papers.regression.studies import study_tables
-from ..result import Result
+from ..theory import Roles, Study, named, theories_in
 from . import causal
 from .budget import Budget, Map
 from .evidence import Heads, Sample, joined_tables
 from .rule import THRESHOLDS, lacks_keys
 from .trial import RoleVerdicts, Trial
-
-if TYPE_CHECKING:
-    from ..report.page import Page
 
 # The report shows the verdicts with each of these thresholds moved, one at a time.
 _ALTERNATIVES = {
@@ -42,11 +37,10 @@ _ALTERNATIVES = {
 _MAX_FITTED_PROMPTS, _SUBSPACE_RANK = 4096, 4
 _CHANGE_GROUPS = ("lift", "adds")
 """Moving one of these needs new patches."""
-_SUMMARY = ["condition", "role", "queries", "heads", "effect", "low", "high", "verdict"]
 
 
 @dataclass(frozen=True)
-class Findings(Result):
+class Measurements:
     model: Model
     prompts: int
     seed: int
@@ -54,6 +48,7 @@ class Findings(Result):
     tables: dict[str, pd.DataFrame] = field(repr=False)
     fit: bool = False
     map: Map = "full"
+    studies: Mapping[str, Any] = field(default_factory=dict, repr=False)
 
     @property
     def budget(self) -> Budget:
@@ -77,18 +72,6 @@ class Findings(Result):
         """The prompts that the report draws, and a phrase that says which."""
         return showcase(self.model.task, condition, self.seed, self.budget.showcase_prompts)
 
-    def _page(self) -> "Page":
-        from ..report.probe_page import probe_page
-
-        if "patching" not in self.tables:
-            raise InputError("a comparison makes no report for one model; call probe on it")
-        return probe_page(self)
-
-    def _summary(self) -> tuple[str, pd.DataFrame]:
-        from ..report.sentences import opening
-
-        return opening(self), self.verdicts[_SUMMARY]
-
 
 def has_variables(task: Task) -> bool:
     return bool(task.variables(task.sample(2, stream(0), task.conditions[0])))
@@ -96,29 +79,25 @@ def has_variables(task: Task) -> bool:
 
 def assess(
     model: Model, roles: Roles = None, prompts: int | None = None, seed: int = 0
-) -> Findings:
+) -> Measurements:
     """The behaviour, attention scores and verdicts alone: what a comparison needs."""
     budget = Budget.of(model, prompts)
     trial = Trial(model, roles, budget.prompts, seed, prunes=budget.is_full)
     return _assessment(trial, trial.judge([THRESHOLDS])[0], budget, seed)
 
 
-def probe(
+def measure(
     model: Model,
-    roles: Roles = None,
-    *,
-    prompts: int | None = None,
-    seed: int = 0,
-    fit: bool = False,
-    full: bool = False,
-    on_stage: Callable[[str], None] = lambda stage: None,
-) -> Findings:
-    """Test `model` against `roles`: a list, or a function of the task. By default, its paper's.
-
-    A large model gets fewer than the usual 1,024 `prompts`, and a coarser probe unless `full` is
-    set. `fit` adds what needs training: linear probes, and interchange in a learned subspace.
-    """
+    roles: Roles,
+    prompts: int | None,
+    seed: int,
+    fit: bool,
+    full: bool,
+    on_stage: Callable[[str], None],
+) -> Measurements:
+    """All that `probe` reports."""
     budget, task = Budget.of(model, prompts, full), model.task
+    studies = named("studies", theories_in(roles), task)
     if fits := fit and has_variables(task):
         model.require_fused()
     trial = Trial(model, roles, budget.prompts, seed, prunes=budget.is_full)
@@ -180,11 +159,20 @@ def probe(
     tables = {
         name: joined_tables(part, causal.COLUMNS.get(name, ())) for name, part in parts.items()
     }
-    studies = study_tables(model, budget.prompts, seed, on_stage)
-    return replace(findings, tables=findings.tables | tables | studies, fit=fit)
+    for name, study in studies.items():
+        if isinstance(study, Study):
+            tables |= study.tables(model, budget.prompts, seed, on_stage)
+            continue
+        on_stage(f"Running the study {name}")
+        table = tables[f"study_{name}"] = called(
+            f"study {name}", study, model, budget.prompts, seed
+        )
+        if not isinstance(table, pd.DataFrame):
+            raise InputError(f"study {name} gives a {type(table).__name__}; return a DataFrame")
+    return replace(findings, tables=findings.tables | tables, fit=fit, studies=studies)
 
 
-def _assessment(trial: Trial, judgement: RoleVerdicts, budget: Budget, seed: int) -> Findings:
+def _assessment(trial: Trial, judgement: RoleVerdicts, budget: Budget, seed: int) -> Measurements:
     task = trial.model.task
     scored = [(sample, s) for sample in trial.testing.values() for s in sample.scores.values()]
 
@@ -205,7 +193,7 @@ def _assessment(trial: Trial, judgement: RoleVerdicts, budget: Budget, seed: int
         tables[f"attention_by_{task.group_name}"] = by_condition(
             lambda sample, scores: scores.table_by_group(task.group_name, task.groups(sample.batch))
         )
-    return Findings(trial.model, budget.prompts, seed, trial.roles, tables, map=budget.map)
+    return Measurements(trial.model, budget.prompts, seed, trial.roles, tables, map=budget.map)
 
 
 def _heads_with_a_role(judgement: RoleVerdicts, condition: str) -> Heads:
@@ -221,3 +209,34 @@ def _most_readable(linear: pd.DataFrame) -> list[tuple[str, Site]]:
     best = found.sort_values(["r2", "layer"], ascending=[False, True])
     best = best.drop_duplicates(["condition", "positions"]).sort_index()
     return [(r.condition, Site("resid", r.layer, None, r.positions)) for r in best.itertuples()]
+
+
+CLAIM = ["condition", "role", "queries"]
+NOT_JUDGED = "not judged"
+
+
+@dataclass(frozen=True)
+class Lineup:
+    """Several models' measurements side by side."""
+
+    findings: Mapping[str, Measurements]
+    """By a name that is unique to each model."""
+
+    def table(self, name: str) -> pd.DataFrame:
+        """One of the findings' tables for all the models, with a `model` column."""
+        tables = {model: found.tables[name] for model, found in self.findings.items()}
+        return pd.concat(tables, names=["model"]).reset_index(level=0).reset_index(drop=True)
+
+    @property
+    def verdicts(self) -> pd.DataFrame:
+        """A row for each claim and a column for each model."""
+        every = self.table("verdicts")
+        order = pd.MultiIndex.from_frame(every[CLAIM].drop_duplicates())
+        wide = every.pivot(index=CLAIM, columns="model", values="verdict")
+        wide = wide.reindex(index=order, columns=list(self.findings)).fillna(NOT_JUDGED)
+        conditions = list(every["condition"].unique())
+        return wide.reindex(conditions, level="condition")
+
+    def differs(self) -> pd.Series:
+        """For each claim, whether two models on which it was judged got different verdicts."""
+        return self.verdicts.mask(self.verdicts == NOT_JUDGED).nunique(axis=1) > 1

@@ -8,13 +8,13 @@ from typing import Any
 import pandas as pd
 
 from iclprobe.probes.roles import Role, check_roles
-from iclprobe.probes.theories.table import Roles, chosen_roles
 from iclprobe.trained_models.base.errors import InputError, require_count
 from iclprobe.trained_models.base.intervals import MAX_PROMPTS, MIN_PROMPTS
 from iclprobe.trained_models.base.seeds import stream
 from iclprobe.trained_models.network.model import Model
 from iclprobe.trained_models.network.sites import name_heads, name_sites
 
+from ..theory import Roles, chosen_roles
 from .evidence import Heads, Sample, sites_of
 from .rule import THRESHOLDS, Thresholds, candidates, heads_with_lift, lacks_keys, pruned, subgroups
 

@@ -1,20 +1,13 @@
-"""The roles of an induction circuit, and those of sparse retrieval when it is written in words."""
-
-from dataclasses import replace
-from functools import partial
+"""The roles of an induction circuit (Elhage et al. 2021)."""
 
 import torch
-import torch.nn.functional as F
-from jaxtyping import Bool, Float
+from jaxtyping import Bool
 from torch import Tensor
 
 from iclprobe.trained_models.tasks import Batch
 from iclprobe.trained_models.tasks.induction import Induction
-from iclprobe.trained_models.tasks.retrieval.sparse import SparseRetrieval
-from iclprobe.trained_models.tasks.retrieval.text import TextRetrieval
 
-from ..roles import CausalTest, Role, Theory
-from .retrieval import rows_that_matter, tokenised_roles
+from ..roles import CausalTest, Role
 
 _SOURCE = "Elhage et al. 2021"
 
@@ -51,27 +44,3 @@ def induction_roles(task: Induction) -> list[Role]:
         depends_on="content",
     )
     return [previous, induction]
-
-
-def _own_words(task: TextRetrieval, alone: bool, batch: Batch) -> Float[Tensor, "batch query key"]:
-    same_line = batch.example_of[:, :, None] == batch.example_of[:, None, :]
-    shares = F.pad(task.shares(batch, alone), (1, 2)).flatten(1)
-    return (same_line & rows_that_matter(batch)) * shares[:, None]
-
-
-def text_retrieval_roles(task: TextRetrieval) -> list[Role]:
-    """The roles of sparse retrieval. Uniformity is tested by negating inputs, so it is left out."""
-    weights = {
-        "label-match": partial(_own_words, task, True),
-        "consistent-set": partial(_own_words, task, False),
-    }
-    return [
-        replace(role, weights=weights.get(role.name, role.weights), claims_uniformity=False)
-        for role in tokenised_roles(SparseRetrieval())
-    ]
-
-
-THEORIES: dict[str, Theory] = {
-    "induction": induction_roles,
-    "text-retrieval": text_retrieval_roles,
-}

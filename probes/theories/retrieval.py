@@ -1,6 +1,12 @@
-"""The roles that Abernethy et al. (2023) predict for sparse retrieval."""
+"""The roles that Abernethy et al. (2023) predict for sparse retrieval.
 
-from functools import partial
+Deflation (App. E) and bit search (App. F) each repeat one step in several layers. Their roles cover
+all the rounds, since a single round holds only part of the hypothesis, in an arbitrary order.
+"""
+
+from dataclasses import replace
+from functools import partial, singledispatch
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -8,7 +14,12 @@ from jaxtyping import Bool, Float
 from torch import Tensor
 
 from iclprobe.trained_models.tasks import Batch
-from iclprobe.trained_models.tasks.retrieval.sparse import SparseRetrieval, coordinate_shares
+from iclprobe.trained_models.tasks.retrieval.sparse import (
+    SparseRetrieval,
+    VectorRetrieval,
+    coordinate_shares,
+)
+from iclprobe.trained_models.tasks.retrieval.text import TextRetrieval
 
 from ..roles import CausalTest, Role
 
@@ -113,6 +124,77 @@ def tokenised_roles(task: SparseRetrieval) -> list[Role]:
     return [match, *aggregation, BROADCAST, consistent_set]
 
 
-def vector_roles(task: SparseRetrieval) -> list[Role]:
+def _known_at_labels(
+    task: SparseRetrieval, batch: Batch
+) -> Float[Tensor, "batch example coordinate"]:
+    """The posterior after each example. The last one wraps round, but its label is not scored."""
+    return task.consistent(batch).roll(-1, dims=1)
+
+
+def _itself_and_summands(task: SparseRetrieval, batch: Batch) -> Float[Tensor, "batch query key"]:
+    itself = rows_that_matter(batch) * torch.eye(task.length)
+    return itself + own_inputs(batch, _known_at_labels(task, batch))
+
+
+def _input_by_bits(task: SparseRetrieval, batch: Batch) -> Float[Tensor, "batch query key"]:
+    """A search that tries 1 first, from the top bit down, ends at the highest consistent index."""
+    index = ((_known_at_labels(task, batch) > 0) * torch.arange(task.m)).amax(dim=-1)
+    bits = index[..., None] >> torch.arange(max(1, (task.m - 1).bit_length())) & 1
+    ones = bits.double().mean(dim=-1).gather(1, batch.example_of)[..., None]
+    itself = torch.eye(task.length)
+    return rows_that_matter(batch) * (ones * itself.roll(-1, dims=1) + (1 - ones) * itself)
+
+
+def deflation(task: SparseRetrieval) -> Role:
+    return Role(
+        "deflation",
+        "labels",
+        "a label attends evenly to itself and to the inputs of the hypothesis, to subtract them",
+        "Lemma 8",
+        weights=partial(_itself_and_summands, task),
+        test=CausalTest("relabel", "z", "context-labels"),
+        depends_on="content",
+    )
+
+
+def bit_search(task: SparseRetrieval) -> Role:
+    return Role(
+        "bit-search",
+        "labels",
+        "a label attends to its input for each bit of the index that is 1, and to itself for a 0",
+        "Lemma 12",
+        weights=partial(_input_by_bits, task),
+        test=CausalTest("move", "pattern", "context-labels"),
+        depends_on="content",
+    )
+
+
+def _own_words(task: TextRetrieval, alone: bool, batch: Batch) -> Float[Tensor, "batch query key"]:
+    same_line = batch.example_of[:, :, None] == batch.example_of[:, None, :]
+    shares = F.pad(task.shares(batch, alone), (1, 2)).flatten(1)
+    return (same_line & rows_that_matter(batch)) * shares[:, None]
+
+
+@singledispatch
+def retrieval_roles(task: Any) -> list[Role]:
+    return [*tokenised_roles(task), *([deflation(task)] if task.sparsity > 1 else [])]
+
+
+@retrieval_roles.register(VectorRetrieval)
+def _vector_roles(task: VectorRetrieval) -> list[Role]:
     """With x in one token, the inputs are the prediction, and no key stands for a coordinate."""
-    return [AGGREGATION_AT_LABELS, AGGREGATION_AT_INPUTS, BROADCAST]
+    roles = [AGGREGATION_AT_LABELS, AGGREGATION_AT_INPUTS, BROADCAST]
+    return [*roles, bit_search(task)] if task.sparsity == 1 else roles
+
+
+@retrieval_roles.register(TextRetrieval)
+def _text_roles(task: TextRetrieval) -> list[Role]:
+    """Uniformity is tested by negating inputs, so it is left out."""
+    weights = {
+        "label-match": partial(_own_words, task, True),
+        "consistent-set": partial(_own_words, task, False),
+    }
+    return [
+        replace(role, weights=weights.get(role.name, role.weights), claims_uniformity=False)
+        for role in tokenised_roles(SparseRetrieval())
+    ]

@@ -10,7 +10,7 @@ from torch import Tensor
 from iclprobe.trained_models.tasks import Batch
 from iclprobe.trained_models.tasks.segmentation.task import SegmentationTask
 
-from ..roles import CausalTest, Role, Theory
+from ..roles import CausalTest, Role
 
 
 def _latest_delimiters(task: SegmentationTask, batch: Batch) -> Float[Tensor, "batch query key"]:
@@ -74,6 +74,3 @@ def segmentation_roles(task: SegmentationTask) -> list[Role]:
             depends_on="position",
         ),
     ]
-
-
-THEORIES: dict[str, Theory] = {"segmentation": segmentation_roles}

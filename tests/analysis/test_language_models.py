@@ -12,11 +12,10 @@ from tiny_models import save_language_model
 import iclprobe
 from iclprobe import InputError
 from iclprobe.analysis.cli import main
+from iclprobe.analysis.theory import named, roles_for
 from iclprobe.analysis.verdicts import budget
 from iclprobe.analysis.verdicts.budget import Budget
-from iclprobe.circuits.constructions import CONSTRUCTIONS
 from iclprobe.probes.attention import score_heads
-from iclprobe.probes.theories.table import roles_for
 from iclprobe.trained_models import zoo
 from iclprobe.trained_models.base.seeds import stream
 from iclprobe.trained_models.network.architecture import Architecture
@@ -105,7 +104,7 @@ def test_the_budget_follows_the_size():
 
 @pytest.mark.slow
 def test_every_shipped_model_gets_the_whole_probe():
-    for name in (*zoo.checkpoints(), *(f"construction:{name}" for name in CONSTRUCTIONS)):
+    for name in (*zoo.checkpoints(), *(f"construction:{name}" for name in named("constructions"))):
         assert Budget.of(iclprobe.load(name)) == Budget(1024, "full"), name
 
 

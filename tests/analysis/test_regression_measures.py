@@ -56,16 +56,16 @@ def test_the_exponent_of_a_power_law_and_of_a_gap_that_vanishes():
 
 
 def test_the_shipped_gaps_are_of_the_shipped_recipe():
-    record = json.loads((stored.SHIPPED / pretraining.NAME / stored.PROVENANCE).read_text())
+    record = json.loads((pretraining.SHIPPED / stored.PROVENANCE).read_text())
     found = {m["name"]: Recipe.parse(m["training"]["recipe"], "") for m in record["models"]}
     assert found == pretraining.recipes()
 
 
 @pytest.mark.slow
 def test_retraining_on_a_few_prompts_shows_a_gap(tmp_path, monkeypatch):
-    text = stored.recipe_path(pretraining.NAME).read_text()
+    text = pretraining.SHIPPED.with_suffix(".toml").read_text()
     (tmp_path / "pretraining.toml").write_text(text.replace("steps = 1500", "steps = 100"))
-    monkeypatch.setattr(stored, "SHIPPED", tmp_path)
+    monkeypatch.setattr(pretraining, "SHIPPED", tmp_path / "pretraining")
     for name, value in {"SIZES": (4, 16), "SEEDS": (0, 1), "PROMPTS": 256}.items():
         monkeypatch.setattr(pretraining, name, value)
     runs = pretraining.run(Setup(retrain=tmp_path)).tables["runs"]

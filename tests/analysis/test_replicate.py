@@ -9,19 +9,21 @@ import pandas as pd
 import pytest
 
 from iclprobe.analysis.cli import main
-from iclprobe.analysis.papers.retrieval import deflation, formation
-from iclprobe.analysis.replicate import EXPERIMENTS, NEED_A_LANGUAGE_MODEL, NEED_TRAINING, stored
+from iclprobe.analysis.papers.retrieval import deflation, formation, universality
+from iclprobe.analysis.replicate import stored
 from iclprobe.analysis.replicate.experiment import Claim, Exhibit, Setup, Writeup
 from iclprobe.analysis.replicate.replication import replicate
 from iclprobe.analysis.report.page import Page
 from iclprobe.analysis.sweep import store
 from iclprobe.analysis.sweep.grid import read_grid
+from iclprobe.analysis.theory import named
 from iclprobe.analysis.verdicts.rule import THRESHOLDS
 from iclprobe.trained_models.base.errors import InputError
 from iclprobe.trained_models.loading.checkpoint import read_checkpoint
 from iclprobe.trained_models.training.learner import Learner
 from iclprobe.trained_models.training.recipe import Recipe, read_recipe
 
+EXPERIMENTS = named("experiments")
 TINY = """
 [task]
 name = "sparse-retrieval"
@@ -44,7 +46,8 @@ def shipped(tmp_path, monkeypatch):
     folder.mkdir()
     (folder / "formation.toml").write_text(TINY)
     (folder / "universality.toml").write_text(f"prompts = 32\n{TINY}[[grid]]\nseeds = [0, 1]\n")
-    monkeypatch.setattr(stored, "SHIPPED", folder)
+    for module in (formation, universality):
+        monkeypatch.setattr(module, "SHIPPED", folder / module.NAME)
     monkeypatch.setattr(formation, "PROMPTS", 32)
     return folder
 
@@ -137,12 +140,12 @@ def test_retraining_makes_tables_that_can_be_shipped(shipped, tmp_path, monkeypa
 @pytest.mark.slow
 def test_the_shipped_tables_are_of_the_shipped_recipes():
     recipes = {
-        "formation": {read_recipe(stored.recipe_path("formation"))},
-        "universality": {run.recipe for run in read_grid(stored.recipe_path("universality"))},
+        formation: {read_recipe(formation.SHIPPED.with_suffix(".toml"))},
+        universality: {run.recipe for run in read_grid(universality.SHIPPED.with_suffix(".toml"))},
     }
-    for name, expected in recipes.items():
-        record = json.loads((stored.SHIPPED / name / stored.PROVENANCE).read_text())
-        assert {Recipe.parse(m["training"]["recipe"], name) for m in record["models"]} == expected
+    for module, expected in recipes.items():
+        record = json.loads((module.SHIPPED / stored.PROVENANCE).read_text())
+        assert {Recipe.parse(m["training"]["recipe"], "") for m in record["models"]} == expected
         assert record["thresholds"] == asdict(THRESHOLDS)
 
 
@@ -156,4 +159,6 @@ def test_the_papers_experiments_run_in_full(tmp_path):
     assert ((claims["low"] <= claims["measured"]) & (claims["measured"] <= claims["high"])).all()
     page = (tmp_path / "report.html").read_text(encoding="utf-8")
     assert page.count("<img") == len(list((tmp_path / "figures").glob("*.png")))
-    assert page.count("Not run here") == len(NEED_TRAINING + NEED_A_LANGUAGE_MODEL)
+    assert (
+        page.count("Not run here") == sum("retrain" in e.takes for e in EXPERIMENTS.values()) == 5
+    )

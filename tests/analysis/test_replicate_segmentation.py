@@ -13,7 +13,6 @@ from iclprobe.analysis.papers.segmentation import ambiguous_text, delimiters
 from iclprobe.analysis.papers.segmentation import success_rate as segmentation
 from iclprobe.analysis.papers.segmentation.synthetic_source import P0, RIVALS, TRUE, Source
 from iclprobe.analysis.papers.segmentation.word_pairs import read_pairs
-from iclprobe.analysis.replicate import stored
 from iclprobe.analysis.replicate.experiment import Setup
 from iclprobe.analysis.replicate.replication import chosen, replicate
 from iclprobe.probes.segment.prompts import feasible_parses
@@ -154,7 +153,9 @@ def test_remade_tables_can_be_shipped(lm, tmp_path, monkeypatch):
     monkeypatch.setattr(delimiters, "PAIRS_A_PROMPT", 4)
     monkeypatch.setattr(segmentation, "SOURCES", (Source(0.9),))
     fresh = replicate(setup=Setup(lm=lm, retrain=tmp_path))
-    monkeypatch.setattr(stored, "SHIPPED", shutil.copytree(tmp_path / "results", tmp_path / "new"))
+    shutil.copytree(tmp_path / "results", tmp_path / "new")
+    for module in (segmentation, delimiters):
+        monkeypatch.setattr(module, "SHIPPED", tmp_path / "new" / module.NAME)
     again = replicate(list(fresh.writeups))
     pd.testing.assert_frame_equal(again.claims, fresh.claims)
     for replication, words in ((fresh, "Measured in this run"), (again, "Not run here")):
@@ -170,6 +171,6 @@ def test_the_shipped_tables_start_as_a_fresh_run_does(monkeypatch):
         ("segmentation/trials.csv", ambiguous_text.remake(Setup()).tables["trials"]),
         ("delimiters/answers.csv", delimiters.quiz(Setup(), pairs).tables["answers"]),
     ):
-        shipped = pd.read_csv(stored.SHIPPED / file)
+        shipped = pd.read_csv(delimiters.SHIPPED.parent / file)
         start = shipped[shipped["prompt"] <= fresh["prompt"].max()].reset_index(drop=True)
         pd.testing.assert_frame_equal(start, fresh)

@@ -7,10 +7,12 @@ import pytest
 import torch
 
 from iclprobe import InputError, load
-from iclprobe.analysis.papers.regression.studies import rules, study_sections, study_tables
+from iclprobe.analysis.papers.regression.studies import rules
 from iclprobe.analysis.papers.regression.studies.algorithms import study_algorithm
 from iclprobe.analysis.papers.regression.studies.readings import Readings, shortened
+from iclprobe.analysis.papers.regression.studies.section import section
 from iclprobe.analysis.report.page import Page
+from iclprobe.analysis.theory import named
 from iclprobe.circuits.constructions.regression.named import Lasso, Logistic, Ridge
 from iclprobe.probes.linear import untrained_twin
 from iclprobe.trained_models.loading.wrapping import wrap
@@ -30,7 +32,7 @@ def answers(tables):
 
 
 def sentences(model, tables):
-    figures, context = study_sections(model, {f"algorithm_{n}": t for n, t in tables.items()})
+    figures, context = section(model, {f"algorithm_{n}": t for n, t in tables.items()})
     return figures, context, " ".join(row["sentence"] for row in context["answers"])
 
 
@@ -120,7 +122,8 @@ def test_an_untrained_model_shows_nothing():
 def test_the_page_states_the_answers_and_their_numbers(tmp_path):
     tables = studied(SELECT_TASK)
     figures, context, _ = sentences(load(SELECT_TASK), tables)
-    Page("studies.html", {}, tables, figures, {"studies": context}).write(tmp_path)
+    template = named("studies")["algorithms"].template
+    Page(template, {}, tables, figures, {"study": context}).write(tmp_path)
     page = (tmp_path / "report.html").read_text()
     first = rules.switching(tables["choice_swaps"]).sort_values(["layer", "switch_low"])
     switch = first.query("layer == layer.min()")["switch"].iloc[-1]
@@ -131,8 +134,7 @@ def test_the_page_states_the_answers_and_their_numbers(tmp_path):
 
 def test_other_tasks_get_no_study(random_model):
     model = random_model()
-    assert study_tables(model, 64, 0, print) == {}
-    assert study_sections(model, {"verdicts": pd.DataFrame()}) == ({}, {})
+    assert named("studies", task=model.task) == {}
     with pytest.raises(InputError, match="not a model of regression"):
         study_algorithm(model)
 

@@ -1,15 +1,18 @@
 """Sweeps as a user runs them: in worker processes, and on a Dask cluster on loopback."""
 
 import json
+import shutil
 import signal
 import subprocess
 import sys
 import time
 from contextlib import ExitStack, contextmanager
+from pathlib import Path
 
 import pandas as pd
 import pytest
 
+from iclprobe.analysis.plugins import read_plugin
 from iclprobe.analysis.sweep import running, store
 from iclprobe.analysis.sweep.grid import read_grid
 from iclprobe.analysis.sweep.running import run_sweep
@@ -177,6 +180,16 @@ def test_a_cluster_that_loses_a_worker_gives_the_local_results(cluster, local_sw
     assert [one.prompts for one in found.comparison.findings.values()] == [20, 20]
     assert not any(news.startswith("step") for _, news in stages)
     assert (tmp_path / kept[0]).stat().st_mtime_ns == stamp
+
+
+def test_a_plugin_reaches_a_worker_that_cannot_read_its_file(cluster, tmp_path):
+    shutil.copy(Path(__file__).parents[2] / "examples/recall.py", tmp_path)
+    plugin = read_plugin(tmp_path / "recall.py")
+    (tmp_path / "recall.py").unlink()
+    own = BASE.replace('"sparse-retrieval", m = 2, examples = 2', '"recall"') + "[[grid]]\n"
+    found = run_sweep(grid(tmp_path, own), tmp_path, scheduler=cluster[0], plugin=plugin)
+    assert found.errors == {}
+    assert list(found.comparison.table("verdicts")["role"]) == ["key-match"]
 
 
 def test_a_stopped_sweep_frees_its_dask_worker(cluster, tmp_path):

@@ -4,15 +4,16 @@ import pandas as pd
 import pytest
 import torch
 
+from iclprobe.analysis.api import probe
 from iclprobe.analysis.loading import load
 from iclprobe.analysis.papers.retrieval.calibration_cases import stalled
 from iclprobe.analysis.report.sentences import claims, opening
-from iclprobe.analysis.verdicts.findings import assess, probe
+from iclprobe.analysis.theory import roles_for
+from iclprobe.analysis.verdicts.findings import assess
 from iclprobe.analysis.verdicts.rule import THRESHOLDS, pruned
 from iclprobe.analysis.verdicts.trial import Trial, judge
 from iclprobe.circuits.constructions.retrieval.one_sparse import uniform_retrieval
 from iclprobe.circuits.constructions.retrieval.tokenised import Duplicating
-from iclprobe.probes.theories.table import roles_for
 from iclprobe.tasks import SparseRetrieval
 from iclprobe.trained_models.base.errors import InputError
 from iclprobe.trained_models.network.encodings import Fourier

@@ -3,7 +3,7 @@ import pytest
 import torch
 from sklearn.metrics import roc_auc_score
 
-from iclprobe.circuits.constructions import construct
+from iclprobe.analysis.loading import construct
 from iclprobe.circuits.constructions.retrieval import named as retrieval
 from iclprobe.circuits.discovery import declared_auroc, discover_circuit, edge_scores
 from iclprobe.circuits.engine.graph import all_edges

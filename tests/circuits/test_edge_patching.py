@@ -4,8 +4,8 @@ from functools import partial
 import pytest
 import torch
 
+from iclprobe.analysis.loading import construct
 from iclprobe.circuits import edge_patching
-from iclprobe.circuits.constructions import construct
 from iclprobe.circuits.edge_patching import ablated_values, circuit_changes, edge_changes
 from iclprobe.circuits.engine.graph import all_edges, sources
 from iclprobe.circuits.engine.hooked_run import HookedRun

@@ -1,6 +1,6 @@
 import pytest
 
-from iclprobe.circuits.constructions import construct
+from iclprobe.analysis.loading import construct
 from iclprobe.circuits.edges import ablate_edges, attribute, patch_edges
 from iclprobe.circuits.engine.graph import all_edges
 from iclprobe.circuits.patching import ablate, patch

@@ -1,8 +1,8 @@
 import pytest
 import torch
 
+from iclprobe.analysis.loading import construct
 from iclprobe.circuits import subspace
-from iclprobe.circuits.constructions import construct
 from iclprobe.circuits.interchange import Donors, interchange
 from iclprobe.circuits.subspace import subspace_interchange
 from iclprobe.tasks import SparseRetrieval, VectorRetrieval

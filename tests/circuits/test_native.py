@@ -4,7 +4,7 @@ import shutil
 import pytest
 import torch
 
-from iclprobe.circuits.constructions import construct
+from iclprobe.analysis.loading import construct
 from iclprobe.circuits.engine import native
 from iclprobe.circuits.engine.hooked_run import HookedRun
 from iclprobe.circuits.pairs import Pairs

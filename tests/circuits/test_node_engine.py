@@ -8,7 +8,7 @@ import pandas as pd
 import pytest
 import torch
 
-from iclprobe.circuits.constructions import construct
+from iclprobe.analysis.loading import construct
 from iclprobe.circuits.engine import fused_run
 from iclprobe.circuits.engine.fused_run import FusedRun
 from iclprobe.circuits.engine.hooked_run import HookedRun

@@ -5,9 +5,9 @@ import numpy as np
 import pytest
 import torch
 
-from iclprobe.circuits.constructions import construct
+from iclprobe.analysis.loading import construct
+from iclprobe.analysis.theory import roles_for
 from iclprobe.probes.attention import SCORES, output_uniformity, score_heads
-from iclprobe.probes.theories.table import roles_for
 from iclprobe.tasks import SparseRetrieval
 from iclprobe.trained_models.base.seeds import stream
 from iclprobe.trained_models.network.model import Model

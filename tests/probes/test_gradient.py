@@ -8,10 +8,11 @@ import pytest
 import torch
 from sklearn.linear_model import LinearRegression as LeastSquares
 
+from iclprobe.analysis.loading import construct
 from iclprobe.analysis.report.picker import picker_data
+from iclprobe.analysis.theory import roles_for
 from iclprobe.analysis.verdicts.findings import assess
 from iclprobe.analysis.verdicts.trial import judge
-from iclprobe.circuits.constructions import construct
 from iclprobe.circuits.constructions.regression.descent import MASK, SQUARED_LOSS, Descent
 from iclprobe.circuits.constructions.regression.named import CATALOGUE
 from iclprobe.probes.attention import score_heads
@@ -19,7 +20,6 @@ from iclprobe.probes.fit import against_quantities
 from iclprobe.probes.roles import check_roles
 from iclprobe.probes.theories.regression.gradient import DUAL_STEP
 from iclprobe.probes.theories.retrieval import BROADCAST
-from iclprobe.probes.theories.table import roles_for
 from iclprobe.tasks import SparseRetrieval
 from iclprobe.trained_models.base.errors import InputError
 from iclprobe.trained_models.base.seeds import stream

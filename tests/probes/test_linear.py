@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from iclprobe.circuits.constructions import construct
+from iclprobe.analysis.loading import construct
 from iclprobe.probes.linear import linear_probes
 from iclprobe.tasks import SparseRetrieval
 from iclprobe.trained_models.base.errors import InputError

@@ -1,7 +1,7 @@
 import torch
 
-from iclprobe.probes.theories.search import bit_search, deflation
-from iclprobe.probes.theories.table import roles_for
+from iclprobe.analysis.theory import roles_for
+from iclprobe.probes.theories.retrieval import bit_search, deflation
 from iclprobe.tasks import SparseRetrieval, VectorRetrieval
 
 

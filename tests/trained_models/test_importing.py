@@ -9,8 +9,9 @@ from torch import nn
 import iclprobe
 from iclprobe import InputError
 from iclprobe.analysis.cli import main
+from iclprobe.analysis.loading import importers
 from iclprobe.trained_models.base.seeds import stream
-from iclprobe.trained_models.loading.importing import import_model
+from iclprobe.trained_models.loading import importing
 from iclprobe.trained_models.loading.wrapping import wrap
 from iclprobe.trained_models.network.lens import HAS_HOOKED_TRANSFORMER
 from iclprobe.trained_models.tasks.regression.families import LinearRegression, SparseRegression
@@ -36,6 +37,10 @@ training:
   task: linear_regression
   task_kwargs: {}
 """
+
+
+def import_model(source, task=None, settings=""):
+    return importing.import_model(source, task, settings, importers())
 
 
 @pytest.fixture(scope="module")

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from iclprobe import InputError
-from iclprobe.probes.theories.table import roles_for
+from iclprobe.analysis.theory import roles_for
 from iclprobe.tasks import TextRetrieval
 from iclprobe.trained_models.base.seeds import stream
 from iclprobe.trained_models.tasks.induction import Induction

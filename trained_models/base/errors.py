@@ -1,9 +1,10 @@
 """The one error that a user's mistake raises."""
 
 import traceback
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from difflib import get_close_matches
 from pathlib import Path
+from typing import Any
 
 
 class InputError(ValueError):
@@ -45,3 +46,11 @@ def describe_exception(error: BaseException) -> str:
 def one_line(error: BaseException) -> str:
     text = " ".join(str(error).split())[:500]
     return text if isinstance(error, InputError) else f"{type(error).__name__}: {text}"
+
+
+def called(what: str, function: Callable[..., Any], /, *arguments: Any, **named: Any) -> Any:
+    """Call a user's own function. Whatever it raises becomes one line, which starts with `what`."""
+    try:
+        return function(*arguments, **named)
+    except Exception as error:
+        raise InputError(f"{what}: {describe_exception(error)}") from None

@@ -1,8 +1,9 @@
-"""Models that were trained elsewhere: `HookedTransformer` state dicts, and Garg et al.'s runs."""
+"""Models that were trained elsewhere: `HookedTransformer` state dicts, and papers' own runs."""
 
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
@@ -17,7 +18,6 @@ from ..network.model import Model, check_shapes
 from ..tasks import Task
 from ..tasks.specs import as_task, split_settings
 from ..tasks.tokens import TokenTask
-from . import garg
 from .checkpoint import CONFIG
 from .tensor_files import read_tensors, widened
 from .vocabulary import token_ids
@@ -50,17 +50,38 @@ class Untold(Settings):
     """What the scores are divided by, if not the root of `d_head`."""
 
 
-def import_model(source: Path, task: Task | str | None = None, settings: str = "") -> Model:
+@dataclass(frozen=True)
+class Importer:
+    """Reads the runs of a paper's own training code: folders with weights, and a `config` file."""
+
+    what: str
+    config: str
+    tensor: str
+    """The name of a tensor by which its weights are known."""
+    act_fn: str
+    weights_in: Callable[[Path], Path]
+    convert: Callable[..., tuple[dict[str, Tensor], Task, list[str]]]
+    """From the path, its tensors, the rest of the file and the task asked for, to weights under
+    `HookedTransformer`'s names, their task, and sentences on their origin."""
+
+
+def import_model(
+    source: Path, task: Task | str | None, settings: str, importers: Sequence[Importer]
+) -> Model:
     """`settings` gives the fields of `Untold`, as `key=value,key=value`."""
     given = split_settings(settings.split(","), "--set", "act_fn=gelu") if settings else {}
     untold = Untold.parse(given, "--set")
-    path = weights_file(source)
+    path = _weights_file(source, importers)
     tensors, around = read_tensors(path)
-    if garg.READ_IN in tensors:
-        run = garg.GargRun.read(path.with_name(garg.CONFIG))
-        tensors = run.as_hooked_transformer(tensors, path)
-        task, notes = run.chosen_task(task), run.notes(path, around.get("train_step"))
-        untold = untold.model_copy(update={"act_fn": untold.act_fn or "gelu_new"})
+    if importer := next((one for one in importers if one.tensor in tensors), None):
+        tensors, task, notes = importer.convert(path, tensors, around, task)
+        untold = untold.model_copy(update={"act_fn": untold.act_fn or importer.act_fn})
+    elif "blocks.0.attn.W_Q" not in tensors:
+        raise InputError(
+            f"{path} has no blocks.0.attn.W_Q or {' or '.join(one.tensor for one in importers)}, "
+            "so it is neither a HookedTransformer's state dict nor "
+            f"{' nor '.join(one.what for one in importers)}; {_WRAP}"
+        )
     elif task is None:
         _require_plain(tensors, path)
         raise InputError(f"{path} does not say what it was trained on; name that with --task")
@@ -81,25 +102,22 @@ def import_model(source: Path, task: Task | str | None = None, settings: str = "
         raise InputError(f"{path}: {error}") from None
 
 
-def weights_file(source: Path) -> Path:
+def _weights_file(source: Path, importers: Sequence[Importer]) -> Path:
     if os.path.isfile(source):  # noqa: PTH113 - Path's raises on an overlong name.
-        return garg.weights_in(source.parent) if source.name == garg.CONFIG else source
+        named = [one.weights_in(source.parent) for one in importers if source.name == one.config]
+        return named[0] if named else source
     if not os.path.isdir(source):  # noqa: PTH112
         raise InputError(f"there is no file or folder {source}; check the path")
-    if (source / CONFIG).exists() and not (source / garg.CONFIG).exists():
+    able = [one for one in importers if (source / one.config).exists()]
+    if (source / CONFIG).exists() and not able:
         raise InputError(
             f"{source} has a {CONFIG}: a checkpoint or a Hugging Face model needs no import; "
             "probe it as it is"
         )
-    return garg.weights_in(source)
+    return (able or importers)[0].weights_in(source)
 
 
 def _require_plain(tensors: Mapping[str, Tensor], path: Path) -> None:
-    if "blocks.0.attn.W_Q" not in tensors:
-        raise InputError(
-            f"{path} has no blocks.0.attn.W_Q or {garg.READ_IN}, so it is neither a "
-            f"HookedTransformer's state dict nor a run of Garg et al.; {_WRAP}"
-        )
     for name, tensor in tensors.items():
         found = next((what for pattern, what in _FEATURES.items() if re.search(pattern, name)), "")
         if name.endswith("attn.mask") and tensor.ndim == 2 and not tensor[-1:, :1].all():

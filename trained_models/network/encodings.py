@@ -19,7 +19,6 @@ from torch import Tensor
 from ..base.errors import InputError
 from ..base.settings import Settings
 from ..tasks import Batch, Task
-from ..tasks.retrieval.sparse import SparseRetrieval
 from ..tasks.tokens import TokenTask
 
 MAX_CODE_WIDTH = 8192
@@ -65,19 +64,14 @@ class Code(Settings):
         """A unit vector for each value, in float64."""
 
     def features(self, task: Task) -> int:
-        if self.additive and not (isinstance(task, SparseRetrieval) and task.channels == 1):
-            raise InputError(f"additive labels need the task sparse-retrieval, not {task.name}")
+        if self.additive and not task.has_additive_labels:
+            raise InputError(f"additive labels need sums of tokens, which {task.name} lacks")
         return task.channels * (1 + self.width) + self.additive * self.width
 
     def encode(self, task: Task, batch: Batch) -> Float[Tensor, "batch pos feature"]:
         codes = self.code(batch.values).flatten(2)
-        if not self.additive:
-            return torch.cat([batch.values, codes], dim=-1)
-        inputs, labels = batch.mask("inputs"), batch.mask("labels")
-        summands = codes[inputs].unflatten(0, batch.hidden["x"].shape)
-        sums = torch.zeros_like(codes)
-        sums[labels] = (batch.hidden["hypothesis"][:, None, None] @ summands).flatten(0, 2)
-        return torch.cat([batch.values, codes * inputs[..., None], sums], dim=-1)
+        codes = task.additive_codes(batch, codes) if self.additive else codes
+        return torch.cat([batch.values, codes], dim=-1)
 
 
 class Buckets(Code):

@@ -1,4 +1,4 @@
-"""The built-in tasks, by the names that configs and checkpoints use."""
+"""The interface of a task, and the table of the names that configs and checkpoints use."""
 
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
@@ -8,27 +8,11 @@ from typing import Annotated, Any
 from pydantic import BeforeValidator, SerializeAsAny
 
 from ..base.errors import InputError, suggest
-from . import induction
 from .base import Batch, Task
 from .interface import check_interface, name_of
-from .regression import families as regression
-from .retrieval.sparse import SparseRetrieval, VectorRetrieval
-from .retrieval.text import TextRetrieval
-from .segmentation import task as segmentation
 
-_BUILT_IN: tuple[type[Task], ...] = (
-    SparseRetrieval,
-    VectorRetrieval,
-    regression.LinearRegression,
-    regression.SparseRegression,
-    regression.LogisticClassification,
-    regression.NoiseMixture,
-    regression.TaskMixture,
-    segmentation.SegmentationTask,
-    induction.Induction,
-    TextRetrieval,
-)
-TASKS: Mapping[str, type[Task]] = {name_of(task): task for task in _BUILT_IN}
+TASKS: dict[str, type[Task]] = {}
+"""The built-in tasks. Each paper adds its own, as its theory is installed."""
 _known: ContextVar[Mapping[str, type[Task]]] = ContextVar("tasks", default=TASKS)
 
 
@@ -79,13 +63,4 @@ def _refuse_a_taken_name(task: type[Task], known: Mapping[str, type[Task]]) -> N
 NamedTask = Annotated[SerializeAsAny[Task], BeforeValidator(named_task)]
 """A field that holds any task, and is stored as its name and settings."""
 
-__all__ = [
-    "TASKS",
-    "Batch",
-    "NamedTask",
-    "SparseRetrieval",
-    "Task",
-    "VectorRetrieval",
-    "also_known",
-    "named_task",
-]
+__all__ = ["TASKS", "Batch", "NamedTask", "Task", "also_known", "named_task"]

@@ -73,6 +73,8 @@ class Task(Settings):
     """What reports call `ideal`, as in "far from Bayes"."""
     readout_note: ClassVar[str] = ""
     """For the report: what the prediction is, where it is not simply the model's output."""
+    eponyms: ClassVar[tuple[str, ...]] = ()
+    """The conditions that are named after a person, and so keep their capital in a sentence."""
 
     @property
     @abstractmethod
@@ -152,6 +154,15 @@ class Task(Settings):
     def variables(self, batch: Batch) -> dict[str, Float[Tensor, "batch pos size"]]:
         """The hidden variables that linear probes look for, as they stand at each token."""
         return {}
+
+    @property
+    def has_additive_labels(self) -> bool:
+        """Whether a label is a sum of earlier tokens, so that `additive_codes` has a meaning."""
+        return False
+
+    def additive_codes(self, batch: Batch, codes: Float[Tensor, "batch pos code"]) -> Tensor:
+        """The inputs' codes and, in features of their own, their sum at each label."""
+        raise NotImplementedError
 
     def readout(self, outputs: Float[Tensor, "*batch output"]) -> Float[Tensor, " *batch"]:
         """The scalar prediction in a model's outputs at one position."""

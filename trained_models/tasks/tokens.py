@@ -7,6 +7,7 @@ from jaxtyping import Float
 from pydantic import model_validator
 from torch import Tensor
 
+from . import TASKS
 from .base import MAX_TOKENS, Task
 
 START = "<start>"
@@ -57,3 +58,8 @@ class TokenTask(Task):
 
     def readout(self, outputs: Float[Tensor, "*batch output"]) -> Float[Tensor, " *batch"]:
         return outputs[..., : self.outputs].softmax(dim=-1) @ self.worth.to(outputs)
+
+
+def token_tasks() -> str:
+    """The names of the built-in tasks that a language model can read, for a message."""
+    return " or ".join(sorted(name for name, task in TASKS.items() if issubclass(task, TokenTask)))

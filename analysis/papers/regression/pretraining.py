@@ -16,6 +16,7 @@ from ...replicate import stored
 from ...replicate.experiment import Exhibit, Setup, Writeup, judged
 
 NAME, PROMPTS = "pretraining", 16_384
+SHIPPED = Path(__file__).with_name("results") / NAME
 SIZES, SEEDS = (256, 1024, 4096, 16_384), (0, 1, 2, 3)
 BOUND = -0.5
 _SOURCE = "Bai et al., generalisation bound"
@@ -23,7 +24,7 @@ _LINES = {"gap": "generalisation gap", "regret": "test loss above Bayes"}
 
 
 def recipes() -> dict[str, Recipe]:
-    base = read_recipe(stored.recipe_path(NAME))
+    base = read_recipe(SHIPPED.with_suffix(".toml"))
     return {
         f"prompts-{size}-seed-{seed}": base.model_copy(
             update={"seed": seed, "training": base.training.model_copy(update={"prompts": size})}
@@ -68,7 +69,7 @@ def exponent(runs: pd.DataFrame, column: str) -> Estimate:
 
 
 def run(setup: Setup) -> Writeup:
-    found = stored.obtain(NAME, setup, remake)
+    found = stored.obtain(SHIPPED, setup, remake)
     runs = with_gaps(found.tables["runs"])
     recipe = Recipe.parse(found.provenance["models"][0]["training"]["recipe"], NAME)
     lines = pd.DataFrame(

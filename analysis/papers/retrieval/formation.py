@@ -17,19 +17,19 @@ from iclprobe.trained_models.training.recipe import read_recipe
 from ...figures.style import prompts_title
 from ...replicate import stored
 from ...replicate.experiment import Claim, Exhibit, Setup, Writeup, judged
-from ...verdicts.comparison import CLAIM
-from ...verdicts.findings import assess
+from ...verdicts.findings import CLAIM, assess
 from ...verdicts.rule import THRESHOLDS
 from .figures import roles_along_training
 
 NAME, PROMPTS = "formation", 256
+SHIPPED = Path(__file__).with_name("results") / NAME
 TOGETHER = 1 / 8
 """Two events are together if they lie within this share of the run."""
 _FIGURE_3 = ((AGGREGATION_AT_PREDICTION.name, "prediction"), ("consistent-set", "prediction"))
 
 
 def remake(setup: Setup, folder: Path) -> stored.StoredTables:
-    recipe = read_recipe(stored.recipe_path(NAME))
+    recipe = read_recipe(SHIPPED.with_suffix(".toml"))
     schedule = recipe.training
 
     def on_step(step: int, curve: list[training.Point]) -> None:
@@ -77,7 +77,7 @@ def delay(event: tuple[float, float], since: tuple[float, float]) -> Estimate:
 
 
 def run(setup: Setup) -> Writeup:
-    found = stored.obtain(NAME, setup, remake)
+    found = stored.obtain(SHIPPED, setup, remake)
     learning = pd.concat(
         share_learned(rows).rename("learned").reset_index().assign(step=step)
         for step, rows in found.tables["behaviour"].groupby("step")

@@ -13,14 +13,15 @@ from ...replicate import stored
 from ...replicate.experiment import Exhibit, Setup, Writeup, judged
 from ...report.sentences import counted, listed
 from ...sweep.running import run_sweep
-from ...verdicts.comparison import CLAIM
+from ...verdicts.findings import CLAIM
 from .figures import verdicts_by_run
 
 NAME, MOST = "universality", 0.5
+SHIPPED = Path(__file__).with_name("results") / NAME
 
 
 def remake(setup: Setup, folder: Path) -> stored.StoredTables:
-    grid = stored.recipe_path(NAME)
+    grid = SHIPPED.with_suffix(".toml")
     sweep = run_sweep(grid, folder, device=setup.device, on_stage=setup.announce)
     # Leaving out the runs that failed could bias the shares.
     for name, error in sweep.errors.items():
@@ -44,7 +45,7 @@ def shares(verdicts: pd.DataFrame, runs: pd.DataFrame) -> pd.DataFrame:
 
 
 def run(setup: Setup) -> Writeup:
-    found = stored.obtain(NAME, setup, remake)
+    found = stored.obtain(SHIPPED, setup, remake)
     verdicts, runs = found.tables["verdicts"], found.tables["runs"]
     table, shapes = shares(verdicts, runs), runs.groupby("shape", sort=False).size()
     trained = listed(f"{counted(seeds, 'seed')} of {shape}" for shape, seeds in shapes.items())

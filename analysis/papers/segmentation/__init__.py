@@ -1,1 +1,30 @@
 """Finding the examples in a prompt (Abernethy et al. 2023, Section 4)."""
+
+from iclprobe.circuits.constructions.segmentation.likelihood import CATALOGUE
+from iclprobe.probes.theories.segmentation import segmentation_roles
+from iclprobe.trained_models.tasks.segmentation.task import SegmentationTask
+
+from ...theory import Experiment, Theory, deferred
+
+THEORY = Theory(
+    "segmentation",
+    citation=(
+        "Abernethy et al. (2023), A Mechanism for Sample-Efficient In-Context Learning for Sparse "
+        "Retrieval Tasks"
+    ),
+    tasks=(SegmentationTask,),
+    roles=segmentation_roles,
+    constructions=CATALOGUE,
+    experiments={
+        "segmentation": Experiment(
+            "Theorem 5: the right delimiters against examples. Shipped tables, or --lm.",
+            deferred(f"{__name__}.success_rate"),
+            takes=("retrain", "lm"),
+        ),
+        "delimiters": Experiment(
+            "Figure 9: accuracy by delimiter. Shipped tables, or your own --pairs and --lm.",
+            deferred(f"{__name__}.delimiters"),
+            takes=("retrain", "lm", "pairs", "lsep", "esep"),
+        ),
+    },
+)

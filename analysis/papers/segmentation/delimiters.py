@@ -21,6 +21,7 @@ from .figures import accuracy_by_delimiter
 from .word_pairs import FACTS, WordPairs, read_pairs
 
 NAME, LM = "delimiters", "HuggingFaceTB/SmolLM2-135M"
+SHIPPED = Path(__file__).with_name("results") / NAME
 LSEPS, ESEPS = (":", "=>", "is", "is not"), ("\n", "/", "but")
 PROMPTS, SHOTS, PAIRS_A_PROMPT = 32, 3, 8
 SENSITIVE, ABLE = 0.05, 0.5
@@ -96,7 +97,7 @@ def run(setup: Setup) -> Writeup:
         return quiz(setup, pairs)
 
     is_live = setup.own and setup.retrain is None
-    found = quiz(setup, pairs) if is_live else stored.obtain(NAME, setup, remake)
+    found = quiz(setup, pairs) if is_live else stored.obtain(SHIPPED, setup, remake)
     answers = found.tables["answers"]
     table = accuracies(answers)
     usual = table.drop_duplicates("task")

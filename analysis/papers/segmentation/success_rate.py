@@ -1,5 +1,7 @@
 """Theorem 5: the chance of finding the right delimiters, against the number of examples."""
 
+from pathlib import Path
+
 import pandas as pd
 import torch
 
@@ -13,6 +15,7 @@ from .figures import chance_and_guarantee, chance_by_method
 from .synthetic_source import TRUE, Source
 
 NAME = "segmentation"
+SHIPPED = Path(__file__).with_name("results") / NAME
 SOURCES = (Source(0.7), Source(0.6), Source(0.55))
 PROMPTS, DELTA, RELIABLE = 4000, 0.05, 0.9
 _METHODS = {"likelihood": "likelihood under the model", "counting": "counting delimiters"}
@@ -41,7 +44,7 @@ def run(setup: Setup) -> Writeup:
     if setup.lm is not None and setup.retrain is None:
         found = ambiguous_text.remake(setup)
     else:
-        found = stored.obtain(NAME, setup, ambiguous_text.remake)
+        found = stored.obtain(SHIPPED, setup, ambiguous_text.remake)
     trials, synthetic = found.tables["trials"], synthetic_curves(setup.seed)
     text, warnings = text_curves(trials), _warnings(trials)
     caption = "How often a prompt was called ambiguous, over all lengths."

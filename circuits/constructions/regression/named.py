@@ -59,6 +59,8 @@ class _Tunable(_Descent):
 
 
 class Ridge(_Tunable):
+    """Ridge regression, by one gradient step a layer."""
+
     noise: Noise = 0.5
 
     @property
@@ -74,6 +76,8 @@ class Ridge(_Tunable):
 
 
 class Logistic(_Tunable):
+    """Logistic regression, with the loss's derivative as a sum of ReLUs."""
+
     steps: Steps = 4
     heads: Ramps = 4
 
@@ -90,6 +94,8 @@ class Logistic(_Tunable):
 
 
 class Lasso(_Tunable):
+    """The Lasso, by proximal gradient steps with soft-thresholding in the MLP."""
+
     d: int = Field(10, ge=1, le=128)
     steps: Steps = 12
     sparsity: int = Field(2, ge=1)
@@ -114,6 +120,8 @@ def _separated(given: Any) -> Any:
 
 
 class SelectRidge(_Descent):
+    """Runs several ridges, and predicts with the best on validation."""
+
     low_noise: Noise = 0.1
     high_noise: Noise = 0.5
     validation: int | None = Field(None, ge=1)
@@ -151,6 +159,8 @@ class SelectRidge(_Descent):
 
 
 class SelectTask(_Descent):
+    """Tests for binary labels, then runs logistic or ridge regression."""
+
     steps: Steps = 6
     heads: Ramps = 2
     noise: Noise = 0.5
@@ -167,9 +177,9 @@ class SelectTask(_Descent):
 
 
 CATALOGUE: Catalogue = {
-    "ridge": (Ridge, "ridge regression, by one gradient step a layer"),
-    "logistic": (Logistic, "logistic regression, with the loss's derivative as a sum of ReLUs"),
-    "lasso": (Lasso, "the Lasso, by proximal gradient steps with soft-thresholding in the MLP"),
-    "select-ridge": (SelectRidge, "runs several ridges, and predicts with the best on validation"),
-    "select-task": (SelectTask, "tests for binary labels, then runs logistic or ridge regression"),
+    "ridge": Ridge,
+    "logistic": Logistic,
+    "lasso": Lasso,
+    "select-ridge": SelectRidge,
+    "select-task": SelectTask,
 }

@@ -42,18 +42,24 @@ class _Coded(_Retrieval):
 
 
 class _OneSparse(_Coded):
+    """Match, aggregate, broadcast, retrieve; the Bayes predictor."""
+
     def build(self, name: str) -> Model:
         plan = Tokenised(self.task(SparseRetrieval), self.code())
         return plan.assemble(uniform_retrieval(plan), name, uniform=True)
 
 
 class _Argmax(_Coded):
+    """The same, but retrieves only the lowest consistent coordinate."""
+
     def build(self, name: str) -> Model:
         plan = Tokenised(self.task(SparseRetrieval), self.code())
         return plan.assemble(argmax_retrieval(plan), name, uniform=False)
 
 
 class _Decoy(_Coded):
+    """One-sparse, plus a head with a perfect pattern and no reader."""
+
     role: OneSparseRole = "consistent-set"
 
     def build(self, name: str) -> Model:
@@ -62,6 +68,8 @@ class _Decoy(_Coded):
 
 
 class _SSparse(_Coded):
+    """Finds s coordinates one at a time, by deflating the label."""
+
     m: int = Field(5, ge=2, le=32)  # The argmax takes m * m units.
     sparsity: int = Field(2, ge=1, le=8)
     sharpness: float = Field(s_sparse.SHARPNESS, gt=0, le=100)
@@ -74,6 +82,8 @@ class _SSparse(_Coded):
 
 
 class _Vector(_Retrieval):
+    """x is one token, and the index is found bit by bit."""
+
     def build(self, name: str) -> Model:
         task = self.task(VectorRetrieval)
         plan = Blueprint(task)
@@ -81,9 +91,9 @@ class _Vector(_Retrieval):
 
 
 CATALOGUE: Catalogue = {
-    "one-sparse": (_OneSparse, "match, aggregate, broadcast, retrieve; the Bayes predictor"),
-    "one-sparse-argmax": (_Argmax, "the same, but retrieves only the lowest consistent coordinate"),
-    "one-sparse-decoy": (_Decoy, "one-sparse, plus a head with a perfect pattern and no reader"),
-    "s-sparse": (_SSparse, "finds s coordinates one at a time, by deflating the label"),
-    "vector": (_Vector, "x is one token, and the index is found bit by bit"),
+    "one-sparse": _OneSparse,
+    "one-sparse-argmax": _Argmax,
+    "one-sparse-decoy": _Decoy,
+    "s-sparse": _SSparse,
+    "vector": _Vector,
 }

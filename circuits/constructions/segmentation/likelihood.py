@@ -103,6 +103,8 @@ class Segmenting(Blueprint):
 
 
 class _Segmentation(Construction):
+    """Finds a prompt's two delimiters by maximum likelihood."""
+
     delimiters: int = 3
     examples: int = 4
     period: int = 6
@@ -113,5 +115,5 @@ class _Segmentation(Construction):
 
 
 CATALOGUE: Catalogue = {
-    "segmentation": (_Segmentation, "finds a prompt's two delimiters by maximum likelihood"),
+    "segmentation": _Segmentation,
 }

@@ -7,11 +7,11 @@ import torch
 from jaxtyping import Bool, Float
 from torch import Tensor
 
-from iclprobe.trained_models.tasks import TASKS, Batch
+from iclprobe.trained_models.tasks import Batch
 from iclprobe.trained_models.tasks.regression.estimators import Objective
 from iclprobe.trained_models.tasks.regression.linear import LinearTask
 
-from ...roles import CausalTest, Role, Theory
+from ...roles import CausalTest, Role
 from .optimisers import objectives, optimisers
 
 STEPS = (0, 1, 2, 4, 8, 16, 32)
@@ -81,8 +81,3 @@ def gradient_roles(task: LinearTask) -> list[Role]:
         follows=partial(_residuals, task),
     )
     return [primal, DUAL_STEP]
-
-
-THEORIES: dict[str, Theory] = {
-    name: gradient_roles for name, task in TASKS.items() if issubclass(task, LinearTask)
-}

@@ -5,8 +5,9 @@ from itertools import combinations
 import pytest
 import torch
 
+from iclprobe.analysis.loading import construct
+from iclprobe.analysis.theory import named
 from iclprobe.analysis.verdicts.trial import judge
-from iclprobe.circuits.constructions import CONSTRUCTIONS, construct
 from iclprobe.circuits.constructions.retrieval.consistency import applied_hypothesis, inconsistency
 from iclprobe.trained_models.base.errors import InputError
 from iclprobe.trained_models.base.seeds import stream
@@ -144,7 +145,7 @@ def test_the_embedding_does_not_see_the_hypothesis(name):
     assert torch.equal(model.predict(replace(batch, hidden={})), model.predict(batch))
 
 
-@pytest.mark.parametrize("spec", [*CONSTRUCTIONS, "one-sparse,encoding=random"])
+@pytest.mark.parametrize("spec", [*named("constructions"), "one-sparse,encoding=random"])
 def test_a_construction_survives_saving(spec, tmp_path):
     model = construct(spec)
     assert model.name == f"construction:{spec}"
@@ -155,7 +156,7 @@ def test_a_construction_survives_saving(spec, tmp_path):
 
 
 @pytest.mark.lens
-@pytest.mark.parametrize("name", CONSTRUCTIONS)
+@pytest.mark.parametrize("name", named("constructions"))
 def test_transformer_lens_computes_the_same(name):
     model = construct(name)
     batch = prompts(model, count=32)

@@ -3,10 +3,10 @@ from dataclasses import replace
 import pytest
 import torch
 
-from iclprobe.circuits.constructions import construct
+from iclprobe.analysis.loading import construct
+from iclprobe.analysis.theory import roles_for
 from iclprobe.circuits.constructions.disguises import rotated, shuffled
 from iclprobe.circuits.constructions.retrieval.controls import CONTROLS
-from iclprobe.probes.theories.table import roles_for
 from iclprobe.trained_models.base.errors import InputError
 from iclprobe.trained_models.base.seeds import stream
 from iclprobe.trained_models.loading.checkpoint import read_checkpoint, save

@@ -4,8 +4,8 @@ from math import inf
 import pytest
 import torch
 
+from iclprobe.analysis.loading import construct
 from iclprobe.analysis.verdicts.trial import judge
-from iclprobe.circuits.constructions import construct
 from iclprobe.circuits.constructions.segmentation.likelihood import Segmenting
 from iclprobe.trained_models.base.errors import InputError
 from iclprobe.trained_models.base.seeds import stream

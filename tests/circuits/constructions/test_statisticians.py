@@ -5,7 +5,7 @@ import pytest
 import torch
 from sklearn import linear_model
 
-from iclprobe.circuits.constructions import construct
+from iclprobe.analysis.loading import construct
 from iclprobe.circuits.constructions.disguises import rotated, shuffled
 from iclprobe.circuits.constructions.regression.descent import (
     held_by_layer,

@@ -68,6 +68,7 @@ class SparseRetrieval(Task):
     )
     group_name: ClassVar = "coordinate"
     ideal_name: ClassVar = "Bayes"
+    eponyms: ClassVar = ("gaussian", "rademacher")
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -209,6 +210,17 @@ class SparseRetrieval(Task):
             "hypothesis": batch.hidden["hypothesis"][:, None].expand(-1, self.length, -1),
             "consistent-set": (shares > 0).double().take_along_dim(seen, dim=1),
         }
+
+    @property
+    def has_additive_labels(self) -> bool:
+        return self.channels == 1
+
+    def additive_codes(self, batch: Batch, codes: Float[Tensor, "batch pos code"]) -> Tensor:
+        inputs, labels = batch.mask("inputs"), batch.mask("labels")
+        summands = codes[inputs].unflatten(0, batch.hidden["x"].shape)
+        sums = torch.zeros_like(codes)
+        sums[labels] = (batch.hidden["hypothesis"][:, None, None] @ summands).flatten(0, 2)
+        return torch.cat([codes * inputs[..., None], sums], dim=-1)
 
     def token_names(self) -> list[str]:
         return [

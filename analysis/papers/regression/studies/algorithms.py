@@ -17,12 +17,16 @@ from . import layers, rules, selection, weights
 from .readings import Readings, linear_task, shortened, worth_patching
 from .rules import RULES
 
+PREFIX = "algorithm_"
 _MAX_PROMPTS = 4096
 _SHUFFLED = "shuffled-labels"
 
 
-def can_study(model: Model) -> bool:
-    return isinstance(model.task, LinearTask)
+def study_tables(
+    model: Model, prompts: int, seed: int, on_stage: Callable[[str], None]
+) -> dict[str, pd.DataFrame]:
+    tables = study_algorithm(model, prompts=prompts, seed=seed, on_stage=on_stage)
+    return {PREFIX + name: table for name, table in tables.items()}
 
 
 def _fitted_prompts(prompts: int) -> int:
@@ -43,7 +47,7 @@ def study_algorithm(
     `prompts` prompts (at least 256, at most 4,096), and scored on as many others.
     """
     require_count("prompts", prompts, MIN_PROMPTS)
-    if not can_study(model):
+    if not isinstance(model.task, LinearTask):
         raise InputError(
             f"{model.name} is not a model of regression or classification; use `probe` for it"
         )

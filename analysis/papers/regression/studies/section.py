@@ -13,6 +13,7 @@ from iclprobe.trained_models.network.model import Model
 from iclprobe.trained_models.tasks.regression.families import Mixture
 
 from . import figures, rules
+from .algorithms import PREFIX
 from .readings import linear_task, shortened
 from .rules import RULES
 
@@ -26,7 +27,8 @@ _NAMES = {
 }
 
 
-def section(model: Model, tables: Tables) -> tuple[dict[str, Figure], dict[str, object]]:
+def section(model: Model, every: Tables) -> tuple[dict[str, Figure], dict[str, object]]:
+    tables = {n.removeprefix(PREFIX): table for n, table in every.items() if n.startswith(PREFIX)}
     task, rows = linear_task(shortened(model)), []
     drawn = {"algorithm-layers": figures.layers(tables), "algorithm-w": figures.weights(tables)}
     for row in tables["answers"].to_dict("records"):

@@ -9,11 +9,12 @@ import yaml
 from pydantic import BaseModel, Field, ValidationError
 from torch import Tensor
 
-from ..base.errors import InputError
-from ..base.settings import Settings, describe_fault, read_text
-from ..tasks import Task
-from ..tasks.specs import as_task
-from .tensor_files import widened
+from iclprobe.trained_models.base.errors import InputError
+from iclprobe.trained_models.base.settings import Settings, describe_fault, read_text
+from iclprobe.trained_models.loading.importing import Importer
+from iclprobe.trained_models.loading.tensor_files import widened
+from iclprobe.trained_models.tasks import Task
+from iclprobe.trained_models.tasks.specs import as_task
 
 CONFIG, STATE, READ_IN = "config.yaml", "state.pt", "_read_in.weight"
 
@@ -233,3 +234,14 @@ def _read_yaml(path: Path) -> Any:
         problem = " ".join(str(getattr(error, "problem", None) or error).split())
         where = f" at line {mark.line + 1}" if mark else ""
         raise InputError(f"{path} is not plain YAML{where}: {problem[:200]}") from None
+
+
+def _convert(
+    path: Path, tensors: Mapping[str, Tensor], around: Mapping[str, Any], task: Task | str | None
+) -> tuple[dict[str, Tensor], Task, list[str]]:
+    run = GargRun.read(path.with_name(CONFIG))
+    weights = run.as_hooked_transformer(tensors, path)
+    return weights, run.chosen_task(task), run.notes(path, around.get("train_step"))
+
+
+IMPORTER = Importer("a run of Garg et al.", CONFIG, READ_IN, "gelu_new", weights_in, _convert)

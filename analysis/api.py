@@ -1,0 +1,127 @@
+"""`probe` and `compare`: measurements joined with their reports, which they know nothing of.
+
+The reports are imported when they are asked for, as they load matplotlib.
+"""
+
+from abc import ABC, abstractmethod
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from functools import cached_property
+from html import escape
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import pandas as pd
+
+from iclprobe.trained_models.base.errors import InputError
+from iclprobe.trained_models.base.files import expanded
+from iclprobe.trained_models.network.model import Model
+
+from .theory import Roles
+from .verdicts.budget import Budget
+from .verdicts.findings import CLAIM, Lineup, Measurements, assess, measure
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+    from .report.page import Page
+
+
+class _Reported(ABC):
+    @abstractmethod
+    def _page(self) -> "Page": ...
+
+    @abstractmethod
+    def _summary(self) -> tuple[str, pd.DataFrame]:
+        """The report's opening sentences, and its first table."""
+
+    @cached_property
+    def figures(self) -> Mapping[str, "Figure"]:
+        """The report's figures, by the names of their files."""
+        return self._page().figures
+
+    def write(self, folder: str | Path, *, overwrite: bool = False) -> Path:
+        """Write the report, its tables and its figures. Returns the page's path."""
+        from .report.page import REPORT, report_folder
+
+        with report_folder(folder, overwrite) as stage:
+            self._page().write(stage)
+        return expanded(folder) / REPORT
+
+    def _repr_html_(self) -> str:
+        opening, table = self._summary()
+        cells = table.to_html(index=False, na_rep="", float_format="{:z.2f}".format)
+        return f"<p>{escape(opening)}</p>{cells}"
+
+
+class Findings(Measurements, _Reported):
+    """What `probe` found: `verdicts`, every table in `tables`, and the report."""
+
+    def _page(self) -> "Page":
+        from .report.probe_page import probe_page
+
+        if "patching" not in self.tables:
+            raise InputError("a comparison makes no report for one model; call probe on it")
+        return probe_page(self)
+
+    def _summary(self) -> tuple[str, pd.DataFrame]:
+        from .report.sentences import opening
+
+        return opening(self), self.verdicts[[*CLAIM, "heads", "effect", "low", "high", "verdict"]]
+
+
+class Comparison(Lineup, _Reported):
+    """What `compare` found: `verdicts` side by side, each model's `findings`, and the report."""
+
+    def _page(self) -> "Page":
+        from .report.comparison_page import comparison_page
+
+        return comparison_page(self)
+
+    def _summary(self) -> tuple[str, pd.DataFrame]:
+        from .report.comparison_page import opening
+
+        return opening(self), self.verdicts.reset_index().rename_axis(columns=None)
+
+
+def probe(
+    model: Model,
+    roles: Roles = None,
+    *,
+    prompts: int | None = None,
+    seed: int = 0,
+    fit: bool = False,
+    full: bool = False,
+    on_stage: Callable[[str], None] = lambda stage: None,
+) -> Findings:
+    """Test `model` against `roles`: a list, or a function of the task. By default, its paper's.
+
+    A `Theory` in their place adds its roles and studies to the paper's, as a plugin does.
+    A large model gets fewer than the usual 1,024 `prompts`, and a coarser probe unless `full` is
+    set. `fit` adds what needs training: linear probes, and interchange in a learned subspace.
+    """
+    return Findings(**vars(measure(model, roles, prompts, seed, fit, full, on_stage)))
+
+
+def compare(
+    models: Sequence[Model],
+    roles: Roles = None,
+    *,
+    prompts: int | None = None,
+    seed: int = 0,
+    on_stage: Callable[[str], None] = lambda stage: None,
+) -> Comparison:
+    """Judge each model as `probe` does. Models of one task see the same prompts."""
+    if len(models) < 2:
+        raise InputError("a comparison needs two or more models; for one, use probe")
+    if prompts is None:
+        prompts = min(Budget.of(model).prompts for model in models)
+    findings, seen = {}, Counter[str]()
+    for model in models:
+        on_stage(f"Judging {model.name}")
+        name = model.name
+        while name in findings:
+            seen[model.name] += 1
+            name = f"{model.name} ({seen[model.name] + 1})"
+        findings[name] = Findings(**vars(assess(model, roles, prompts, seed)))
+    return Comparison(findings)

@@ -1,0 +1,166 @@
+"""The commands that look into models: `probe`, `compare` and `circuit`."""
+
+from typing import Annotated, Any
+
+import typer
+
+from ._options import (
+    Device,
+    ModelName,
+    Out,
+    Overwrite,
+    PluginFile,
+    Prompts,
+    Seed,
+    SizedPrompts,
+    TaskName,
+    opened,
+    output_folder,
+)
+from ._terminal import say, show_report, show_table, stages
+
+
+def probe(
+    model: ModelName,
+    out: Out = None,
+    prompts: SizedPrompts = None,
+    seed: Seed = 0,
+    device: Device = "auto",
+    overwrite: Overwrite = False,
+    task: TaskName = None,
+    plugin: PluginFile = None,
+    fit: Annotated[
+        bool, typer.Option("--fit", help="Also fit linear probes and interchange subspaces.")
+    ] = False,
+    full: Annotated[
+        bool, typer.Option("--full", help="Leave nothing out, however large the model.")
+    ] = False,
+) -> None:
+    """Test a model against its theory's roles, and write a report with verdicts."""
+    from .. import api
+    from ..loading import load
+    from ..report import sentences
+    from ..report.page import interval, number, report_folder
+    from ..report.probe_page import probe_page, ranking
+    from ..verdicts.findings import CLAIM
+
+    own = opened(plugin)
+    subject = load(model, device, task=task, theory=own.theories)
+    folder = output_folder(out, subject.name)
+    with report_folder(folder, overwrite) as stage, stages() as announce:
+        found = api.probe(
+            subject, own.roles, prompts=prompts, seed=seed, fit=fit, full=full, on_stage=announce
+        )
+        announce("Drawing the report")
+        probe_page(found).write(stage)
+
+    say(sentences.opening(found))
+    rows = found.verdicts.itertuples()
+    show_table(
+        ("prompts", "claim", "heads", "effect", "verdict"),
+        [
+            (
+                row.condition,
+                f"{row.role} ({row.queries})" if row.measure == "effect" else row.role,
+                row.heads,
+                interval(row.effect, row.low, row.high),
+                row.verdict,
+            )
+            for row in rows
+        ],
+    )
+    for (condition, role, queries), best in ranking(found).groupby(CLAIM, sort=False):
+        lifts = ", ".join(f"{row.name} {number(row.lift)}" for row in best.itertuples())
+        say(f"Highest lift on {role} ({queries}) {sentences.on([condition])}: {lifts}")
+    if heads := list(found.tables["unexplained"]["heads"].unique()):
+        say(f"Heads that matter but fit no role: {' '.join(heads)}")
+    if fit and "linear" not in found.tables:
+        say("There are no linear probes or subspaces to fit: the task names no hidden variables.")
+    show_report(folder)
+
+
+def compare(
+    models: Annotated[list[str], typer.Argument(metavar="MODEL MODEL...", help="As for probe.")],
+    out: Out = None,
+    prompts: SizedPrompts = None,
+    seed: Seed = 0,
+    device: Device = "auto",
+    overwrite: Overwrite = False,
+    task: TaskName = None,
+    plugin: PluginFile = None,
+) -> None:
+    """Put models side by side: behaviour, roles, attention, and where verdicts differ."""
+    from .. import api
+    from ..loading import load
+    from ..report.comparison_page import comparison_page, opening
+    from ..report.page import report_folder
+
+    own = opened(plugin)
+    subjects = [load(name, device, task=task, theory=own.theories) for name in models]
+    folder = output_folder(out, "compare")
+    with report_folder(folder, overwrite) as stage, stages() as announce:
+        found = api.compare(subjects, own.roles, prompts=prompts, seed=seed, on_stage=announce)
+        announce("Drawing the report")
+        comparison_page(found).write(stage)
+
+    say(opening(found))
+    show_table(
+        ("prompts", "claim", *found.findings),
+        [
+            (condition, f"{role} ({queries})", *verdicts)
+            for (condition, role, queries), verdicts in found.verdicts.iterrows()
+        ],
+    )
+    show_report(folder)
+
+
+def circuit(
+    model: ModelName,
+    out: Out = None,
+    ablation: Annotated[
+        str,
+        typer.Option(
+            metavar="KIND",
+            help="What edges outside the circuit carry: resample, mean, zero, or one of the "
+            "task's counterfactuals.",
+        ),
+    ] = "resample",
+    condition: Annotated[
+        str | None, typer.Option(metavar="NAME", help="One kind of prompt; by default, as trained.")
+    ] = None,
+    threshold: Annotated[
+        float | None,
+        typer.Option(metavar="X", help="Prune edges that are worth less faithfulness than this."),
+    ] = None,
+    prompts: Prompts = 256,
+    seed: Seed = 0,
+    device: Device = "auto",
+    overwrite: Overwrite = False,
+    task: TaskName = None,
+    plugin: PluginFile = None,
+) -> None:
+    """Find the edges that carry a model's prediction, and write a report that tests them."""
+    from iclprobe.circuits.edge_patching import ABLATIONS
+    from iclprobe.trained_models.base.errors import require_known
+
+    from ..loading import load
+    from ..report import circuit_sentences
+    from ..report.circuit_page import circuit_page
+    from ..report.page import report_folder
+    from ..verdicts.circuit_study import study_circuit
+
+    own = opened(plugin)
+    subject = load(model, device, task=task, theory=own.theories)
+    require_known("ablation", ablation, [*ABLATIONS, *subject.task.counterfactuals])
+    options: dict[str, Any] = {"ablation" if ablation in ABLATIONS else "counterfactual": ablation}
+    options |= {"condition": condition} | ({} if threshold is None else {"threshold": threshold})
+    folder = output_folder(out, f"circuit-{subject.name}")
+    with report_folder(folder, overwrite) as stage, stages() as announce:
+        found = study_circuit(subject, own.roles, prompts, seed, announce, **options)
+        announce("Drawing the report")
+        circuit_page(found).write(stage)
+
+    say(circuit_sentences.opening(found))
+    for remark in circuit_sentences.remarks(found).values():
+        say(remark)
+    show_report(folder)

@@ -1,0 +1,174 @@
+"""A theory: a paper's parts in one object. Built-in papers and a user's own are alike in this."""
+
+import re
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import KW_ONLY, dataclass, field
+from functools import partial
+from importlib import import_module
+from pathlib import Path
+from typing import Any
+
+from iclprobe.circuits.constructions.construction import Catalogue
+from iclprobe.probes.roles import Role, check_roles
+from iclprobe.trained_models.base.errors import InputError, called
+from iclprobe.trained_models.loading.importing import Importer
+from iclprobe.trained_models.tasks import TASKS, Task, also_known
+from iclprobe.trained_models.tasks.interface import name_of
+
+
+@dataclass(frozen=True)
+class Study:
+    """A study with several tables and a section of its own. A user's is a plain function."""
+
+    about: str
+    tables: Callable[..., Mapping[str, Any]]
+    """From the model, prompts, seed and `on_stage`."""
+    section: Callable[..., tuple[Mapping[str, Any], Mapping[str, Any]]]
+    """From the model and all its tables: figures by name, and what `template` sees as `study`."""
+    template: Path
+
+
+@dataclass(frozen=True)
+class Experiment:
+    """An experiment with figures and options. A user's is a plain function."""
+
+    about: str
+    run: Callable[..., Any]
+    """From a `Setup` to a `Writeup`."""
+    takes: tuple[str, ...] = ()
+    """The options of `iclprobe replicate` that it can use."""
+
+
+@dataclass(frozen=True, eq=False)
+class Theory:
+    """A paper's parts. It applies to its `tasks` and their subclasses or, with none, to any task.
+
+    `roles(task)` gives a list of roles. The other parts are functions by name, and the first line
+    of a function's docstring describes it:
+
+    - `constructions`: `f(**parameters)` gives a model, which opens as `construction:NAME`.
+    - `studies`: `f(model, prompts, seed)` gives a table, which every probe adds to its report.
+    - `experiments`: `f(seed, device)` gives a table of claims, for `iclprobe replicate`.
+
+    >>> theory = Theory("recall", tasks=[Recall], roles=roles, constructions={"lookup": lookup})
+    >>> probe(load("construction:lookup", theory=theory), theory)
+    """
+
+    name: str
+    _: KW_ONLY
+    citation: str = ""
+    tasks: Sequence[type[Task]] = ()
+    roles: Callable[[Any], Sequence[Role]] | None = field(default=None, repr=False)
+    constructions: Catalogue = field(default_factory=dict, repr=False)
+    studies: Mapping[str, Study | Callable[..., Any]] = field(default_factory=dict, repr=False)
+    experiments: Mapping[str, Experiment | Callable[..., Any]] = field(
+        default_factory=dict, repr=False
+    )
+    importers: Sequence[Importer] = field(default=(), repr=False)
+
+    def __post_init__(self) -> None:
+        def require(holds: object, rule: str) -> None:
+            if not holds:
+                raise InputError(f"theory {self.name!r}: {rule}")
+
+        require(isinstance(self.tasks, list | tuple), "tasks must be a list of Task classes")
+        for task in self.tasks:
+            name_of(task)
+        require(self.roles is None or callable(self.roles), "roles must be a function of the task")
+        for part in ("constructions", "studies", "experiments"):
+            require(isinstance(own := getattr(self, part), Mapping), f"{part} must be a dict")
+            for name, one in own.items():
+                is_plain = isinstance(name, str) and re.fullmatch(r"\w[\w-]{0,79}", name)
+                require(is_plain, f"{name!r:.60} cannot be a name; use letters, digits and hyphens")
+                is_function = callable(one) or isinstance(one, Study | Experiment)
+                require(is_function, f"{part}[{name!r}] must be a function")
+
+
+Theories = Theory | Sequence[Theory]
+"""A user's own, which come after the built-in ones."""
+Roles = Sequence[Role] | Callable[[Any], Sequence[Role]] | Theories | None
+"""A list of roles, a function that gives a task's, or theories. None is the built-in ones."""
+
+BUILT_IN: dict[str, Theory] = {}
+
+
+def install(*theories: Theory) -> None:
+    """Make these built in. `analysis.papers` does it, so that nothing here imports a paper."""
+    for theory in theories:
+        BUILT_IN.setdefault(theory.name, theory)
+        TASKS.update({name_of(task): task for task in theory.tasks})
+
+
+def deferred(module: str, function: str = "run") -> Callable[..., Any]:
+    """A function whose module is imported when it is called, as most of them load matplotlib."""
+    return partial(_call, module, function)
+
+
+def _call(module: str, function: str, *arguments: Any) -> Any:
+    return getattr(import_module(module), function)(*arguments)
+
+
+def theories(own: Theories = (), task: Task | None = None) -> list[Theory]:
+    """The built-in theories and then `own`. With `task`, only those that apply to it."""
+    added = list(own) if isinstance(own, list | tuple) else [own]
+    for theory in added:
+        if not isinstance(theory, Theory):
+            raise InputError(f"{theory!r:.60} is not a Theory; pass one, or a list of them")
+    every: list[Any] = list(dict.fromkeys([*BUILT_IN.values(), *added]))
+    return [t for t in every if task is None or isinstance(task, tuple(t.tasks) or Task)]
+
+
+def theories_in(roles: Roles) -> Any:
+    """The theories that a caller passed as `roles`, if any."""
+    given = roles if isinstance(roles, list | tuple) else [roles]
+    return given if any(isinstance(one, Theory) for one in given) else ()
+
+
+def named(part: str, own: Theories = (), task: Task | None = None) -> dict[str, Any]:
+    """The `constructions`, `studies` or `experiments` of all the theories, by name."""
+    found: dict[str, Any] = {}
+    for theory in theories(own, task):
+        for name, one in getattr(theory, part).items():
+            if found.setdefault(name, one) is not one:
+                raise InputError(f"two {part} are called {name!r}; rename that of {theory.name}")
+    return found
+
+
+def about(part: Any) -> str:
+    """The line that describes a construction, a study or an experiment."""
+    return getattr(part, "about", None) or (part.__doc__ or "").strip().partition("\n")[0]
+
+
+def tasks_of(own: Theories) -> AbstractContextManager[None]:
+    """Inside the block, configs may name these theories' tasks too."""
+    return also_known(task for theory in theories(own) for task in theory.tasks)
+
+
+def roles_for(task: Task) -> list[Role]:
+    """The roles that the task's paper predicts. A subclass of a task has those of its parent."""
+    return chosen_roles(task, None)
+
+
+def chosen_roles(task: Task, roles: Roles) -> list[Any]:
+    if roles is not None and not theories_in(roles):
+        given: Any = roles(task) if callable(roles) else roles
+        return [given] if isinstance(given, Role) else list(given)
+    inherited, added = list[Role](), list[Role]()
+    for theory in theories(theories_in(roles), task):
+        own = called(f"{theory.name}'s roles", theory.roles, task) if theory.roles else None
+        if own and not isinstance(own, Iterable):
+            raise InputError(f"{theory.name}'s roles: got a {type(own).__name__}; return a list")
+        (inherited if theory in BUILT_IN.values() else added).extend(own or ())
+    if added:  # A subclass may have changed so much that these stand in for its parent's.
+        labels = {getattr(role, "label", None) for role in added}
+        inherited = [role for role in inherited if role.label not in labels and _fits(task, role)]
+    return inherited + added
+
+
+def _fits(task: Task, role: Role) -> bool:
+    try:
+        check_roles(task, [role])
+    except InputError:
+        return False
+    return True
