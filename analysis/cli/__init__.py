@@ -10,7 +10,7 @@ import typer
 from iclprobe.trained_models.base.errors import InputError
 
 from . import models, probing, replicate, segment, sweep
-from ._terminal import printable
+from ._shared import printable
 
 _ALLOCATIONS_A_COLLECTION = 20_000
 _COMMANDS = (

@@ -9,8 +9,7 @@ import typer
 
 from iclprobe.trained_models.base.files import expanded
 
-from ._options import Device, Overwrite, PluginFile, opened
-from ._terminal import say, show_table
+from ._shared import Device, Overwrite, PluginFile, opened, say, show_table
 
 if TYPE_CHECKING:
     from iclprobe.trained_models.network.model import Model

@@ -4,7 +4,7 @@ from typing import Annotated, Any
 
 import typer
 
-from ._options import (
+from ._shared import (
     Device,
     ModelName,
     Out,
@@ -16,8 +16,11 @@ from ._options import (
     TaskName,
     opened,
     output_folder,
+    say,
+    show_report,
+    show_table,
+    stages,
 )
-from ._terminal import say, show_report, show_table, stages
 
 
 def probe(
@@ -55,20 +58,12 @@ def probe(
         probe_page(found).write(stage)
 
     say(sentences.opening(found))
-    rows = found.verdicts.itertuples()
-    show_table(
-        ("prompts", "claim", "heads", "effect", "verdict"),
-        [
-            (
-                row.condition,
-                f"{row.role} ({row.queries})" if row.measure == "effect" else row.role,
-                row.heads,
-                interval(row.effect, row.low, row.high),
-                row.verdict,
-            )
-            for row in rows
-        ],
-    )
+    rows = []
+    for row in found.verdicts.itertuples():
+        claim = f"{row.role} ({row.queries})" if row.measure == "effect" else row.role
+        effect = interval(row.effect, row.low, row.high)
+        rows.append((row.condition, claim, row.heads, effect, row.verdict))
+    show_table(("prompts", "claim", "heads", "effect", "verdict"), rows)
     for (condition, role, queries), best in ranking(found).groupby(CLAIM, sort=False):
         lifts = ", ".join(f"{row.name} {number(row.lift)}" for row in best.itertuples())
         say(f"Highest lift on {role} ({queries}) {sentences.on([condition])}: {lifts}")
@@ -144,8 +139,7 @@ def circuit(
     from iclprobe.trained_models.base.errors import require_known
 
     from ..loading import load
-    from ..report import circuit_sentences
-    from ..report.circuit_page import circuit_page
+    from ..report.circuit_page import circuit_page, opening, remarks
     from ..report.page import report_folder
     from ..verdicts.circuit_study import study_circuit
 
@@ -160,7 +154,7 @@ def circuit(
         announce("Drawing the report")
         circuit_page(found).write(stage)
 
-    say(circuit_sentences.opening(found))
-    for remark in circuit_sentences.remarks(found).values():
+    say(opening(found))
+    for remark in remarks(found).values():
         say(remark)
     show_report(folder)

@@ -4,8 +4,20 @@ from typing import Annotated
 
 import typer
 
-from ._options import Device, Out, Overwrite, PluginFile, Seed, expanded, opened, output_folder
-from ._terminal import say, show_report, show_table, stages
+from ._shared import (
+    Device,
+    Out,
+    Overwrite,
+    PluginFile,
+    Seed,
+    expanded,
+    opened,
+    output_folder,
+    say,
+    show_report,
+    show_table,
+    stages,
+)
 from .segment import unescaped
 
 
@@ -75,7 +87,7 @@ def replicate(
     say(opening(found))
     columns = ("experiment", "claim", "measured", "result")
     show_table(columns, [[row[name] for name in columns] for row in claim_rows(found)])
-    for advice in (writeup.advice for writeup in found.writeups.values() if writeup.advice):
-        say(advice.caption)
-        show_table(list(advice.table), advice.table.itertuples(index=False))
+    for table, caption in (writeup.advice for writeup in found.writeups.values() if writeup.advice):
+        say(caption)
+        show_table(list(table), table.itertuples(index=False))
     show_report(folder)

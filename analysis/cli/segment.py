@@ -8,8 +8,7 @@ import typer
 
 from iclprobe.trained_models.base.errors import InputError
 
-from ._options import Device, expanded
-from ._terminal import say, show_table, stages
+from ._shared import Device, expanded, say, show_table, stages
 
 if TYPE_CHECKING:
     from iclprobe.probes.segment.prompts import Segmentation

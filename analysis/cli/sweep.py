@@ -6,8 +6,7 @@ import typer
 
 from iclprobe.trained_models.base.files import expanded
 
-from ._options import Device, PluginFile, opened
-from ._terminal import say, show_report, show_table, stages
+from ._shared import Device, PluginFile, opened, say, show_report, show_table, stages
 
 if TYPE_CHECKING:
     from ..sweep.grid import GridRun
@@ -65,19 +64,11 @@ def sweep(
 def _list(states: "list[tuple[GridRun, str]]", folder: Path) -> None:
     from ..sweep.store import FINISHED
 
-    show_table(
-        ("run", "task", "parameters", "steps", "state"),
-        [
-            (
-                run.name,
-                run.task,
-                f"{run.recipe.model.parameters:,}",
-                run.recipe.training.steps,
-                state,
-            )
-            for run, state in states
-        ],
-    )
+    rows = [
+        (run.name, run.task, f"{run.recipe.model.parameters:,}", run.recipe.training.steps, state)
+        for run, state in states
+    ]
+    show_table(("run", "task", "parameters", "steps", "state"), rows)
     left, first = sum(state != FINISHED for _, state in states), states[0][0]
     say(
         f"{left} of {len(states)} to do in {folder}, each probed on {first.prompts:,} prompts "
@@ -93,22 +84,12 @@ def _summarise(found: "Sweep") -> None:
         ("run", "status", "distance to the ideal", "fails the gate on"),
         [(r.model, r.status, number(r.excess, 4), r.fails_gate) for r in found.runs.itertuples()],
     )
-    if rows := claims(found, "all"):
-        show_table(
-            ("prompts", "claim", "verdicts"),
-            [
-                (
-                    row["condition"],
-                    f"{row['role']} ({row['queries']})",
-                    ", ".join(
-                        f"{v['runs']}/{v['judged']} {v['verdict']}"
-                        for v in row["verdicts"]
-                        if v["runs"]
-                    ),
-                )
-                for row in rows
-            ],
-        )
+    rows = []
+    for row in claims(found, "all"):
+        counts = (f"{v['runs']}/{v['judged']} {v['verdict']}" for v in row["verdicts"] if v["runs"])
+        rows.append((row["condition"], f"{row['role']} ({row['queries']})", ", ".join(counts)))
+    if rows:
+        show_table(("prompts", "claim", "verdicts"), rows)
     say(opening(found))
     if found.reused:
         say(f"Reused {len(found.reused)} that had finished before.")

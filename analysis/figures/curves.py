@@ -7,9 +7,9 @@ import pandas as pd
 import seaborn as sns
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.ticker import LogLocator, MaxNLocator, NullFormatter
+from matplotlib.ticker import MaxNLocator
 
-from .style import GREY, MARKERS, PALETTE, panels, prompts_title, styled
+from .style import GREY, MARKERS, PALETTE, panels, plain_log_labels, prompts_title, styled
 
 
 @styled
@@ -87,7 +87,9 @@ def curves(
                 ax.plot(beside[x], beside[y], "--", color=colour, lw=1)
         ax.set(title=title, xlabel=xlabel)
         if logarithmic:
-            _logarithmic(ax)
+            ax.set(xscale="log", yscale="log")
+            plain_log_labels(ax.xaxis)
+            plain_log_labels(ax.yaxis)
         else:
             ax.set_ylim(bottom=-0.03 * ax.get_ylim()[1])
         if pd.api.types.is_integer_dtype(rows[x]):
@@ -105,14 +107,6 @@ def _line(ax: Axes, rows: pd.DataFrame, x: str, y: str, label: str, index: int) 
     ax.plot(rows[x], rows[y], marker=marker, ms=3.5, color=colour, label=label)
     ax.fill_between(rows[x], rows["low"], rows["high"], color=colour, alpha=0.2, lw=0)
     return colour
-
-
-def _logarithmic(ax: Axes) -> None:
-    ax.set(xscale="log", yscale="log")
-    for axis in (ax.xaxis, ax.yaxis):
-        axis.set_major_locator(LogLocator(subs=(1, 2, 5)))
-        axis.set_major_formatter("{x:g}")
-        axis.set_minor_formatter(NullFormatter())
 
 
 def shared_legend(figure: Figure, axes: Any, columns: int) -> None:

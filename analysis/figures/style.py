@@ -8,8 +8,10 @@ import pandas as pd
 import seaborn as sns
 from cycler import cycler
 from matplotlib.axes import Axes
+from matplotlib.axis import Axis
 from matplotlib.figure import Figure
 from matplotlib.style import context as style_context
+from matplotlib.ticker import LogLocator, NullFormatter
 
 from .saving import NotebookFigure
 
@@ -63,6 +65,14 @@ def panels(
     figure = NotebookFigure(figsize=(width, height), layout="constrained")
     figure.style = STYLE
     return figure, figure.subplots(rows, columns, squeeze=False, **options)
+
+
+def plain_log_labels(axis: Axis, dense: bool = True) -> None:
+    """The usual labels of a log axis are maths, which our style leaves unparsed."""
+    if dense:
+        axis.set_major_locator(LogLocator(subs=(1, 2, 5)))
+    axis.set_major_formatter("{x:g}")
+    axis.set_minor_formatter(NullFormatter())
 
 
 def prompts_title(condition: str) -> str:

@@ -56,14 +56,6 @@ class Exhibit:
 
 
 @dataclass(frozen=True)
-class Advice:
-    """What a user who brought their own material came for. The terminal shows it."""
-
-    table: pd.DataFrame
-    caption: str
-
-
-@dataclass(frozen=True)
 class Writeup:
     title: str
     method: str
@@ -75,7 +67,8 @@ class Writeup:
     """What a reader must know before the numbers: where they come from, and what limits them."""
     models: Sequence[Model] = ()
     """The trained models that were run, whose hashes the report records."""
-    advice: Advice | None = None
+    advice: tuple[pd.DataFrame, str] | None = None
+    """A table and its caption for the terminal: what a user with their own material came for."""
     citation: str = ""
 
 

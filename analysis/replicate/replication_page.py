@@ -5,6 +5,7 @@ from collections import Counter
 from matplotlib.figure import Figure
 
 from ..report.page import Page, digits_for, interval, provenance
+from ..report.sentences import counted
 from .experiment import Claim
 from .replication import Replication
 
@@ -42,13 +43,9 @@ def replication_page(replication: Replication) -> Page:
 
 def opening(replication: Replication) -> str:
     counts = Counter(row["result"] for row in claim_rows(replication))
-    total = counts.total()
-    text = (
-        f"Of {total} claim{'s' * (total != 1)}, {counts['held']} held and {counts['failed']} failed"
-    )
-    return text + (
-        f"; the data leave {counts['undecided']} undecided." if counts["undecided"] else "."
-    )
+    total = counted(counts.total(), "claim")
+    undecided = f"; the data leave {counts['undecided']} undecided" * (counts["undecided"] > 0)
+    return f"Of {total}, {counts['held']} held and {counts['failed']} failed{undecided}."
 
 
 def claim_rows(replication: Replication) -> list[dict[str, str]]:

@@ -1,20 +1,23 @@
-"""The page of `iclprobe circuit`."""
+"""The page of `iclprobe circuit`, with sentences generated from its tables."""
 
 from collections.abc import Iterable
 
 import pandas as pd
 
+from iclprobe.circuits.discovery import Discovery
+from iclprobe.circuits.edge_patching import ABLATIONS
 from iclprobe.circuits.engine import graph
+from iclprobe.circuits.engine.graph import node
 from iclprobe.circuits.faithfulness import RANDOM_CIRCUITS, ends
 from iclprobe.trained_models.network.declared import Circuit
-from iclprobe.trained_models.network.sites import Head, Site
+from iclprobe.trained_models.network.sites import Edge, Head, Site, name_heads
 
 from ..figures import edges as plots
-from ..figures.circuit_diagram import Drawing, diagram
+from ..figures.edges import FLOOR, Drawing, diagram, found_share
 from ..verdicts.circuit_study import CircuitFindings
-from . import circuit_sentences as sentences
-from .page import Page, provenance
+from .page import Page, interval, number, provenance
 from .probe_page import describe
+from .sentences import counted, listed
 
 _BOLD_EDGES = 30
 
@@ -47,10 +50,10 @@ def circuit_page(findings: CircuitFindings) -> Page:
         "description": describe(model),
         "findings": findings,
         "found": found,
-        "learned": sentences.learned(findings),
-        "opening": sentences.opening(findings),
-        "remarks": sentences.remarks(findings),
-        "replacement": sentences.replacement(findings),
+        "learned": learned(findings),
+        "opening": opening(findings),
+        "remarks": remarks(findings),
+        "replacement": replacement(findings),
         "bold_edges": _BOLD_EDGES,
         "random_circuits": RANDOM_CIRCUITS,
         "floor": plots.FLOOR,
@@ -77,7 +80,7 @@ def _discovered(findings: CircuitFindings) -> Drawing:
         style=bold.map({True: "solid", False: "faint"}),
     )
     title = f"Discovered: {len(kept)} of {len(edges)} edges"
-    return Drawing(title, drawn, _labels(sentences.head_roles(findings)))
+    return Drawing(title, drawn, _labels(head_roles(findings)))
 
 
 def _declared(title: str, circuit: Circuit) -> Drawing:
@@ -93,3 +96,158 @@ def _labels(roles: Iterable[tuple[Head, str]]) -> dict[Site, list[str]]:
     for head, role in dict.fromkeys(roles):
         labels.setdefault(Site("z", *head), []).append(role)
     return labels
+
+
+GAP = 0.1
+"""The completeness gap from which a part of the circuit is said to have a backup."""
+_DENSE, _TOP, _MAX_NAMED = 0.25, 20, 5
+
+
+def learned(findings: CircuitFindings) -> bool:
+    gates = findings.judgement.gates
+    return bool(gates["passed"][gates["condition"].isin(findings.discovery.conditions)].all())
+
+
+def head_roles(findings: CircuitFindings) -> list[tuple[Head, str]]:
+    """Each head with the roles that it is shown to play, on the kinds of prompt that were used."""
+    verdicts = findings.judgement.verdicts.set_index(["condition", "role", "queries"])["verdict"]
+    given: dict[tuple[Head, str], set[str]] = {}
+    for (condition, role), heads in findings.judgement.groups.items():
+        for head in heads if condition in findings.discovery.conditions else ():
+            verdict = verdicts[condition, role.name, role.queries]
+            given.setdefault((head, role.name), set()).add(verdict)
+    return [
+        (head, role if "supported" in found else f"{role} (minor)")
+        for (head, role), found in given.items()
+        if found & {"supported", "minor"}
+    ]
+
+
+def replacement(findings: CircuitFindings) -> str:
+    """What an ablated edge carries."""
+    kind = findings.discovery.ablation
+    if kind in ABLATIONS:
+        return ABLATIONS[kind]
+    return f"what it carries on a prompt that {findings.model.task.counterfactuals[kind]}"
+
+
+def opening(findings: CircuitFindings) -> str:
+    found, row = findings.discovery, findings.discovery.summary
+    size, total = len(found.circuit), len(found.edges)
+    faithful = interval(row["faithfulness"], row["low"], row["high"])
+    sentences = [] if learned(findings) else ["This model has not learned the task."]
+    if not size:
+        sentences.append(
+            f"Under {found.ablation} ablation no edge is worth {found.threshold:g} of the variance "
+            f"of the last prediction; with every edge ablated, faithfulness is {faithful}."
+        )
+        return " ".join(sentences)
+    sentences.append(
+        f"Under {found.ablation} ablation, a circuit of {size} of the model's {total} edges has "
+        f"faithfulness {faithful} on fresh prompts, where 1 is the whole model and 0 the best "
+        "constant. Random circuits of that size have "
+        f"{interval(row['random'], row['random_low'], row['random_high'])}."
+    )
+    poor = found.faithfulness.query(f"high < 0.5 and 1 < size < {size}")
+    if size > _DENSE * total and len(poor):
+        last = poor.iloc[-1]
+        sentences.append(
+            f"The search found no sparse circuit: this one keeps {size / total:.0%} of the edges, "
+            f"and its top {last['size']} alone reach {number(last['faithfulness'])}."
+        )
+    return " ".join([*sentences, *_against_theory(findings)])
+
+
+def remarks(findings: CircuitFindings) -> dict[str, str]:
+    """A sentence or two for each section."""
+    found = findings.discovery
+    return {
+        "roles": _roles(findings),
+        "completeness": _completeness(found),
+        "minimality": _minimality(found),
+        "attribution": _attribution(found),
+    }
+
+
+def _against_theory(findings: CircuitFindings) -> list[str]:
+    found, theory = findings.discovery, findings.theory
+    if theory is None or (declared := theory.config.circuit) is None:
+        return []
+    if theory is not findings.model:
+        return [f"The construction for this task has {counted(len(declared.edges), 'edge')}."]
+    missed = [edge for edge in declared.edges if edge not in found.circuit]
+    extra = [e for e in found.circuit if e not in (*declared.edges, *declared.position_edges)]
+    auroc = "" if found.auroc is None else f" (edge AUROC {number(found.auroc, 3)})"
+    if not missed and not extra:
+        placing = sum(edge in declared.position_edges for edge in found.circuit)
+        also = f", {placing} that carry position alone," if placing else ""
+        held = f"all {len(declared.edges)} declared edges{also}"
+        return [f"It holds {held} and no undeclared one{auroc}."]
+    faults = [f"{verb} {_named(own)}" for verb, own in (("misses", missed), ("adds", extra)) if own]
+    sentences = [f"Against the declared circuit{auroc}, it {', and '.join(faults)}."]
+    if missed and found.ablation not in ABLATIONS:
+        sentences.append("A counterfactual finds only the edges whose values it changes.")
+    return sentences
+
+
+def _named(edges: list[Edge]) -> str:
+    return listed(map(str, edges)) if len(edges) <= _MAX_NAMED else counted(len(edges), "edge")
+
+
+def _roles(findings: CircuitFindings) -> str:
+    nodes = {node(edge.source) for edge in findings.discovery.circuit}
+    inside = [head for head in findings.model.shape.heads if Site("z", *head) in nodes]
+    if not inside:
+        return "The circuit holds no head."
+    players = {head for head, _ in head_roles(findings)}
+    text = f"The circuit holds {len(inside)} of {counted(len(findings.model.shape.heads), 'head')}"
+    if others := [head for head in inside if head not in players]:
+        names = listed(name_heads([head]) for head in others)
+        return f"{text}. No role of the theory is shown for {names}."
+    return f"{text}, and each plays a role of the theory."
+
+
+def _completeness(found: Discovery) -> str:
+    table = found.completeness
+    clear = table[(table["low"] > GAP) | (table["high"] < -GAP)]
+    worst = table.loc[(clear if len(clear) else table)["gap"].abs().idxmax()]
+    gap = interval(worst["gap"], worst["low"], worst["high"])
+    if not (wide := len(clear)):
+        tried = f"Over {counted(len(table), 'removal')}, the widest gap is {gap}"
+        if table[["low", "high"]].abs().max(axis=None) <= GAP:
+            return f"Circuit and model suffer alike when edges are removed from both. {tried}."
+        return f"{tried}. These prompts do not settle whether any gap is above {GAP}."
+    return (
+        f"The circuit is incomplete: in {wide} of {len(table)} removals, circuit and model clearly "
+        f"differ by more than {GAP}. With {worst['removed']} removed, the model has faithfulness "
+        f"{number(worst['model'])} and the circuit {number(worst['circuit'])}, a gap of {gap}."
+    )
+
+
+def _minimality(found: Discovery) -> str:
+    table = found.minimality
+    if table.empty:
+        return "An empty circuit has no edge to drop."
+    needed, weakest = int(table["needed"].sum()), table.loc[table["drop"].idxmin()]
+    if needed == len(table):
+        return (
+            "Every edge is needed: dropping the weakest costs "
+            f"{interval(weakest['drop'], weakest['low'], weakest['high'], 3)} of faithfulness."
+        )
+    return (
+        f"Dropping one edge measurably lowers the circuit's faithfulness for {needed} of its "
+        f"{len(table)} edges; for the other {len(table) - needed}, these prompts show no loss."
+    )
+
+
+def _attribution(found: Discovery) -> str:
+    edges = found.edges
+    if not (count := min(_TOP, int((edges["score"] > FLOOR).sum()))):
+        return "No edge has a score to estimate."
+    top = edges.nlargest(count, "score")
+    ratio = top["attribution"] / top["score"]
+    return (
+        f"Attribution patching finds {round(count * found_share(edges, count))} of the {count} "
+        f"edges with the highest exact scores, and is off by more than a factor of 10 on "
+        f"{int((~ratio.between(0.1, 10)).sum())} of those {count}."
+    )

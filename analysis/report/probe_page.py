@@ -17,14 +17,14 @@ from ..figures import attention, curves, maps
 from ..figures.style import prompts_title
 from ..theory import Study, about
 from ..verdicts.evidence import Heads
-from ..verdicts.findings import Measurements, has_variables
+from ..verdicts.findings import CLAIM, NOT_JUDGED, Measurements, has_variables
 from ..verdicts.rule import THRESHOLDS
 from . import sentences
 from .page import Page, provenance
 from .picker import picker_data
 from .sentences import counted
 
-_MAX_UNEXPLAINED_FIGURES = 3
+_MAX_UNEXPLAINED_FIGURES, _MAX_HEADS = 3, 4
 _MAX_HEADS_IN_A_ROW, _RANKED_HEADS = 32, 8
 
 
@@ -111,7 +111,7 @@ def ranking(findings: Measurements) -> pd.DataFrame:
         name="L" + scores["layer"].astype(str) + "H" + scores["head"].astype(str)
     )
     count = _RANKED_HEADS if _has_many_heads(findings.model) else 0
-    claims = scores.groupby(["condition", "role", "queries"], sort=False)
+    claims = scores.groupby(CLAIM, sort=False)
     return pd.concat([scores[:0], *(rows.nlargest(count, "lift") for _, rows in claims)])
 
 
@@ -139,11 +139,7 @@ def role_patterns(findings: Measurements, condition: str) -> dict[Role, tuple[st
         if heads := findings.groups[condition, role]:
             chosen[role] = (name_heads(heads) if len(heads) <= 4 else f"{len(heads)} heads", heads)
             continue
-        scores = findings.tables["attention"].query(
-            "condition == @condition and role == @role.name and queries == @role.queries"
-        )
-        best = scores.loc[scores["lift"].fillna(0).idxmax()]
-        heads = ((int(best["layer"]), int(best["head"])),)
+        heads = _highest_lift(findings, condition, role)
         chosen[role] = (f"{name_heads(heads)} (no group; highest lift)", heads)
     batch, _ = findings.showcase(condition)
     patterns = mean_patterns(
@@ -154,13 +150,7 @@ def role_patterns(findings: Measurements, condition: str) -> dict[Role, tuple[st
 
 def _division_of_labour(findings: Measurements) -> dict[str, Figure]:
     members = pd.DataFrame(
-        {
-            "condition": condition,
-            "role": role.name,
-            "queries": role.queries,
-            "layer": layer,
-            "head": head,
-        }
+        dict(condition=condition, role=role.name, queries=role.queries, layer=layer, head=head)
         for (condition, role), heads in findings.groups.items()
         for layer, head in heads
     )
@@ -185,24 +175,22 @@ def _strongest_unexplained(findings: Measurements) -> list[dict[str, Any]]:
 
 def _sensitivity(findings: Measurements) -> list[dict[str, Any]]:
     """For each moved threshold, the verdicts that change."""
-    keys = ["condition", "role", "queries"]
-    usual = findings.verdicts[[*keys, "verdict"]]
+    usual = findings.verdicts[[*CLAIM, "verdict"]]
     found = []
     for (name, value), moved in findings.tables["thresholds"].groupby(
         ["threshold", "value"], sort=False
     ):
         if name == "uniform" and not any(role.claims_uniformity for role in findings.roles):
             continue
-        both = usual.merge(moved[[*keys, "verdict"]], on=keys, how="outer", suffixes=("", "_moved"))
-        both = both.fillna("not judged")
+        both = usual.merge(
+            moved[[*CLAIM, "verdict"]], on=CLAIM, how="outer", suffixes=("", "_moved")
+        )
+        both = both.fillna(NOT_JUDGED)
         changes = both[both["verdict"] != both["verdict_moved"]].to_dict("records")
         found.append(
             {"name": name, "value": value, "usual": getattr(THRESHOLDS, name), "changes": changes}
         )
     return found
-
-
-_MAX_HEADS = 4
 
 
 def followed_figure(findings: Measurements, role: Role) -> Figure:
@@ -216,11 +204,14 @@ def followed_figure(findings: Measurements, role: Role) -> Figure:
 
 def _shown(findings: Measurements, condition: str, role: Role) -> Heads:
     """The role's heads from the first to the last, or failing those the one with most lift."""
-    if heads := findings.groups[condition, role]:
-        places = (round(i * (len(heads) - 1) / (_MAX_HEADS - 1)) for i in range(_MAX_HEADS))
-        return tuple(dict.fromkeys(heads[place] for place in places))
+    heads = findings.groups[condition, role] or _highest_lift(findings, condition, role)
+    places = (round(i * (len(heads) - 1) / (_MAX_HEADS - 1)) for i in range(_MAX_HEADS))
+    return tuple(dict.fromkeys(heads[place] for place in places))
+
+
+def _highest_lift(findings: Measurements, condition: str, role: Role) -> Heads:
     scores = findings.tables["attention"].query(
         "condition == @condition and role == @role.name and queries == @role.queries"
     )
-    best = scores.loc[scores["lift"].fillna(-1).idxmax()]
+    best = scores.loc[scores["lift"].fillna(0 if role.follows is None else -1).idxmax()]
     return ((int(best["layer"]), int(best["head"])),)

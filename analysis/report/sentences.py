@@ -130,14 +130,8 @@ def claims(findings: Measurements) -> list[Row]:
         for name, (title, claim) in wordings.items():
             if own := rows[rows["role"] == name].to_dict("records"):
                 results = [row | {"sentence": _result(findings, row)} for row in own]
-                found.append(
-                    {
-                        "title": title or name,
-                        "claim": claim,
-                        "source": role.source,
-                        "results": results,
-                    }
-                )
+                words = {"title": title or name, "claim": claim, "source": role.source}
+                found.append(words | {"results": results})
     return found
 
 

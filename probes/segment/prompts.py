@@ -11,8 +11,17 @@ import pandas as pd
 
 from iclprobe.trained_models.base.errors import InputError, require_known
 
-from .delimiters import Marks, checked, default_candidates, find, full_stops, readings
-from .fields import Fields, find_fields, repeating_names
+from .delimiters import (
+    Fields,
+    Marks,
+    checked,
+    default_candidates,
+    find,
+    find_fields,
+    full_stops,
+    readings,
+    repeating_names,
+)
 from .language_model import LanguageModel
 from .parses import COLONS, Parse, Span, Split, shortened
 

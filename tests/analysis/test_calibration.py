@@ -3,7 +3,7 @@ from dataclasses import replace
 import pytest
 
 from iclprobe.analysis.papers.retrieval import calibration
-from iclprobe.analysis.papers.retrieval.calibration_cases import marked
+from iclprobe.analysis.papers.retrieval.calibration import marked
 from iclprobe.analysis.replicate.experiment import Setup
 from iclprobe.analysis.verdicts.rule import THRESHOLDS
 from iclprobe.circuits.constructions.retrieval.controls import CONTROLS

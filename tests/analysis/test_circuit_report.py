@@ -7,7 +7,7 @@ from sklearn.metrics import roc_auc_score
 
 from iclprobe.analysis.cli import main
 from iclprobe.analysis.loading import load
-from iclprobe.analysis.report import circuit_sentences
+from iclprobe.analysis.report import circuit_page as sentences
 from iclprobe.analysis.report.circuit_page import circuit_page
 from iclprobe.analysis.verdicts.circuit_study import construction_for, study_circuit
 from iclprobe.tasks import SparseRetrieval, VectorRetrieval
@@ -43,7 +43,7 @@ def test_heads_are_labelled_by_the_roles_they_play_and_a_decoy_by_none():
     model = load(SMALL)
     found = study_circuit(model, None, 64, 0, quiet)
     declared = {(head, entry.role) for entry in model.config.circuit.roles for head in entry.heads}
-    assert set(circuit_sentences.head_roles(found)) == declared
+    assert set(sentences.head_roles(found)) == declared
 
 
 @pytest.mark.lens
@@ -94,5 +94,5 @@ def test_the_shipped_models_circuit_is_faithful_and_beats_random_ones(tmp_path):
 @pytest.mark.lens
 def test_a_circuit_that_only_misses_declared_edges_says_which():
     found = study_circuit(load(SMALL), None, 16, 0, quiet, counterfactual="relabel")
-    text = " ".join([circuit_sentences.opening(found), *circuit_sentences.remarks(found).values()])
+    text = " ".join([sentences.opening(found), *sentences.remarks(found).values()])
     assert "it misses" in text and "adds" not in text

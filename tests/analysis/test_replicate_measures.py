@@ -14,7 +14,6 @@ from iclprobe.analysis.papers.retrieval import (
     label_noise,
     measures,
     sample_complexity,
-    scaling,
     universality,
 )
 from iclprobe.analysis.papers.retrieval import trained_attention as retrieval_figures
@@ -66,7 +65,7 @@ def test_several_rivals_take_the_longest_of_their_lives():
 
 @pytest.mark.parametrize("inputs", estimators.INPUTS)
 def test_a_wrong_coordinate_is_outside_the_theorems_guarantee(inputs):
-    epsilons = [point.epsilon for points in scaling.SWEEPS.values() for point, _ in points]
+    epsilons = [point.epsilon for points in estimators.SWEEPS.values() for point, _ in points]
     for epsilon in (min(epsilons), max(epsilons)):
         x = estimators.draw(inputs, epsilon, stream(0), 2, 50_000)
         assert (x[0] - x[1]).abs().mean() > 2 * epsilon
@@ -80,7 +79,7 @@ def test_the_exponent_of_a_power_law_and_its_interval():
 
 
 def test_lemma_6_reaches_the_disagreement_at_its_examples():
-    examples = scaling.lemma_6("rademacher", scaling.Point(m=5))
+    examples = estimators.lemma_6("rademacher", estimators.Point(m=5))
     assert 20 * log(5 / 0.05) / (3 * examples) == pytest.approx(0.5)
 
 

@@ -6,7 +6,7 @@ import torch
 
 from iclprobe.analysis.api import probe
 from iclprobe.analysis.loading import load
-from iclprobe.analysis.papers.retrieval.calibration_cases import stalled
+from iclprobe.analysis.papers.retrieval.calibration import stalled
 from iclprobe.analysis.report.sentences import claims, opening
 from iclprobe.analysis.theory import roles_for
 from iclprobe.analysis.verdicts.findings import assess

@@ -2,8 +2,13 @@ import numpy as np
 import pytest
 import torch
 
-from iclprobe.probes.theories.regression.optimisers import PENALTIES, optimisers
-from iclprobe.probes.theories.regression.resemblance import beyond, fit_path, match
+from iclprobe.probes.theories.regression.optimisers import (
+    PENALTIES,
+    beyond,
+    fit_path,
+    match,
+    optimisers,
+)
 from iclprobe.trained_models.base.seeds import stream
 from iclprobe.trained_models.tasks.regression.estimators import Objective
 from iclprobe.trained_models.tasks.regression.families import (

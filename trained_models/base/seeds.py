@@ -1,8 +1,12 @@
 """Independent random streams from one seed. Global generators are never used."""
 
 import hashlib
+from collections.abc import Sequence
+from typing import TypeVar
 
 import torch
+
+Choice = TypeVar("Choice")
 
 
 def stream(seed: int, *purpose: object) -> torch.Generator:
@@ -10,3 +14,7 @@ def stream(seed: int, *purpose: object) -> torch.Generator:
     key = "/".join(str(part) for part in (seed, *purpose))
     digest = hashlib.sha256(key.encode()).digest()
     return torch.Generator().manual_seed(int.from_bytes(digest[:8], "little"))
+
+
+def one_of(choices: Sequence[Choice], generator: torch.Generator) -> Choice:
+    return choices[int(torch.randint(len(choices), (), generator=generator))]

@@ -113,6 +113,12 @@ class Task(Settings):
         require_known("condition", condition, self.conditions)
         return (condition,)
 
+    def _refuse_long_prompts(self, remedy: str) -> None:
+        if self.length > MAX_TOKENS:
+            raise ValueError(
+                f"a prompt of {self.length:,} tokens is past the limit of {MAX_TOKENS:,}; {remedy}"
+            )
+
     @abstractmethod
     def sample(
         self, prompts: int, generator: torch.Generator, condition: str | None = None

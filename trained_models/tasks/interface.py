@@ -14,10 +14,6 @@ from .base import MAX_TOKENS, Batch, Task
 _PROMPTS = 64
 
 
-class _Broken(Exception):
-    """How a task breaks the interface."""
-
-
 def name_of(task: type[Task]) -> str:
     """The name under which a task's class is stored. Raises if the class is incomplete."""
     if not (inspect.isclass(task) and issubclass(task, Task)):
@@ -38,7 +34,7 @@ def check_interface(task: Task) -> None:
             _check_condition(task, condition)
         _check_batch(task, _call(task.sample, _PROMPTS, stream(0)), "sample")
         _check_options(task)
-    except _Broken as error:
+    except InputError as error:
         raise InputError(f"task {task.name!r} breaks the interface: {error}") from None
 
 
@@ -140,11 +136,11 @@ def _require_tensor(what: str, value: Any, shape: tuple[int, ...], dtype: torch.
 
 def _require(holds: Any, fault: str) -> None:
     if not holds:
-        raise _Broken(fault)
+        raise InputError(fault)
 
 
 def _call(method: Callable[..., Any], *arguments: Any) -> Any:
     try:
         return method(*arguments)
     except Exception as error:
-        raise _Broken(describe_exception(error)) from None
+        raise InputError(describe_exception(error)) from None

@@ -8,7 +8,7 @@ from pydantic import model_validator
 from torch import Tensor
 
 from . import TASKS
-from .base import MAX_TOKENS, Task
+from .base import Task
 
 START = "<start>"
 """Stands for the model's own first token."""
@@ -49,11 +49,7 @@ class TokenTask(Task):
 
     @model_validator(mode="after")
     def _check_length(self) -> Self:
-        if self.length > MAX_TOKENS:
-            raise ValueError(
-                f"a prompt of {self.length:,} tokens is past the limit of {MAX_TOKENS:,}; "
-                "use smaller settings"
-            )
+        self._refuse_long_prompts("use smaller settings")
         return self
 
     def readout(self, outputs: Float[Tensor, "*batch output"]) -> Float[Tensor, " *batch"]:

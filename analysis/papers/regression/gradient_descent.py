@@ -7,7 +7,6 @@ import pandas as pd
 import torch
 from jaxtyping import Float
 from matplotlib.figure import Figure
-from matplotlib.ticker import NullFormatter
 from torch import Tensor
 
 from iclprobe.circuits.constructions.regression.descent import held_by_layer, sigmoid_error
@@ -25,7 +24,7 @@ from iclprobe.trained_models.tasks import Batch
 from iclprobe.trained_models.tasks.regression.estimators import Objective
 
 from ...figures.curves import curves
-from ...figures.style import styled
+from ...figures.style import plain_log_labels, styled
 from ...replicate.experiment import Claim, Exhibit, Setup, Writeup, highest, judged
 
 PROMPTS, SELECTION_PROMPTS = 256, 1024
@@ -245,6 +244,5 @@ def distances_by_step(table: pd.DataFrame, ylabel: str) -> Figure:
     for ax in figure.axes:
         ax.autoscale(axis="y")
         ax.set_yscale("log")
-        ax.yaxis.set_major_formatter("{x:g}")
-        ax.yaxis.set_minor_formatter(NullFormatter())
+        plain_log_labels(ax.yaxis, dense=False)
     return figure

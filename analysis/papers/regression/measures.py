@@ -7,7 +7,6 @@ import pandas as pd
 import torch
 from jaxtyping import Float
 from matplotlib.figure import Figure
-from matplotlib.ticker import LogLocator, NullFormatter
 from torch import Tensor
 
 from iclprobe.trained_models.base.intervals import Estimate, mean_interval, pooled_ratio
@@ -16,6 +15,7 @@ from iclprobe.trained_models.tasks import Batch
 from iclprobe.trained_models.tasks.regression.linear import LinearTask
 
 from ...figures.curves import curves
+from ...figures.style import plain_log_labels
 from ...replicate.experiment import highest
 
 MODEL, BAYES = "transformer", "Bayes"
@@ -111,9 +111,7 @@ def error_curves(table: pd.DataFrame, ylabel: str, logarithmic: bool = False) ->
         least, most = errors.min(), errors.max()
         if logarithmic:
             ax.set(ylim=(0.8 * least, 1.5 * most), yscale="log")
-            ax.yaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
-            ax.yaxis.set_major_formatter("{x:g}")
-            ax.yaxis.set_minor_formatter(NullFormatter())
+            plain_log_labels(ax.yaxis)
         else:
             ax.set_ylim(max(0, least - 0.15 * (most - least)), most + 0.4 * (most - least))
     return figure

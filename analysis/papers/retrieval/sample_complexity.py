@@ -14,7 +14,7 @@ from iclprobe.trained_models.tasks.retrieval.sparse import SparseRetrieval
 from ...figures.curves import curves
 from ...loading import load
 from ...replicate.experiment import Claim, Exhibit, Setup, Writeup, highest, judged
-from . import estimators, scaling
+from . import estimators
 
 TRAINED = ("retrieval-mixed", "retrieval-two-sparse", "retrieval-vector")
 PROMPTS = 512
@@ -49,7 +49,7 @@ CONSTRUCTED = {
 def run(setup: Setup) -> Writeup:
     trained = {name: load(name, setup.device) for name in TRAINED}
     setup.announce("Sample complexity of equation 3")
-    needed = scaling.measure(setup.seed)
+    needed = estimators.measure(setup.seed)
     fits = pd.DataFrame(
         [
             (factor, inputs, *log_slope(rows["size"], rows["needed"], rows["standard_error"]))
@@ -80,10 +80,10 @@ def run(setup: Setup) -> Writeup:
         method=(
             "The theorems say that of the order of s log(m/ε)/ε examples bring any consistent "
             "hypothesis within 2ε of the truth. We count the examples that equation 3 needs for "
-            f"that, in {scaling.TRIALS:,} trials a setting, and fit how their mean grows with each "
-            "factor. Uniform inputs lie in [0, 1]. Rare inputs are 1 with probability 2ε and else "
-            "0, which makes a small ε costly. Constructions and trained models are compared with "
-            "equation 3 on the same prompts, with its ties broken at random."
+            f"that, in {estimators.TRIALS:,} trials a setting, and fit how their mean grows with "
+            "each factor. Uniform inputs lie in [0, 1]. Rare inputs are 1 with probability 2ε and "
+            "else 0, which makes a small ε costly. Constructions and trained models are compared "
+            "with equation 3 on the same prompts, with its ties broken at random."
         ),
         remarks=[
             "The theorems are upper bounds without constants. A fit over a finite range can agree "
@@ -143,8 +143,8 @@ def _lemma_6(needed: pd.DataFrame) -> Claim:
     return judged(
         "A consistent coordinate is wrong on at most 20 log(m/δ)/(3n) of the inputs",
         "Lemma 6",
-        f"examples that suffice in {1 - scaling.DELTA:.0%} of trials, as a share of those that "
-        f"the bound asks for at δ = {scaling.DELTA}, the largest over {len(rows)} settings",
+        f"examples that suffice in {1 - estimators.DELTA:.0%} of trials, as a share of those that "
+        f"the bound asks for at δ = {estimators.DELTA}, the largest over {len(rows)} settings",
         highest(Estimate(*row) for row in shares.to_numpy()),
         most=1,
     )
@@ -160,7 +160,7 @@ def _exhibits(
             f"Mean absolute error of {what}, with 95% bands. Equation 3 is dashed.",
         )
 
-    usual = scaling.Point()
+    usual = estimators.Point()
     rare = needed.query("inputs == 'rare' and factor == 'log(m/ε)/ε'")
     bound = rare[["quantile", "quantile_low", "quantile_high", "lemma_6"]].round().astype(int)
     bound.insert(0, "epsilon", [str(Fraction(epsilon)) for epsilon in rare["epsilon"]])
@@ -178,7 +178,7 @@ def _exhibits(
         "lemma-6": Exhibit(
             bound.set_axis(names, axis=1),
             f"Lemma 6 on rare inputs, at m = {usual.m}. Its bound exceeds 1, and so says nothing, "
-            f"below {scaling.lemma_6('rademacher', usual) / 2:.0f} examples.",
+            f"below {estimators.lemma_6('rademacher', usual) / 2:.0f} examples.",
         ),
         "constructions": errors(
             built, "the constructions, on Rademacher inputs or (by ε) rare ones"

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import TypeVar
 
 import pandas as pd
 import torch
@@ -10,7 +9,7 @@ import torch
 from iclprobe.probes.segment.language_model import LanguageModel
 from iclprobe.probes.segment.parses import Parse
 from iclprobe.probes.segment.prompts import DEFAULT_LM, conclude, feasible_parses, rank
-from iclprobe.trained_models.base.seeds import stream
+from iclprobe.trained_models.base.seeds import one_of, stream
 
 from ...replicate import stored
 from ...replicate.experiment import Setup
@@ -22,13 +21,11 @@ LSEPS, ESEPS = ("=>", "->", "=", ":", "is"), ("\n", ";", ",", "|", "/", "but")
 EVERY, MOST = "a decoy in every label", "a decoy in 3 labels of 4"
 ARBITRARY = "an arbitrary decoy in every label"
 
-T = TypeVar("T")
-
 
 def by_counting(parses: Sequence[Parse], generator: torch.Generator) -> Parse:
     """The baseline: of the pairs that fit, one whose delimiters are the most frequent."""
     most = max(parse.size for parse in parses)
-    return _one_of([parse for parse in parses if parse.size == most], generator)
+    return one_of([parse for parse in parses if parse.size == most], generator)
 
 
 def prompts(seed: int) -> Iterator[tuple[str, int, int, str, tuple[str, str]]]:
@@ -36,13 +33,13 @@ def prompts(seed: int) -> Iterator[tuple[str, int, int, str, tuple[str, str]]]:
     tasks = read_pairs(FACTS / "decoys.csv").tasks
     for number in range(PROMPTS):
         generator = stream(seed, "ambiguous", number)
-        decoy = _one_of(list(tasks), generator)
-        lsep = _one_of([one for one in LSEPS if one != decoy], generator)
-        esep = _one_of([one for one in ESEPS if one != decoy], generator)
+        decoy = one_of(list(tasks), generator)
+        lsep = one_of([one for one in LSEPS if one != decoy], generator)
+        esep = one_of([one for one in ESEPS if one != decoy], generator)
         drawn = [tasks[decoy][i] for i in torch.randperm(len(tasks[decoy]), generator=generator)]
         draws = torch.rand(len(drawn), generator=generator).tolist()
         # Drawn as the true delimiter is, so that only the words can tell them apart.
-        arbitrary = spaced(_one_of([one for one in ESEPS[1:] if one != esep], generator))
+        arbitrary = spaced(one_of([one for one in ESEPS[1:] if one != esep], generator))
         labels = [[part.strip() for part in y.split(decoy)] for _, y in drawn]
         kinds = {
             EVERY: [y for _, y in drawn],
@@ -75,7 +72,3 @@ def remake(setup: Setup, folder: Path | None = None) -> stored.StoredTables:
     columns = ["prompts", "prompt", "examples", "likelihood", "counting", "warned"]
     table = pd.DataFrame(rows, columns=columns)
     return stored.language_results({"trials": table}, lm, PROMPTS, setup.seed)
-
-
-def _one_of(choices: Sequence[T], generator: torch.Generator) -> T:
-    return choices[int(torch.randint(len(choices), (), generator=generator))]

@@ -14,7 +14,7 @@ from iclprobe.trained_models.base.intervals import Estimate, ratio_interval
 from iclprobe.trained_models.base.seeds import stream
 
 from ...replicate import stored
-from ...replicate.experiment import Advice, Exhibit, Setup, Writeup, highest, judged, lowest
+from ...replicate.experiment import Exhibit, Setup, Writeup, highest, judged, lowest
 from ...report.page import interval
 from ...report.sentences import listed
 from .figures import accuracy_by_delimiter
@@ -154,7 +154,7 @@ def run(setup: Setup) -> Writeup:
             "summary": Exhibit(shown, "The same, as numbers."),
         },
         tables={"accuracy": table, "answers": answers},
-        advice=Advice(shown, f"{source} {caption}") if setup.own else None,
+        advice=(shown, f"{source} {caption}") if setup.own else None,
     )
 
 

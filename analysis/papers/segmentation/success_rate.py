@@ -8,7 +8,7 @@ import torch
 from iclprobe.trained_models.base.intervals import Estimate, mean_interval, proportion
 
 from ...replicate import stored
-from ...replicate.experiment import Advice, Claim, Exhibit, Setup, Writeup, judged, lowest
+from ...replicate.experiment import Claim, Exhibit, Setup, Writeup, judged, lowest
 from . import ambiguous_text
 from .ambiguous_text import ARBITRARY, EVERY
 from .figures import chance_and_guarantee, chance_by_method
@@ -89,7 +89,7 @@ def run(setup: Setup) -> Writeup:
             "warnings": Exhibit(warnings, caption),
         },
         tables={"synthetic-curves": synthetic, "text-curves": text, "trials": trials},
-        advice=None if setup.lm is None else Advice(warnings, caption),
+        advice=None if setup.lm is None else (warnings, caption),
     )
 
 

@@ -17,8 +17,7 @@ from iclprobe.trained_models.tasks.regression.families import (
 from iclprobe.trained_models.tasks.regression.linear import LinearTask
 
 from ..construction import Catalogue, Construction
-from .descent import SQUARED_LOSS, Descent, log_loss
-from .selection import binary_test, linked, validated_ridge
+from .descent import SQUARED_LOSS, Descent, binary_test, linked, log_loss, validated_ridge
 
 AnyTask = TypeVar("AnyTask", bound=LinearTask)
 Penalty = Annotated[float, Field(ge=0, le=1e6)]

@@ -4,35 +4,36 @@ Each control is a function of a seed, which also sets `m` (3 to 6) and `examples
 `config.circuit.roles` lists every role that the model plays, and no other.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import partial
-from typing import TypeVar, get_args
+from typing import get_args
 
 import torch
 import torch.nn.functional as F
 
-from iclprobe.trained_models.base.seeds import stream
+from iclprobe.trained_models.base.seeds import one_of, stream
 from iclprobe.trained_models.network.encodings import Fourier
 from iclprobe.trained_models.network.model import Model
 from iclprobe.trained_models.tasks.retrieval.sparse import SparseRetrieval
 
 from ..disguises import noisy, rotated, shuffled
 from ..signals import Signal
-from .one_sparse import argmax_retrieval, uniform_retrieval
-from .rivals import direct_retrieval, mlp_retrieval, self_carried_retrieval, stay
+from .one_sparse import (
+    argmax_retrieval,
+    direct_retrieval,
+    mlp_retrieval,
+    self_carried_retrieval,
+    stay,
+    uniform_retrieval,
+)
 from .tokenised import Duplicating, OneSparseRole, Tokenised
 
 NOISE_LEVELS = (1e-4, 3e-4, 1e-3)
 """The task is still solved at each. The highest can leave the consistent set unevenly weighed."""
 ROLES: tuple[OneSparseRole, ...] = get_args(OneSparseRole)
 
-Choice = TypeVar("Choice")
 Builder = Callable[[SparseRetrieval, torch.Generator], Model]
-
-
-def _choose(choices: Sequence[Choice], generator: torch.Generator) -> Choice:
-    return choices[int(torch.randint(len(choices), (), generator=generator))]
 
 
 def _plain(circuit: Callable[[Tokenised], Signal], uniform: bool | None) -> Builder:
@@ -41,7 +42,7 @@ def _plain(circuit: Callable[[Tokenised], Signal], uniform: bool | None) -> Buil
     def build(task: SparseRetrieval, generator: torch.Generator) -> Model:
         plan = Tokenised(task, Fourier())
         model = plan.assemble(circuit(plan), uniform=uniform)
-        return shuffled(model, _choose((1, 2), generator), generator)
+        return shuffled(model, one_of((1, 2), generator), generator)
 
     return build
 
@@ -54,7 +55,7 @@ def _rotated(task: SparseRetrieval, generator: torch.Generator) -> Model:
 
 
 def _noisy(task: SparseRetrieval, generator: torch.Generator) -> Model:
-    level = _choose(NOISE_LEVELS, generator)
+    level = one_of(NOISE_LEVELS, generator)
     build = _plain(uniform_retrieval, uniform=True if level < max(NOISE_LEVELS) else None)
     return noisy(rotated(build(task, generator), generator), level, generator)
 
@@ -68,7 +69,7 @@ def _duplicated(
 
 def _split(task: SparseRetrieval, generator: torch.Generator) -> Model:
     """Two or three heads each carry some of the coordinates, or a part of the answer."""
-    role, heads = _choose(ROLES, generator), _choose((2, 3), generator)
+    role, heads = one_of(ROLES, generator), one_of((2, 3), generator)
     if role == "consistent-set":
         return _duplicated(task, role, torch.full((heads,), 1 / heads), generator)
     return _duplicated(task, role, F.one_hot(torch.arange(task.m) % heads).T, generator)
@@ -76,11 +77,11 @@ def _split(task: SparseRetrieval, generator: torch.Generator) -> Model:
 
 def _backup(task: SparseRetrieval, generator: torch.Generator) -> Model:
     """Two heads, either of which is enough. That needs a threshold after them, so not the last."""
-    return _duplicated(task, _choose(ROLES[:-1], generator), torch.ones(2), generator)
+    return _duplicated(task, one_of(ROLES[:-1], generator), torch.ones(2), generator)
 
 
 def _decoy(task: SparseRetrieval, generator: torch.Generator) -> Model:
-    return _duplicated(task, _choose(ROLES, generator), torch.tensor([1, 0]), generator)
+    return _duplicated(task, one_of(ROLES, generator), torch.tensor([1, 0]), generator)
 
 
 def _with_unread_self_heads(plan: Tokenised) -> Signal:
@@ -114,7 +115,7 @@ _BUILDERS: Mapping[str, Builder] = {
 
 def _control(name: str, seed: int) -> Model:
     generator = stream(seed, "control", name)
-    m, examples = _choose(range(3, 7), generator), _choose(range(3, 6), generator)
+    m, examples = one_of(range(3, 7), generator), one_of(range(3, 6), generator)
     model = _BUILDERS[name](SparseRetrieval(m=m, examples=examples), generator)
     return replace(model, name=f"control:{name},seed={seed}")
 

@@ -11,10 +11,9 @@ from iclprobe.trained_models.tasks.retrieval.sparse import SparseRetrieval, Vect
 
 from ..blueprint import Blueprint
 from ..construction import Catalogue, Construction
-from . import s_sparse
 from .one_sparse import argmax_retrieval, uniform_retrieval
+from .searches import SHARPNESS, bit_search, deflating_retrieval
 from .tokenised import Duplicating, OneSparseRole, Tokenised
-from .vector import bit_search
 
 AnyRetrieval = TypeVar("AnyRetrieval", bound=SparseRetrieval)
 
@@ -72,12 +71,12 @@ class _SSparse(_Coded):
 
     m: int = Field(5, ge=2, le=32)  # The argmax takes m * m units.
     sparsity: int = Field(2, ge=1, le=8)
-    sharpness: float = Field(s_sparse.SHARPNESS, gt=0, le=100)
+    sharpness: float = Field(SHARPNESS, gt=0, le=100)
 
     def build(self, name: str) -> Model:
         task = self.task(SparseRetrieval, self.sparsity)
         plan = Tokenised(task, self.code(self.sparsity, additive=True))
-        readout = s_sparse.deflating_retrieval(plan, self.sparsity, self.sharpness)
+        readout = deflating_retrieval(plan, self.sparsity, self.sharpness)
         return plan.assemble(readout, name)
 
 

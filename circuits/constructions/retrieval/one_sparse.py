@@ -1,8 +1,9 @@
-"""One-sparse retrieval in four layers: match, aggregate, broadcast, retrieve (App. D)."""
+"""One-sparse retrieval by match, aggregate, broadcast and retrieve (App. D), and by its rivals."""
 
 import torch
 
-from ..signals import Signal
+from ..signals import Signal, stack
+from .searches import select, signs
 from .tokenised import GATE, Tokenised
 
 SHARPNESS = 40.0
@@ -42,3 +43,61 @@ def uniform_retrieval(plan: Tokenised) -> Signal:
 def argmax_retrieval(plan: Tokenised) -> Signal:
     """Equation 12, with ties going to the lowest coordinate."""
     return plan.apply(all_but_first(plan.relu("consistent", 1 - inconsistent(plan))))
+
+
+TOLERANCE = 1e-4
+"""An input this far from its label rules its coordinate out."""
+
+
+def stay(plan: Tokenised, name: str, value: Signal) -> Signal:
+    """A head by which every token attends to itself alone, and so copies `value`."""
+    slot = stack(plan.coordinate, plan.is_label)
+    return plan.attend(name, [(GATE * plan.example, plan.example), (GATE * slot, slot)], value)
+
+
+def direct_retrieval(plan: Tokenised, evidence: Signal | None = None) -> Signal:
+    """Figure 3's circuit: the inputs average the earlier labels' misses, with no broadcast.
+
+    Labels attend to no other label. The prediction turns its own average into the last query.
+    """
+    pooled = plan.attend(
+        "aggregate",
+        [(GATE * (1 - plan.is_label), plan.is_label)],
+        misses(plan) if evidence is None else evidence,
+        plays=[("label-aggregation", "inputs"), ("label-aggregation", "prediction")],
+    )
+    # With no label yet, the prediction averages its example's inputs, which miss all alike.
+    penalty = GATE / 2 * plan.examples
+    scores = [
+        ((GATE + penalty) * plan.input_of, plan.input_of),
+        (-penalty * pooled, plan.coordinate),
+    ]
+    return plan.attend("retrieve", scores, plan.value, plays=[("consistent-set", "prediction")])
+
+
+def self_carried_retrieval(plan: Tokenised) -> Signal:
+    """The direct circuit, with the evidence passing through a head that attends only to itself.
+
+    That head sits where `label-aggregation` would, carries the hypothesis at the labels, and has
+    all of its attention on a label. But it aggregates nothing.
+    """
+    return direct_retrieval(plan, stay(plan, "carry", misses(plan)))
+
+
+def mlp_retrieval(plan: Tokenised) -> Signal:
+    """Plays none of the roles: heads only take plain averages, and MLPs compare and select.
+
+    Each value moves to columns of its own slot, so the mean over an example holds all of it.
+    It predicts the lowest consistent input.
+    """
+    m, length = plan.m, plan.task.length
+    slot = stack(plan.coordinate, plan.is_label)
+    spread = plan.relu("spread", select(plan.value, slot @ (1 - torch.eye(m + 1))), signs(m + 1))
+    gathered = plan.attend("gather", [(GATE * plan.example, plan.example)], spread)
+    gap = (m + 1) * (gathered[:m] - gathered[m])
+    distance = plan.relu("distance", select(gap, plan.coordinate.sum()), signs(m).abs())
+    pooled = plan.attend("pool", [], distance)
+    consistent = plan.relu("consistent", 1 - pooled * (length / TOLERANCE))
+    # Only an exact 0 opens a gate, so the rounding in `consistent` is cut off first.
+    excluded = plan.relu("excluded", 2 * all_but_first(consistent) - 1)
+    return plan.relu("answer", select(m * gathered[:m], excluded), signs(m).sum(dim=1))

@@ -6,9 +6,9 @@ import pytest
 import torch
 
 from iclprobe.analysis.loading import construct
+from iclprobe.analysis.papers.retrieval.deflation import applied_hypothesis, inconsistency
 from iclprobe.analysis.theory import named
 from iclprobe.analysis.verdicts.trial import judge
-from iclprobe.circuits.constructions.retrieval.consistency import applied_hypothesis, inconsistency
 from iclprobe.trained_models.base.errors import InputError
 from iclprobe.trained_models.base.seeds import stream
 from iclprobe.trained_models.loading.checkpoint import read_checkpoint, save

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from iclprobe.circuits.constructions.retrieval import one_sparse
-from iclprobe.circuits.constructions.retrieval.s_sparse import deflating_retrieval
+from iclprobe.circuits.constructions.retrieval.searches import deflating_retrieval
 from iclprobe.circuits.constructions.retrieval.tokenised import Tokenised
 from iclprobe.tasks import SparseRetrieval
 from iclprobe.trained_models.base.seeds import stream

@@ -8,12 +8,13 @@ from sklearn import linear_model
 from iclprobe.analysis.loading import construct
 from iclprobe.circuits.constructions.disguises import rotated, shuffled
 from iclprobe.circuits.constructions.regression.descent import (
+    NEAR_BINARY,
+    TIE,
     held_by_layer,
     sigmoid_error,
     sigmoid_pieces,
 )
 from iclprobe.circuits.constructions.regression.named import CATALOGUE, SelectRidge
-from iclprobe.circuits.constructions.regression.selection import NEAR_BINARY, TIE
 from iclprobe.circuits.discovery import declared_auroc, edge_scores
 from iclprobe.circuits.engine.graph import all_edges
 from iclprobe.circuits.engine.trace import MEMORY

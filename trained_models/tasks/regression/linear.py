@@ -11,7 +11,7 @@ from pydantic import Field, model_validator
 from torch import Tensor
 
 from ...base.errors import require_known
-from ..base import MAX_TOKENS, Batch, Task
+from ..base import Batch, Task
 from .estimators import Fit, Objective, averaging, least_squares, ridge
 
 
@@ -34,11 +34,7 @@ class LinearTask(Task):
 
     @model_validator(mode="after")
     def _check_length(self) -> Self:
-        if self.length > MAX_TOKENS:
-            raise ValueError(
-                f"a prompt of {self.length:,} tokens is past the limit of {MAX_TOKENS:,}; "
-                "lower examples"
-            )
+        self._refuse_long_prompts("lower examples")
         return self
 
     @property

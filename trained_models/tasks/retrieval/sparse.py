@@ -1,5 +1,6 @@
 """Sparse retrieval (Abernethy et al. 2023, Definition 3): a label is the sum of a few inputs."""
 
+from abc import abstractmethod
 from functools import lru_cache
 from itertools import combinations
 from math import comb
@@ -46,7 +47,52 @@ def coordinate_shares(
     return torch.cat(shares)
 
 
-class SparseRetrieval(Task):
+class Retrieval(Task):
+    """Examples of equal length, each of which ends with a prediction and then its label."""
+
+    m: int
+    examples: int
+
+    regions: ClassVar[tuple[str, ...]] = (
+        "context-inputs",
+        "context-labels",
+        "query-inputs",
+        "query-prediction",
+    )
+    group_name: ClassVar = "coordinate"
+
+    @property
+    @abstractmethod
+    def period(self) -> int:
+        """Tokens in an example."""
+
+    @property
+    def length(self) -> int:
+        return self.examples * self.period
+
+    @property
+    def readout_positions(self) -> tuple[int, ...]:
+        return tuple(range(self.period - 2, self.length, self.period))
+
+    def _layout(self, prompts: int, first_input: int = 0) -> tuple[Tensor, dict[str, Tensor]]:
+        """Each token's example, and the token sets."""
+        position = torch.arange(self.length)
+        example, slot = position // self.period, position % self.period
+        labels, prediction = slot == self.period - 1, slot == self.period - 2
+        inputs, query = (slot >= first_input) & ~labels, example == self.examples - 1
+        masks = {
+            "inputs": inputs,
+            "labels": labels,
+            "prediction": prediction,
+            "context-inputs": inputs & ~query,
+            "context-labels": labels & ~query,
+            "query-inputs": inputs & query,
+            "query-prediction": prediction & query,
+        }
+        return example.expand(prompts, -1), {n: own.expand(prompts, -1) for n, own in masks.items()}
+
+
+class SparseRetrieval(Retrieval):
     """An example is `m` scalar input tokens and then its label."""
 
     name: str = "sparse-retrieval"
@@ -60,13 +106,6 @@ class SparseRetrieval(Task):
         "relabel": "changes the hypothesis and keeps the inputs",
         "move": "swaps two input columns in the context and keeps its labels",
     }
-    regions: ClassVar[tuple[str, ...]] = (
-        "context-inputs",
-        "context-labels",
-        "query-inputs",
-        "query-prediction",
-    )
-    group_name: ClassVar = "coordinate"
     ideal_name: ClassVar = "Bayes"
     eponyms: ClassVar = ("gaussian", "rademacher")
 
@@ -74,11 +113,7 @@ class SparseRetrieval(Task):
     def _check(self) -> Self:
         if self.sparsity > self.m:
             raise ValueError(f"sparsity {self.sparsity} is above m = {self.m}; lower it")
-        if self.length > MAX_TOKENS:
-            raise ValueError(
-                f"a prompt of {self.length:,} tokens is past the limit of {MAX_TOKENS:,}; "
-                "lower m or examples"
-            )
+        self._refuse_long_prompts("lower m or examples")
         if comb(self.m, self.sparsity) > MAX_SUBSETS:
             raise ValueError(
                 f"m = {self.m} with sparsity {self.sparsity} has more than {MAX_SUBSETS:,} "
@@ -88,16 +123,7 @@ class SparseRetrieval(Task):
 
     @property
     def period(self) -> int:
-        """Tokens in an example."""
         return self.m + 1
-
-    @property
-    def length(self) -> int:
-        return self.examples * self.period
-
-    @property
-    def readout_positions(self) -> tuple[int, ...]:
-        return tuple(range(self.period - 2, self.length, self.period))
 
     @property
     def training_conditions(self) -> tuple[str, ...]:
@@ -130,26 +156,8 @@ class SparseRetrieval(Task):
         """The prompts with these inputs, labelled by `hypothesis` (zeros and ones)."""
         x, hypothesis = x.double(), hypothesis.double()
         y = (x * hypothesis[:, None]).sum(dim=-1)
-        position = torch.arange(self.length).expand(len(x), -1)
-        example, slot = position[:1] // self.period, position[:1] % self.period
-        labels, prediction = slot == self.period - 1, slot == self.period - 2
-        query = example == self.examples - 1
-        masks = {
-            "inputs": ~labels,
-            "labels": labels,
-            "prediction": prediction,
-            "context-inputs": ~labels & ~query,
-            "context-labels": labels & ~query,
-            "query-inputs": ~labels & query,
-            "query-prediction": prediction & query,
-        }
-        return Batch(
-            values=self.tokens(x, y),
-            targets=y,
-            example_of=example.expand_as(position),
-            masks={name: mask.expand_as(position) for name, mask in masks.items()},
-            hidden={"x": x, "hypothesis": hypothesis},
-        )
+        hidden = {"x": x, "hypothesis": hypothesis}
+        return Batch(self.tokens(x, y), y, *self._layout(len(x)), hidden)
 
     def tokens(
         self, x: Float[Tensor, "batch example coordinate"], y: Float[Tensor, "batch example"]

@@ -10,7 +10,7 @@ from torch import Tensor
 from ...base.errors import require_known
 from ..base import Batch
 from ..tokens import START, TokenTask
-from .sparse import coordinate_shares
+from .sparse import Retrieval, coordinate_shares
 
 # Model-written: short, common and unordered, so that each is one token and none predicts another.
 _NOUNS = (
@@ -19,7 +19,7 @@ _NOUNS = (
 )
 
 
-class TextRetrieval(TokenTask):
+class TextRetrieval(Retrieval, TokenTask):
     """Lines such as `cat road milk = road`, in which the label repeats one hidden column."""
 
     name: str = "text-retrieval"
@@ -31,8 +31,6 @@ class TextRetrieval(TokenTask):
         "relabel": "changes the hidden column and keeps the inputs",
         "move": "swaps two input columns in the context and keeps its labels",
     }
-    regions: ClassVar = ("context-inputs", "context-labels", "query-inputs", "query-prediction")
-    group_name: ClassVar = "coordinate"
 
     @property
     def words(self) -> tuple[str | None, ...]:
@@ -48,14 +46,6 @@ class TextRetrieval(TokenTask):
         """Tokens in a line: its start, the inputs, the equals sign and the label."""
         return self.m + 3
 
-    @property
-    def length(self) -> int:
-        return self.examples * self.period
-
-    @property
-    def readout_positions(self) -> tuple[int, ...]:
-        return tuple(range(self.period - 2, self.length, self.period))
-
     def sample(
         self, prompts: int, generator: torch.Generator, condition: str | None = None
     ) -> Batch:
@@ -70,26 +60,9 @@ class TextRetrieval(TokenTask):
         y = x.take_along_dim(column[:, None, None], dim=-1)
         equals, newline, start = (torch.full_like(y, len(_NOUNS) + mark) for mark in range(3))
         opening = torch.cat([start[:, :1], newline[:, 1:]], dim=1)
-        position = torch.arange(self.length).expand(len(x), -1)
-        example, slot = position[:1] // self.period, position[:1] % self.period
-        labels, prediction = slot == self.period - 1, slot == self.period - 2
-        inputs, query = (slot > 0) & ~labels, example == self.examples - 1
-        masks = {
-            "inputs": inputs,
-            "labels": labels,
-            "prediction": prediction,
-            "context-inputs": inputs & ~query,
-            "context-labels": labels & ~query,
-            "query-inputs": inputs & query,
-            "query-prediction": prediction & query,
-        }
-        return Batch(
-            values=torch.cat([opening, x, equals, y], dim=-1).view(len(x), -1, 1).double(),
-            targets=self.worth[y[..., 0]],
-            example_of=example.expand_as(position),
-            masks={name: mask.expand_as(position) for name, mask in masks.items()},
-            hidden={"x": x, "column": column},
-        )
+        values = torch.cat([opening, x, equals, y], dim=-1).view(len(x), -1, 1).double()
+        places = self._layout(len(x), first_input=1)
+        return Batch(values, self.worth[y[..., 0]], *places, {"x": x, "column": column})
 
     def counterfactual(self, batch: Batch, name: str, generator: torch.Generator) -> Batch:
         require_known("counterfactual", name, self.counterfactuals)

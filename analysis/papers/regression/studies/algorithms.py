@@ -13,7 +13,7 @@ from iclprobe.trained_models.network.model import Model
 from iclprobe.trained_models.tasks.regression.families import Mixture
 from iclprobe.trained_models.tasks.regression.linear import LinearTask
 
-from . import layers, rules, selection, weights
+from . import layers, rules, selection
 from .readings import Readings, linear_task, shortened, worth_patching
 from .rules import RULES
 
@@ -83,11 +83,11 @@ def _one_condition(readings: Mapping[str, Readings], seed: int) -> dict[str, pd.
     holding = rules.holding(progress)["layer"].tolist()
     steps, leads = layers.steps(own, holding)
     probes = _by_control(
-        {name: weights.decodability(each) for name, each in readings.items()}
-        | {_SHUFFLED: weights.decodability(own, shuffled=True)}
+        {name: layers.decodability(each) for name, each in readings.items()}
+        | {_SHUFFLED: layers.decodability(own, shuffled=True)}
     )
     sites = worth_patching(probes, RULES.readable)
-    swaps = weights.use(own, sites, own.half // 4, seed) if sites else _no_swaps()
+    swaps = layers.use(own, sites, own.half // 4, seed) if sites else _no_swaps()
     answers = {
         "optimiser": rules.which_optimiser(steps, leads),
         "w": rules.use_of_weights(probes, swaps.assign(condition=own.condition)),
