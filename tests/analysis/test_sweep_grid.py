@@ -1,9 +1,7 @@
-from pathlib import Path
-
 import pytest
 
-import iclprobe.analysis.replicate
 from iclprobe.analysis.cli import main
+from iclprobe.analysis.papers.retrieval import universality
 from iclprobe.analysis.sweep import grid as grid_module
 from iclprobe.analysis.sweep.grid import read_grid
 from iclprobe.trained_models import zoo
@@ -23,7 +21,7 @@ def grid(tmp_path):
 
 
 def test_the_universality_grid_is_five_seeds_and_three_other_shapes():
-    runs = read_grid(Path(iclprobe.analysis.replicate.__path__[0], "results", "universality.toml"))
+    runs = read_grid(universality.SHIPPED.with_suffix(".toml"))
     default = zoo.recipes()["retrieval-mixed"]
     expected = [read_recipe(default).replacing(seed) for seed in range(5)]
     for layers, heads in (4, 1), (6, 2), (4, 4):
