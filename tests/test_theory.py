@@ -182,7 +182,7 @@ def test_what_is_no_theory_is_refused():
         iclprobe.load("retrieval-mixed", theory=Short)
 
 
-TAKEN = """
+INSTALLED = """
 from iclprobe.trained_models.tasks import TASKS
 assert "sparse-retrieval" in TASKS and not {"matplotlib", "seaborn"} & set(sys.modules)
 """
@@ -193,15 +193,15 @@ assert "sparse-retrieval" in TASKS and not {"matplotlib", "seaborn"} & set(sys.m
     [
         "import iclprobe; iclprobe.load('retrieval-mixed')",
         "import iclprobe.weights",
+        "from iclprobe.analysis.cli import main; assert main(['models']) == 0",
         *(
             pytest.param(entry, marks=pytest.mark.slow)
             for entry in (
                 "import iclprobe.tasks",
                 *(f"from iclprobe import {name}" for name in ("train", "save", "wrap", "probe")),
-                "from iclprobe.analysis.cli import main; assert main(['models']) == 0",
             )
         ),
     ],
 )
 def test_each_entry_point_installs_the_papers_in_a_new_process_and_draws_nothing(entry):
-    subprocess.run([sys.executable, "-c", f"import sys; {entry}{TAKEN}"], check=True)
+    subprocess.run([sys.executable, "-c", f"import sys; {entry}{INSTALLED}"], check=True)

@@ -47,6 +47,7 @@ Device = Annotated[str, typer.Option(metavar="D", help="auto, cpu, cuda or cuda:
 
 def opened(plugin: Path | None) -> "Plugin":
     """Every command that knows of tasks starts here, which installs the built-in theories."""
+    from .. import papers  # noqa: F401
     from ..plugins import read_plugin
 
     return read_plugin(plugin and expanded(plugin))
