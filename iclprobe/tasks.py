@@ -1,5 +1,6 @@
 """The built-in tasks."""
 
+from .analysis import papers as _papers  # noqa: F401 - Installs the built-in theories.
 from .trained_models.tasks.induction import Induction
 from .trained_models.tasks.regression.families import (
     LinearRegression,
@@ -8,9 +9,9 @@ from .trained_models.tasks.regression.families import (
     SparseRegression,
     TaskMixture,
 )
-from .trained_models.tasks.retrieval import SparseRetrieval, VectorRetrieval
+from .trained_models.tasks.retrieval.sparse import SparseRetrieval, VectorRetrieval
+from .trained_models.tasks.retrieval.text import TextRetrieval
 from .trained_models.tasks.segmentation.task import SegmentationTask
-from .trained_models.tasks.text import TextRetrieval
 
 __all__ = [
     "Induction",

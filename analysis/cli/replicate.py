@@ -4,9 +4,20 @@ from typing import Annotated
 
 import typer
 
-from ..replicate import EXPERIMENTS
-from ._options import Device, Out, Overwrite, Seed, expanded, output_folder
-from ._terminal import say, show_report, show_table, stages
+from ._shared import (
+    Device,
+    Out,
+    Overwrite,
+    PluginFile,
+    Seed,
+    expanded,
+    opened,
+    output_folder,
+    say,
+    show_report,
+    show_table,
+    stages,
+)
 from .segment import unescaped
 
 
@@ -39,18 +50,23 @@ def replicate(
         typer.Option(metavar="TEXT", help="For delimiters: an example delimiter, likewise."),
     ] = None,
     listing: Annotated[bool, typer.Option("--list", help="List the experiments.")] = False,
+    plugin: PluginFile = None,
 ) -> None:
     """Redo the paper's experiments, and report which of its claims hold."""
+    from ..theory import about, named
+
+    own = opened(plugin).theories
     if listing:
-        show_table(("experiment", "what it tests"), EXPERIMENTS.items())
+        rows = [(name, about(one)) for name, one in named("experiments", own).items()]
+        show_table(("experiment", "what it tests"), rows)
         return
 
     from iclprobe.trained_models.base.devices import resolve_device
 
     from ..replicate import replication
-    from ..replicate.outcome import Setup
+    from ..replicate.experiment import Setup
+    from ..replicate.replication_page import claim_rows, opening, replication_page
     from ..report.page import report_folder
-    from ..report.replication import claim_rows, opening, replication_page
 
     setup = Setup(
         seed,
@@ -61,17 +77,17 @@ def replicate(
         lsep=unescaped(lsep),
         esep=unescaped(esep),
     )
-    names = replication.chosen(experiments or (), setup)
+    names = replication.chosen(experiments or (), setup, own)
     folder = output_folder(out, "replicate")
     with report_folder(folder, overwrite) as stage, stages() as announce:
-        found = replication.replicate(names, replace(setup, announce=announce))
+        found = replication.replicate(names, replace(setup, announce=announce), own)
         announce("Drawing the report")
         replication_page(found).write(stage)
 
     say(opening(found))
     columns = ("experiment", "claim", "measured", "result")
     show_table(columns, [[row[name] for name in columns] for row in claim_rows(found)])
-    for advice in (outcome.advice for outcome in found.outcomes.values() if outcome.advice):
-        say(advice.caption)
-        show_table(list(advice.table), advice.table.itertuples(index=False))
+    for table, caption in (writeup.advice for writeup in found.writeups.values() if writeup.advice):
+        say(caption)
+        show_table(list(table), table.itertuples(index=False))
     show_report(folder)

@@ -6,11 +6,11 @@ import typer
 
 from iclprobe.trained_models.base.files import expanded
 
-from ._options import Device
-from ._terminal import say, show_report, show_table, stages
+from ._shared import Device, PluginFile, opened, say, show_report, show_table, stages
 
 if TYPE_CHECKING:
-    from ..sweep import Sweep
+    from ..sweep.grid import GridRun
+    from ..sweep.results import Sweep
 
 
 def sweep(
@@ -29,15 +29,16 @@ def sweep(
     dry_run: Annotated[
         bool, typer.Option("--dry-run", help="List the runs, and write nothing.")
     ] = False,
+    plugin: PluginFile = None,
 ) -> None:
     """Train and probe a grid of tasks, shapes and seeds, and compare them in one report."""
-    from ..sweep.running import check_options, run_sweep
+    from ..sweep.running import check_options, plan, run_sweep
 
-    path = expanded(config)
+    path, own = expanded(config), opened(plugin)
     folder = expanded(out) if out else Path("runs", f"sweep-{path.stem}")
     if dry_run:
         check_options(scheduler, workers, device)
-        _list(path, folder)
+        _list(plan(path, folder, own), folder)
         return
     try:
         with stages() as on_stage:
@@ -47,6 +48,7 @@ def sweep(
                 scheduler=scheduler,
                 workers=workers,
                 device=device,
+                plugin=own,
                 on_stage=on_stage,
                 on_end=partial(say, stderr=True),
             )
@@ -59,24 +61,14 @@ def sweep(
         raise typer.Exit(1)
 
 
-def _list(config: Path, folder: Path) -> None:
-    from ..sweep.running import plan
+def _list(states: "list[tuple[GridRun, str]]", folder: Path) -> None:
     from ..sweep.store import FINISHED
 
-    states = plan(config, folder)
-    show_table(
-        ("run", "task", "parameters", "steps", "state"),
-        [
-            (
-                run.name,
-                run.task,
-                f"{run.recipe.model.parameters:,}",
-                run.recipe.training.steps,
-                state,
-            )
-            for run, state in states
-        ],
-    )
+    rows = [
+        (run.name, run.task, f"{run.recipe.model.parameters:,}", run.recipe.training.steps, state)
+        for run, state in states
+    ]
+    show_table(("run", "task", "parameters", "steps", "state"), rows)
     left, first = sum(state != FINISHED for _, state in states), states[0][0]
     say(
         f"{left} of {len(states)} to do in {folder}, each probed on {first.prompts:,} prompts "
@@ -86,28 +78,18 @@ def _list(config: Path, folder: Path) -> None:
 
 def _summarise(found: "Sweep") -> None:
     from ..report.page import number
-    from ..report.sweep import claims, opening
+    from ..sweep.sweep_page import claims, opening
 
     show_table(
         ("run", "status", "distance to the ideal", "fails the gate on"),
         [(r.model, r.status, number(r.excess, 4), r.fails_gate) for r in found.runs.itertuples()],
     )
-    if rows := claims(found, "all"):
-        show_table(
-            ("prompts", "claim", "verdicts"),
-            [
-                (
-                    row["condition"],
-                    f"{row['role']} ({row['queries']})",
-                    ", ".join(
-                        f"{v['runs']}/{v['judged']} {v['verdict']}"
-                        for v in row["verdicts"]
-                        if v["runs"]
-                    ),
-                )
-                for row in rows
-            ],
-        )
+    rows = []
+    for row in claims(found, "all"):
+        counts = (f"{v['runs']}/{v['judged']} {v['verdict']}" for v in row["verdicts"] if v["runs"])
+        rows.append((row["condition"], f"{row['role']} ({row['queries']})", ", ".join(counts)))
+    if rows:
+        show_table(("prompts", "claim", "verdicts"), rows)
     say(opening(found))
     if found.reused:
         say(f"Reused {len(found.reused)} that had finished before.")

@@ -8,8 +8,10 @@ import pandas as pd
 import seaborn as sns
 from cycler import cycler
 from matplotlib.axes import Axes
+from matplotlib.axis import Axis
 from matplotlib.figure import Figure
 from matplotlib.style import context as style_context
+from matplotlib.ticker import LogLocator, NullFormatter
 
 from .saving import NotebookFigure
 
@@ -23,6 +25,7 @@ VERDICT_COLOURS = {
     "inconclusive": "#dcdfe4",
     "refuted": "#b84a00",
 }
+MARKERS = "os^DvP<X>*"
 WIDTH = 10.0
 _MAX_TICKS, _MAX_ANNOTATED_CELLS, _MAX_VECTOR_CELLS = 32, 400, 4000
 
@@ -62,6 +65,14 @@ def panels(
     figure = NotebookFigure(figsize=(width, height), layout="constrained")
     figure.style = STYLE
     return figure, figure.subplots(rows, columns, squeeze=False, **options)
+
+
+def plain_log_labels(axis: Axis, dense: bool = True) -> None:
+    """The usual labels of a log axis are maths, which our style leaves unparsed."""
+    if dense:
+        axis.set_major_locator(LogLocator(subs=(1, 2, 5)))
+    axis.set_major_formatter("{x:g}")
+    axis.set_minor_formatter(NullFormatter())
 
 
 def prompts_title(condition: str) -> str:

@@ -1,6 +1,7 @@
 """Runs on a Dask cluster. No disk is shared: a run's files go out and come back as bytes."""
 
 import logging
+import pickle
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import CancelledError
@@ -11,12 +12,12 @@ from tempfile import TemporaryDirectory
 from typing import Any
 from uuid import uuid4
 
-from iclprobe.trained_models.base.errors import InputError
+from iclprobe.trained_models.base.errors import InputError, one_line
 from iclprobe.trained_models.base.files import staged, write_atomically
 from iclprobe.trained_models.loading.checkpoint import CONFIG
 
-from .grid import Run
-from .store import FINDINGS, complete, one_line, run_folder
+from .grid import GridRun
+from .store import FINDINGS, complete, run_folder
 
 CONNECT_SECONDS = 10
 _POLL_SECONDS = 0.5
@@ -26,18 +27,18 @@ Files = Mapping[str, bytes]
 
 
 def run_on_cluster(
-    runs: Sequence[Run],
+    runs: Sequence[GridRun],
     sweep: Path,
     device: str,
     address: str,
-    on_stage: Callable[[Run, str], None],
-    on_end: Callable[[Run, str], None],
+    on_stage: Callable[[GridRun, str], None],
+    on_end: Callable[[GridRun, str], None],
 ) -> None:
     """Each run is stored as soon as it ends. Dask moves a dead worker's run to another."""
     waiting, topic = deque(runs), f"iclprobe-{uuid4().hex}"
     named = {run.name: run for run in runs}
     stages: SimpleQueue[tuple[str, str]] = SimpleQueue()
-    sent: dict[Any, Run] = {}
+    sent: dict[Any, GridRun] = {}
     with _connected(address) as client:
         client.subscribe_topic(topic, lambda event: stages.put(event[1]))
         while waiting or sent:
@@ -48,7 +49,7 @@ def run_on_cluster(
                 run = waiting.popleft()
                 files = _read(run_folder(sweep, run))
                 with _reaching(address):
-                    job = client.submit(_work, run, files, device, topic, pure=False)
+                    job = client.submit(_work, pickle.dumps(run), files, device, topic, pure=False)
                 sent[job] = run
                 on_stage(run, "sent" if threads else "waiting for a worker to join")
             with suppress(Empty):
@@ -65,11 +66,14 @@ def run_on_cluster(
                 on_end(run, error)
 
 
-def _work(run: Run, files: Files, device: str, topic: str) -> tuple[Files, str]:
-    """On a worker: the same work as a local run's, in a scratch folder."""
+def _work(pickled: bytes, files: Files, device: str, topic: str) -> tuple[Files, str]:
+    """On a worker: the same work as a local run's, in a scratch folder.
+
+    Unpickling a run runs its plugin. Given the object, Dask would do that on the scheduler too.
+    """
     from distributed import get_worker
 
-    worker = get_worker()
+    run, worker = pickle.loads(pickled), get_worker()
     task = worker.state.tasks[worker.get_current_task()]
 
     def on_step(stage: str | None) -> None:

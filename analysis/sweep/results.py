@@ -6,13 +6,13 @@ from functools import cached_property
 from typing import Any
 
 import pandas as pd
-from scipy.stats import binomtest
 
+from iclprobe.trained_models.base.intervals import proportion
 from iclprobe.trained_models.training.evaluation import share_learned
 
-from ..verdicts.comparison import CLAIM, Comparison
+from ..verdicts.findings import CLAIM, Lineup
 from ..verdicts.rule import VERDICTS
-from .grid import Run
+from .grid import GridRun
 
 _RUN_COLUMNS = (
     *("model", "task", "shape", "n_layers", "n_heads", "d_model", "seed", "status"),
@@ -23,8 +23,8 @@ _SHARE_COLUMNS = ("among", *CLAIM, "verdict", "runs", "judged", "share", "low", 
 
 @dataclass(frozen=True)
 class Sweep:
-    grid: Sequence[Run]
-    comparison: Comparison
+    grid: Sequence[GridRun]
+    comparison: Lineup
     """Of the finished runs."""
     errors: Mapping[str, str]
     """Why each failed run failed."""
@@ -35,8 +35,8 @@ class Sweep:
 
     @cached_property
     def runs(self) -> pd.DataFrame:
-        """A row for each run. `excess` is the mean squared distance to Bayes over all examples,
-        and `learned` the lowest share of the way to Bayes, on the prompts it was trained on."""
+        """A row for each run. `excess` is the mean squared distance to the ideal over all
+        examples, and `learned` the lowest share of the way there, on its training prompts."""
         return pd.DataFrame(map(self._row, self.grid), columns=_RUN_COLUMNS)
 
     @cached_property
@@ -45,7 +45,7 @@ class Sweep:
             return pd.DataFrame(columns=_SHARE_COLUMNS)
         return verdict_shares(self.comparison.table("verdicts"), self.comparison.table("gate"))
 
-    def _row(self, run: Run) -> dict[str, Any]:
+    def _row(self, run: GridRun) -> dict[str, Any]:
         task, shape = run.recipe.task, run.recipe.model
         row = {
             "model": run.name,
@@ -84,6 +84,5 @@ def verdict_shares(verdicts: pd.DataFrame, gates: pd.DataFrame) -> pd.DataFrame:
             for claim, judged in condition.groupby(CLAIM, sort=False)["verdict"]:
                 for verdict in VERDICTS:
                     count, total = int((judged == verdict).sum()), len(judged)
-                    bounds = binomtest(count, total).proportion_ci(method="exact")
-                    rows.append((among, *claim, verdict, count, total, count / total, *bounds))
+                    rows.append((among, *claim, verdict, count, total, *proportion(count, total)))
     return pd.DataFrame(rows, columns=_SHARE_COLUMNS)

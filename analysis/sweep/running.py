@@ -1,26 +1,37 @@
 """A sweep from its grid file to its report."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from contextlib import closing
+from functools import partial
 from pathlib import Path
 
+from iclprobe.probes.roles import check_roles
 from iclprobe.trained_models.base.devices import resolve_device
 from iclprobe.trained_models.base.errors import InputError
 from iclprobe.trained_models.base.files import expanded
 
-from ..report.entries import refuse_foreign_entries
-from ..verdicts.comparison import Comparison
+from ..plugins import NO_PLUGIN, Plugin
+from ..processes import cpu_count, events
+from ..report.page import refuse_foreign_entries, report_folder
+from ..theory import chosen_roles, tasks_of
+from ..verdicts.findings import Lineup
 from . import store
 from .cluster import run_on_cluster
-from .grid import Run, read_grid
-from .local import default_workers, run_locally
+from .grid import GridRun, read_grid
 from .results import Sweep
+from .sweep_page import sweep_page
+
+_ATTEMPTS, _MAX_DEFAULT_WORKERS = 3, 8
 
 
-def plan(config: Path, folder: Path) -> list[tuple[Run, str]]:
+def plan(config: Path, folder: Path, plugin: Plugin) -> list[tuple[GridRun, str]]:
     """Each run of the grid, and how far it has come in `folder`. Nothing is written."""
-    runs = read_grid(config)
-    refuse_foreign_entries(folder, "sweep")
-    return [(run, store.state(run, store.run_folder(folder, run))) for run in runs]
+    with tasks_of(plugin.theories):
+        runs = read_grid(config, plugin)
+        for run in runs if plugin.path else ():  # Or a mistake would wait for the training.
+            check_roles(run.recipe.task, chosen_roles(run.recipe.task, plugin.roles))
+        refuse_foreign_entries(folder, "sweep")
+        return [(run, store.state(run, store.run_folder(folder, run))) for run in runs]
 
 
 def run_sweep(
@@ -30,6 +41,7 @@ def run_sweep(
     scheduler: str | None = None,
     workers: int | None = None,
     device: str = "auto",
+    plugin: Plugin = NO_PLUGIN,
     on_stage: Callable[[str], None] = lambda stage: None,
     on_end: Callable[[str], None] = lambda line: None,
 ) -> Sweep:
@@ -37,13 +49,9 @@ def run_sweep(
 
     A run that fails does not raise: see `Sweep.errors`. `on_end` gets a line as each run ends.
     """
-    # Workers import this package, and have no use for the plotting libraries.
-    from ..report.page import report_folder
-    from ..report.sweep import sweep_page
-
     config, folder = expanded(config), expanded(folder)
     check_options(scheduler, workers, device)
-    states = plan(config, folder)
+    states = plan(config, folder, plugin)
     runs = [run for run, _ in states]
     pending = [run for run, state in states if state != store.FINISHED]
     ended: dict[str, str] = {}
@@ -51,25 +59,47 @@ def run_sweep(
     def count() -> str:
         return f"[{len(runs) - len(pending) + len(ended)}/{len(runs)}]"
 
-    def staged(run: Run, stage: str) -> None:
+    def staged(run: GridRun, stage: str) -> None:
         on_stage(f"{count()} {run.name}: {stage}")
 
-    def finished(run: Run, error: str) -> None:
+    def finished(run: GridRun, error: str) -> None:
         if not error and store.state(run, store.run_folder(folder, run)) != store.FINISHED:
             error = "its worker has another version of iclprobe; install the same one everywhere"
         ended[run.name] = error
         on_end(f"{count()} {run.name} " + (f"failed: {error}" if error else "finished"))
 
-    with report_folder(folder, overwrite=True) as stage:
+    with report_folder(folder, overwrite=True) as stage, tasks_of(plugin.theories):
         if pending and scheduler is not None:
             run_on_cluster(pending, folder, device, scheduler, staged, finished)
         elif pending:
-            processes = workers or default_workers(pending, device)
+            processes = workers or _default_workers(pending, device)
             run_locally(pending, folder, device, processes, staged, finished)
         on_stage("Drawing the report")
         sweep = _collect(runs, folder, ended)
         sweep_page(sweep, config, scheduler).write(stage)
     return sweep
+
+
+def run_locally(
+    runs: Sequence[GridRun],
+    sweep: Path,
+    device: str,
+    workers: int,
+    on_stage: Callable[[GridRun, str], None],
+    on_end: Callable[[GridRun, str], None],
+) -> None:
+    """A run whose process dies is taken up by a new one, from its last saved step."""
+    job = partial(store.complete_in, sweep, device)
+    with closing(events(job, runs, workers, _ATTEMPTS)) as news:
+        for index, kind, text in news:
+            (on_stage if kind == "stage" else on_end)(runs[index], text)
+
+
+def _default_workers(runs: Sequence[GridRun], device: str) -> int:
+    if resolve_device(device).type == "cuda":
+        return 1
+    threads = max(run.recipe.training.threads for run in runs)
+    return max(1, min(cpu_count() // threads, _MAX_DEFAULT_WORKERS))
 
 
 def check_options(scheduler: str | None, workers: int | None, device: str) -> None:
@@ -84,7 +114,7 @@ def check_options(scheduler: str | None, workers: int | None, device: str) -> No
         resolve_device(device)
 
 
-def _collect(runs: list[Run], folder: Path, ended: dict[str, str]) -> Sweep:
+def _collect(runs: list[GridRun], folder: Path, ended: dict[str, str]) -> Sweep:
     """From the disk alone, so the report is the same wherever and whenever the runs were done."""
     findings, devices = {}, {}
     errors = {run.name: error for run in runs if (error := ended.get(run.name))}
@@ -96,4 +126,4 @@ def _collect(runs: list[Run], folder: Path, ended: dict[str, str]) -> Sweep:
         else:
             errors[run.name] = "its folder changed during the sweep; run the same command again"
     reused = [name for name in findings if name not in ended]
-    return Sweep(runs, Comparison(findings), errors, devices, reused)
+    return Sweep(runs, Lineup(findings), errors, devices, reused)

@@ -2,7 +2,6 @@
 
 import json
 import pickle
-from collections.abc import Callable
 from dataclasses import asdict
 from importlib.metadata import version
 from pathlib import Path
@@ -11,26 +10,28 @@ from typing import Any
 import pandas as pd
 import torch
 
-from iclprobe.probes.theories.table import roles_for
-from iclprobe.trained_models.base.errors import InputError
+from iclprobe.trained_models.base.errors import InputError, one_line
 from iclprobe.trained_models.base.files import write_atomically
 from iclprobe.trained_models.loading.checkpoint import CONFIG, read_checkpoint, read_config
 from iclprobe.trained_models.network.model import Model
 from iclprobe.trained_models.training import run as training
 
-from ..verdicts.findings import Findings, assess
+from ..plugins import digest
+from ..processes import Tell
+from ..theory import chosen_roles, tasks_of
+from ..verdicts.findings import Measurements, assess
 from ..verdicts.rule import THRESHOLDS
-from .grid import Run
+from .grid import GridRun
 
 FINDINGS = "findings.json"
 FINISHED = "finished"
 
 
-def run_folder(sweep: Path, run: Run) -> Path:
+def run_folder(sweep: Path, run: GridRun) -> Path:
     return sweep / "runs" / run.name
 
 
-def state(run: Run, folder: Path) -> str:
+def state(run: GridRun, folder: Path) -> str:
     """How far the run has come. Raises if the folder holds the work of another recipe."""
     try:
         if (folder / training.RESUME).exists():
@@ -47,7 +48,7 @@ def state(run: Run, folder: Path) -> str:
         ) from None
 
 
-def complete(run: Run, folder: Path, device: str, on_step: Callable[[str | None], None]) -> str:
+def complete(run: GridRun, folder: Path, device: str, on_step: Tell) -> str:
     """Do what is left of the run, in a worker. Returns why it failed, or "" if it did not.
 
     `on_step` is called at every step: with the stage that was reached, or None if there is no news.
@@ -60,24 +61,28 @@ def complete(run: Run, folder: Path, device: str, on_step: Callable[[str | None]
     # The order of sums depends on the thread count in probing too.
     torch.set_num_threads(run.recipe.training.threads)
     try:
-        if state(run, folder) != FINISHED:
+        with tasks_of(run.plugin.theories):
+            if state(run, folder) == FINISHED:
+                return ""
             model = training.train(run.recipe, folder, resume=True, device=device, on_step=trained)
             on_step("probing")
-            found = assess(model.to(device), prompts=run.prompts, seed=run.probe_seed)
+            found = assess(
+                model.to(device), roles=run.plugin.roles, prompts=run.prompts, seed=run.probe_seed
+            )
             _write_findings(run, found, folder)
     except Exception as error:  # Whatever goes wrong here concerns this run alone.
         return one_line(error)
     return ""
 
 
-def one_line(error: BaseException) -> str:
-    text = " ".join(str(error).split())[:500]
-    return text if isinstance(error, InputError) else f"{type(error).__name__}: {text}"
+def complete_in(sweep: Path, device: str, run: GridRun, on_step: Tell) -> str:
+    return complete(run, run_folder(sweep, run), device, on_step)
 
 
-def read_findings(run: Run, folder: Path) -> tuple[Findings, str] | None:
+def read_findings(run: GridRun, folder: Path) -> tuple[Measurements, str] | None:
     """The findings and the device that made them, if they are of these weights and settings."""
     model = read_checkpoint(folder)
+    roles = chosen_roles(model.task, run.plugin.roles)
     try:
         stored = json.loads((folder / FINDINGS).read_bytes())
         if stored["of"] != _identity(run, model):
@@ -86,13 +91,12 @@ def read_findings(run: Run, folder: Path) -> tuple[Findings, str] | None:
             name: pd.DataFrame(table["columns"]).astype(table["dtypes"])
             for name, table in stored["tables"].items()
         }
-        findings = Findings(model, run.prompts, run.probe_seed, roles_for(model.task), tables)
-        return findings, stored["device"]
+        return Measurements(model, run.prompts, run.probe_seed, roles, tables), stored["device"]
     except (FileNotFoundError, ValueError, KeyError, TypeError):
         return None  # Findings are cheap to make again.
 
 
-def _write_findings(run: Run, found: Findings, folder: Path) -> None:
+def _write_findings(run: GridRun, found: Measurements, folder: Path) -> None:
     """One file, so that it is whole or absent. Python's JSON keeps every digit, and NaN."""
     tables = {
         name: {"dtypes": table.dtypes.astype(str).to_dict(), "columns": table.to_dict("list")}
@@ -106,15 +110,16 @@ def _write_findings(run: Run, found: Findings, folder: Path) -> None:
     write_atomically(folder / FINDINGS, json.dumps(stored).encode())
 
 
-def _identity(run: Run, model: Model) -> dict[str, Any]:
+def _identity(run: GridRun, model: Model) -> dict[str, Any]:
     """Everything that the findings depend on."""
     return {
         "weights_sha256": model.fingerprint(),
         "prompts": run.prompts,
         "seed": run.probe_seed,
-        "roles": [role.label for role in roles_for(model.task)],
+        "roles": [role.label for role in chosen_roles(model.task, run.plugin.roles)],
         "thresholds": asdict(THRESHOLDS),
         "iclprobe": version("iclprobe"),
+        **({"plugin_sha256": digest(run.plugin.source)} if run.plugin.path else {}),
     }
 
 
@@ -125,7 +130,7 @@ def _recipe_in(resume: Path) -> Any:
         raise InputError(f"{resume.name} is damaged") from None
 
 
-def _require_recipe(stored: Any, run: Run) -> None:
+def _require_recipe(stored: Any, run: GridRun) -> None:
     if stored is None:
         raise InputError("its checkpoint was not trained from a recipe")
     if difference := run.recipe.difference(stored):

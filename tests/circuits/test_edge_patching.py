@@ -4,7 +4,7 @@ from functools import partial
 import pytest
 import torch
 
-from iclprobe.circuits.constructions import construct
+from iclprobe.analysis.loading import construct
 from iclprobe.circuits.edges import circuit_changes, edge_changes
 from iclprobe.circuits.engine import ABLATIONS, ablated
 from iclprobe.circuits.engine.graph import all_edges, sources

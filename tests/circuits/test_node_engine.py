@@ -8,17 +8,17 @@ import pandas as pd
 import pytest
 import torch
 
-from iclprobe.circuits.constructions import construct
+from iclprobe.analysis.loading import construct
 from iclprobe.circuits.engine import fast
 from iclprobe.circuits.engine.fast import FastRun
 from iclprobe.circuits.engine.interventions import Patch
 from iclprobe.circuits.engine.run import HookedRun
 from iclprobe.circuits.pairs import Pairs
 from iclprobe.circuits.patching import changes
+from iclprobe.tasks import SparseRetrieval, VectorRetrieval
 from iclprobe.trained_models.base.seeds import stream
 from iclprobe.trained_models.network import model as model_module
 from iclprobe.trained_models.network.sites import Site
-from iclprobe.trained_models.tasks import SparseRetrieval, VectorRetrieval
 
 pytestmark = pytest.mark.lens
 

@@ -6,7 +6,7 @@ import pandas as pd
 import pytest
 import torch
 
-from iclprobe.circuits.constructions import construct
+from iclprobe.analysis.loading import construct
 from iclprobe.circuits.engine.fast import FastRun
 from iclprobe.circuits.engine.run import Change, HookedRun
 from iclprobe.circuits.interchange import interchange

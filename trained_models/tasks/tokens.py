@@ -7,7 +7,8 @@ from jaxtyping import Float
 from pydantic import model_validator
 from torch import Tensor
 
-from .base import MAX_TOKENS, Task
+from . import TASKS
+from .base import Task
 
 START = "<start>"
 """Stands for the model's own first token."""
@@ -48,12 +49,13 @@ class TokenTask(Task):
 
     @model_validator(mode="after")
     def _check_length(self) -> Self:
-        if self.length > MAX_TOKENS:
-            raise ValueError(
-                f"a prompt of {self.length:,} tokens is past the limit of {MAX_TOKENS:,}; "
-                "use smaller settings"
-            )
+        self._refuse_long_prompts("use smaller settings")
         return self
 
     def readout(self, outputs: Float[Tensor, "*batch output"]) -> Float[Tensor, " *batch"]:
         return outputs[..., : self.outputs].softmax(dim=-1) @ self.worth.to(outputs)
+
+
+def token_tasks() -> str:
+    """The names of the built-in tasks that a language model can read, for a message."""
+    return " or ".join(sorted(name for name, task in TASKS.items() if issubclass(task, TokenTask)))

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import pandas as pd
 import torch
 from jaxtyping import Float
+from matplotlib.figure import Figure
 from torch import Tensor
 
 from iclprobe.circuits.constructions.regression.descent import held_by_layer, sigmoid_error
@@ -16,15 +17,15 @@ from iclprobe.circuits.constructions.regression.named import (
     SelectRidge,
     SelectTask,
 )
-from iclprobe.probes.theories.optimisers import optimisers
-from iclprobe.trained_models.base.intervals import mean_interval
+from iclprobe.probes.theories.regression.optimisers import optimisers
+from iclprobe.trained_models.base.intervals import Estimate, mean_interval, pooled_ratio, proportion
 from iclprobe.trained_models.base.seeds import stream
 from iclprobe.trained_models.tasks import Batch
 from iclprobe.trained_models.tasks.regression.estimators import Objective
 
-from ...replicate.claims import Measured, highest, judged, ratio
-from ...replicate.outcome import Claim, Exhibit, Outcome, Setup, proportion
-from .figures import distances_by_step
+from ...figures.curves import curves
+from ...figures.style import plain_log_labels, styled
+from ...replicate.experiment import Claim, Exhibit, Setup, Writeup, highest, judged
 
 PROMPTS, SELECTION_PROMPTS = 256, 1024
 EQUAL, CONVERGED, ALWAYS = 1e-4, 0.01, 0.99
@@ -43,7 +44,7 @@ class Paths(NamedTuple):
         return (self.held - self.iterated).norm(dim=-1)
 
 
-def run(setup: Setup) -> Outcome:
+def run(setup: Setup) -> Writeup:
     setup.announce("Reading w from the ridge and Lasso constructions")
     ridge, lasso = Ridge(examples=41, steps=40), Lasso(examples=41, steps=40)
     exact = {
@@ -63,7 +64,7 @@ def run(setup: Setup) -> Outcome:
     logistic_claims, errors = _logistic(setup)
     setup.announce("Running the two selection constructions")
     claims += [*logistic_claims, *_validation(setup), _testing(setup)]
-    return Outcome(
+    return Writeup(
         title="Gradient descent and selection, as weights (Bai et al.)",
         method=(
             f"We read w from each construction's residual stream after every layer, on {PROMPTS} "
@@ -128,7 +129,7 @@ def _exact_claims(name: str, paths: Paths) -> list[Claim]:
             f"construction:{name} converges to {answer}",
             f"In-context {name}",
             f"distance after {paths.held.shape[1]} layers, over that at the start",
-            ratio(left, paths.solution.norm(dim=-1)),
+            pooled_ratio(left, paths.solution.norm(dim=-1)),
             most=CONVERGED,
         ),
     ]
@@ -158,14 +159,14 @@ def _logistic(setup: Setup) -> tuple[list[Claim], pd.DataFrame]:
             f"Its error is lower with {HEADS[-1]} heads than with {HEADS[0]}",
             "In-context GD",
             "ratio of the last layer's errors",
-            ratio(errors[HEADS[-1]][:, -1], errors[HEADS[0]][:, -1]),
+            pooled_ratio(errors[HEADS[-1]][:, -1], errors[HEADS[0]][:, -1]),
             most=1,
         ),
         judged(
             "Its error falls at every doubling of the heads",
             "In-context GD",
             "the last layer's error over that with half the heads, at the worst doubling",
-            highest(ratio(errors[b][:, -1], errors[a][:, -1]) for a, b in pairwise(HEADS)),
+            highest(pooled_ratio(errors[b][:, -1], errors[a][:, -1]) for a, b in pairwise(HEADS)),
             most=1,
         ),
     ]
@@ -194,7 +195,9 @@ def _validation(setup: Setup) -> list[Claim]:
                 f"On {condition} prompts it beats the ridge tuned for the other level",
                 "Post-ICL validation",
                 "squared error from w·x, over that ridge's on the same training split and steps",
-                ratio((predicted[:, 0] - signal) ** 2, (fits[:, 1 - index, -1] - signal) ** 2),
+                pooled_ratio(
+                    (predicted[:, 0] - signal) ** 2, (fits[:, 1 - index, -1] - signal) ** 2
+                ),
                 most=1,
             )
         )
@@ -218,15 +221,28 @@ def _testing(setup: Setup) -> Claim:
 
 def _always(claim: str, source: str, agrees: list[Tensor]) -> Claim:
     every = torch.cat(agrees)
-    found = Measured(*proportion(int(every.sum()), len(every)))
+    found = proportion(int(every.sum()), len(every))
     return judged(claim, source, f"share of prompts within {EQUAL:g}", found, least=ALWAYS)
 
 
-def _largest(values: Tensor) -> Measured:
-    return Measured(*[float(values.max())] * 3)
+def _largest(values: Tensor) -> Estimate:
+    return Estimate(*[float(values.max())] * 3)
 
 
 def _by_step(values: Float[Tensor, "batch step"]) -> pd.DataFrame:
     found = mean_interval(values)
     steps = range(1, values.shape[1] + 1)
     return pd.DataFrame({"step": steps, "mean": found.value, "low": found.low, "high": found.high})
+
+
+@styled
+def distances_by_step(table: pd.DataFrame, ylabel: str) -> Figure:
+    """A panel for each `construction` and a curve for each `line`, under its `bound` if any."""
+    bounds = table.assign(mean=table["bound"]) if "bound" in table else None
+    columns = ("step", "mean", "line", "construction")
+    figure = curves(table, *columns, xlabel="step (layer)", ylabel=ylabel, reference=bounds)
+    for ax in figure.axes:
+        ax.autoscale(axis="y")
+        ax.set_yscale("log")
+        plain_log_labels(ax.yaxis, dense=False)
+    return figure

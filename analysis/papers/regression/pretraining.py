@@ -4,19 +4,19 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
-from scipy.stats import sem, t
 
+from iclprobe.trained_models.base.intervals import Estimate, student_interval
 from iclprobe.trained_models.base.seeds import stream
 from iclprobe.trained_models.network.model import Model
 from iclprobe.trained_models.training.recipe import Recipe, read_recipe
 from iclprobe.trained_models.training.run import train
 
-from ...figures.replication import curves
+from ...figures.curves import curves
 from ...replicate import stored
-from ...replicate.claims import Measured, judged
-from ...replicate.outcome import Exhibit, Outcome, Setup
+from ...replicate.experiment import Exhibit, Setup, Writeup, judged
 
 NAME, PROMPTS = "pretraining", 16_384
+SHIPPED = Path(__file__).with_name("results") / NAME
 SIZES, SEEDS = (256, 1024, 4096, 16_384), (0, 1, 2, 3)
 BOUND = -0.5
 _SOURCE = "Bai et al., generalisation bound"
@@ -24,7 +24,7 @@ _LINES = {"gap": "generalisation gap", "regret": "test loss above Bayes"}
 
 
 def recipes() -> dict[str, Recipe]:
-    base = read_recipe(stored.recipe_path(NAME))
+    base = read_recipe(SHIPPED.with_suffix(".toml"))
     return {
         f"prompts-{size}-seed-{seed}": base.model_copy(
             update={"seed": seed, "training": base.training.model_copy(update={"prompts": size})}
@@ -44,7 +44,7 @@ def losses(model: Model, recipe: Recipe, seed: int) -> dict[str, float]:
     return found
 
 
-def remake(setup: Setup, folder: Path) -> stored.Results:
+def remake(setup: Setup, folder: Path) -> stored.StoredTables:
     models, rows = {}, []
     for index, (name, recipe) in enumerate((runs := recipes()).items(), start=1):
         setup.announce(f"Training {NAME}: run {index}/{len(runs)}")
@@ -60,22 +60,16 @@ def with_gaps(runs: pd.DataFrame) -> pd.DataFrame:
     return runs.assign(regret=regret, gap=regret - (runs["training_loss"] - runs["training_bayes"]))
 
 
-def over_seeds(values: pd.Series) -> Measured:
-    """Their mean, with Student's 95% interval."""
-    mean, margin = values.mean(skipna=False), t.ppf(0.975, len(values) - 1) * sem(values)
-    return Measured(float(mean), float(mean - margin), float(mean + margin))
-
-
-def exponent(runs: pd.DataFrame, column: str) -> Measured:
+def exponent(runs: pd.DataFrame, column: str) -> Estimate:
     """Each seed's slope on logarithmic axes. A value of 0 or less leaves it undecided."""
     values = runs.pivot(index="seed", columns="prompts", values=column)
     x = np.log(values.columns.to_numpy(dtype=float))
     x -= x.mean()
-    return over_seeds(np.log(values.where(values > 0)) @ x / (x @ x))
+    return student_interval(np.log(values.where(values > 0)) @ x / (x @ x))
 
 
-def run(setup: Setup) -> Outcome:
-    found = stored.obtain(NAME, setup, remake)
+def run(setup: Setup) -> Writeup:
+    found = stored.obtain(SHIPPED, setup, remake)
     runs = with_gaps(found.tables["runs"])
     recipe = Recipe.parse(found.provenance["models"][0]["training"]["recipe"], NAME)
     lines = pd.DataFrame(
@@ -89,7 +83,7 @@ def run(setup: Setup) -> Outcome:
     gap, rate = lines[lines["line"] == _LINES["gap"]], "n^-1/2"
     bound = gap["loss"].iloc[0] * (gap["prompts"] / gap["prompts"].iloc[0]) ** BOUND
     lines = pd.concat([lines, gap.assign(line=rate, loss=bound)])
-    return Outcome(
+    return Writeup(
         title="Generalisation of pre-training",
         method=(
             f"A {recipe.model.n_layers}-layer ReLU encoder of width {recipe.model.d_model} is "

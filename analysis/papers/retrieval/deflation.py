@@ -1,14 +1,21 @@
 """Appendix E: whether iterative deflation always returns a set that fits its context."""
 
 import pandas as pd
+import torch
+from jaxtyping import Float
+from torch import Tensor
 
-from iclprobe.circuits.constructions.retrieval.consistency import inconsistency
+from iclprobe.trained_models.base.errors import InputError
+from iclprobe.trained_models.base.intervals import Estimate, proportion
+from iclprobe.trained_models.base.seeds import stream
+from iclprobe.trained_models.network.model import Model
+from iclprobe.trained_models.tasks import Batch
+from iclprobe.trained_models.tasks.retrieval.sparse import SparseRetrieval
 
-from ...figures.replication import curves
+from ...figures.curves import curves
 from ...figures.style import prompts_title
 from ...loading import load
-from ...replicate.claims import Measured, judged
-from ...replicate.outcome import Exhibit, Outcome, Setup
+from ...replicate.experiment import Exhibit, Setup, Writeup, judged
 
 PROMPTS, EXAMPLES = 512, 4
 CASES = (
@@ -21,7 +28,7 @@ CASES = (
 NEVER = 0.01
 
 
-def run(setup: Setup) -> Outcome:
+def run(setup: Setup) -> Writeup:
     tables, claims = [], []
     for condition, m, sparsity in CASES:
         setting = f"{prompts_title(condition)}, m = {m}, s = {sparsity}"
@@ -34,12 +41,12 @@ def run(setup: Setup) -> Outcome:
                 f"Deflation returns a consistent set on {setting}",
                 "Sec. 5, Lemma 10",
                 f"share of prompts whose set, after {EXAMPLES} examples, contradicts one of them",
-                Measured(*table.iloc[-1][["rate", "low", "high"]]),
+                Estimate(*table.iloc[-1][["rate", "low", "high"]]),
                 most=NEVER,
             )
         )
     rates = pd.concat(tables)
-    return Outcome(
+    return Writeup(
         title="Deflation (Appendix E)",
         method=(
             "construction:s-sparse takes the coordinate with the most votes, subtracts it from the "
@@ -61,3 +68,40 @@ def run(setup: Setup) -> Outcome:
         },
         tables={"rates": rates},
     )
+
+
+TOLERANCE = 1e-3
+"""How far the applied hypothesis may be from a label that it explains."""
+
+
+@torch.no_grad()
+def applied_hypothesis(model: Model, batch: Batch) -> Float[Tensor, "batch example coordinate"]:
+    """The weight that each prediction gives each of its inputs, from the retrieving head."""
+    task, circuit = model.task, model.config.circuit
+    heads = circuit.heads("consistent-set", "prediction") if circuit else ()
+    if not isinstance(task, SparseRetrieval) or len(heads) != 1:
+        raise InputError(f"{model.name} must declare one consistent-set head; use a construction")
+    (layer, head), chunks = heads[0], []
+    for chunk in batch.chunks(model.chunk_size):
+        (pattern,) = model.network.read(model.encode(chunk), [(layer, "pattern")]).values()
+        rows = pattern[:, head, list(task.readout_positions)].unflatten(-1, (task.examples, -1))
+        chunks.append(rows.diagonal(dim1=1, dim2=2).mT[..., : task.m])
+    return task.sparsity * torch.cat(chunks).cpu().double()
+
+
+def inconsistency(
+    model: Model, condition: str = "rademacher", prompts: int = 1024, seed: int = 0
+) -> pd.DataFrame:
+    """By `example`: the prompts whose applied hypothesis contradicts an earlier example.
+
+    The columns are `failures`, `prompts`, their `rate`, and its exact 95% bounds `low` and `high`.
+    """
+    batch = model.task.sample(prompts, stream(seed, "inconsistency", condition), condition)
+    explained = applied_hypothesis(model, batch) @ batch.hidden["x"].mT
+    wrong = (explained - batch.targets[:, None]).abs() > TOLERANCE
+    counts = wrong.tril(-1).any(dim=-1).sum(dim=0).tolist()
+    rows = [
+        (example, count, prompts, *proportion(count, prompts))
+        for example, count in enumerate(counts)
+    ]
+    return pd.DataFrame(rows[1:], columns=["example", "failures", "prompts", "rate", "low", "high"])

@@ -8,6 +8,7 @@ import pandas as pd
 
 from iclprobe.probes.theories.retrieval import AGGREGATION_AT_PREDICTION
 from iclprobe.trained_models.base.errors import InputError
+from iclprobe.trained_models.base.intervals import Estimate
 from iclprobe.trained_models.loading.checkpoint import read_checkpoint
 from iclprobe.trained_models.training import run as training
 from iclprobe.trained_models.training.evaluation import LEARNED, PLATEAU, share_learned
@@ -15,21 +16,20 @@ from iclprobe.trained_models.training.recipe import read_recipe
 
 from ...figures.style import prompts_title
 from ...replicate import stored
-from ...replicate.claims import Measured, judged
-from ...replicate.outcome import Claim, Exhibit, Outcome, Setup
-from ...verdicts.comparison import CLAIM
-from ...verdicts.findings import assess
+from ...replicate.experiment import Claim, Exhibit, Setup, Writeup, judged
+from ...verdicts.findings import CLAIM, assess
 from ...verdicts.rule import THRESHOLDS
 from .figures import roles_along_training
 
 NAME, PROMPTS = "formation", 256
+SHIPPED = Path(__file__).with_name("results") / NAME
 TOGETHER = 1 / 8
 """Two events are together if they lie within this share of the run."""
 _FIGURE_3 = ((AGGREGATION_AT_PREDICTION.name, "prediction"), ("consistent-set", "prediction"))
 
 
-def remake(setup: Setup, folder: Path) -> stored.Results:
-    recipe = read_recipe(stored.recipe_path(NAME))
+def remake(setup: Setup, folder: Path) -> stored.StoredTables:
+    recipe = read_recipe(SHIPPED.with_suffix(".toml"))
     schedule = recipe.training
 
     def on_step(step: int, curve: list[training.Point]) -> None:
@@ -69,22 +69,22 @@ def onset(present: pd.Series) -> tuple[float, float]:
     return absent.max(), later.min() if len(later) else inf
 
 
-def delay(event: tuple[float, float], since: tuple[float, float]) -> Measured:
+def delay(event: tuple[float, float], since: tuple[float, float]) -> Estimate:
     """Steps from one onset to another, with all that the spacing of checkpoints allows."""
     if isinf(since[1]):
-        return Measured(nan, nan, nan)
-    return Measured(event[1] - since[1], event[0] - since[1], event[1] - since[0])
+        return Estimate(nan, nan, nan)
+    return Estimate(event[1] - since[1], event[0] - since[1], event[1] - since[0])
 
 
-def run(setup: Setup) -> Outcome:
-    found = stored.obtain(NAME, setup, remake)
+def run(setup: Setup) -> Writeup:
+    found = stored.obtain(SHIPPED, setup, remake)
     learning = pd.concat(
         share_learned(rows).rename("learned").reset_index().assign(step=step)
         for step, rows in found.tables["behaviour"].groupby("step")
     )
     roles = _roles(found)
     steps = sorted(learning["step"].unique())
-    return Outcome(
+    return Writeup(
         title="Formation of the roles",
         method=(
             f"One model is trained for {steps[-1]:,} steps without a curriculum, and {len(steps)} "
@@ -118,7 +118,7 @@ def run(setup: Setup) -> Outcome:
     )
 
 
-def _roles(found: stored.Results) -> pd.DataFrame:
+def _roles(found: stored.StoredTables) -> pd.DataFrame:
     verdicts = found.tables["verdicts"].query("measure == 'effect'")
     lifts = found.tables["best"][["step", *CLAIM, "lift"]]
     roles = verdicts.merge(lifts, how="left", on=["step", *CLAIM])

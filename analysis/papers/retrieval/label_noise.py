@@ -9,17 +9,17 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from iclprobe.trained_models.base.intervals import mean_interval
+from iclprobe.trained_models.base.intervals import mean_interval, pooled_ratio
 from iclprobe.trained_models.base.seeds import stream
 from iclprobe.trained_models.network.encodings import Fourier
 from iclprobe.trained_models.network.model import Model
-from iclprobe.trained_models.tasks import Batch, SparseRetrieval, Task
+from iclprobe.trained_models.tasks import Batch, Task
+from iclprobe.trained_models.tasks.retrieval.sparse import SparseRetrieval
 
-from ...figures.replication import curves
+from ...figures.curves import curves
 from ...figures.style import prompts_title
 from ...loading import load
-from ...replicate.claims import Measured, judged, ratio
-from ...replicate.outcome import Exhibit, Outcome, Setup
+from ...replicate.experiment import Exhibit, Setup, Writeup, judged
 from . import estimators
 
 TRAINED = ("retrieval-paper", "retrieval-mixed")
@@ -76,14 +76,14 @@ def errors(
     return found
 
 
-def run(setup: Setup) -> Outcome:
+def run(setup: Setup) -> Writeup:
     trained = {name: load(name, setup.device) for name in TRAINED}
     models, rows, claims = constructions(setup.device) | trained, [], []
     for condition in SparseRetrieval.conditions:
         setup.announce(f"Label noise on {condition} prompts")
         by_rate = {rate: errors(models, condition, rate, setup.seed) for rate in RATES}
         rows += [
-            (prompts_title(condition), rate, name, example, *Measured.of(mean, example))
+            (prompts_title(condition), rate, name, example, *mean.at(example))
             for rate, found in by_rate.items()
             for name, mean in ((name, mean_interval(error)) for name, error in found.items())
             for example in range(len(mean.value))
@@ -98,7 +98,7 @@ def run(setup: Setup) -> Outcome:
                     "ours, after Sec. 3.2" if name in trained else "Sec. 3.2",
                     f"absolute error after {last} examples with {JUDGED_RATE:.0%} of labels "
                     "redrawn, as a multiple of equation 3's",
-                    ratio(found[name][:, last], found[EQ_3][:, last]),
+                    pooled_ratio(found[name][:, last], found[EQ_3][:, last]),
                     most=ROBUST,
                 )
             )
@@ -107,7 +107,7 @@ def run(setup: Setup) -> Outcome:
     shared = table.groupby("predictor")["example"].max().min()
     by_example, by_noise = table[table["rate"] == JUDGED_RATE], table[table["example"] == shared]
     lines = partial(curves, y="error", hue="predictor", panel="prompts", dashed=EQ_3)
-    return Outcome(
+    return Writeup(
         title="Label noise (Section 3.2)",
         method=(
             "With some probability, each label is replaced by a fresh draw of an input; on "

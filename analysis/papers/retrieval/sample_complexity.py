@@ -6,16 +6,15 @@ from fractions import Fraction
 
 import pandas as pd
 
-from iclprobe.trained_models.base.intervals import mean_interval
+from iclprobe.trained_models.base.intervals import Estimate, log_slope, mean_interval, pooled_ratio
 from iclprobe.trained_models.base.seeds import stream
 from iclprobe.trained_models.network.model import Model
-from iclprobe.trained_models.tasks import SparseRetrieval
+from iclprobe.trained_models.tasks.retrieval.sparse import SparseRetrieval
 
-from ...figures.replication import curves
+from ...figures.curves import curves
 from ...loading import load
-from ...replicate.claims import Measured, highest, judged, ratio
-from ...replicate.outcome import Claim, Exhibit, Outcome, Setup
-from . import estimators, scaling
+from ...replicate.experiment import Claim, Exhibit, Setup, Writeup, highest, judged
+from . import estimators
 
 TRAINED = ("retrieval-mixed", "retrieval-two-sparse", "retrieval-vector")
 PROMPTS = 512
@@ -47,13 +46,13 @@ CONSTRUCTED = {
 }
 
 
-def run(setup: Setup) -> Outcome:
+def run(setup: Setup) -> Writeup:
     trained = {name: load(name, setup.device) for name in TRAINED}
     setup.announce("Sample complexity of equation 3")
-    needed = scaling.measure(setup.seed)
+    needed = estimators.measure(setup.seed)
     fits = pd.DataFrame(
         [
-            (factor, inputs, *scaling.exponent(rows))
+            (factor, inputs, *log_slope(rows["size"], rows["needed"], rows["standard_error"]))
             for (factor, inputs), rows in needed.groupby(["factor", "inputs"], sort=False)
         ],
         columns=["factor", "inputs", "exponent", "low", "high"],
@@ -76,15 +75,15 @@ def run(setup: Setup) -> Outcome:
         claim, times = f"{name}: its error keeps up with equation 3's", results["rademacher"][1]
         claims.append(_as_good(claim, "ours, after Theorem 6", "on Rademacher prompts", times))
 
-    return Outcome(
+    return Writeup(
         title="Sample complexity (Theorems 4, 6 and 7)",
         method=(
             "The theorems say that of the order of s log(m/ε)/ε examples bring any consistent "
             "hypothesis within 2ε of the truth. We count the examples that equation 3 needs for "
-            f"that, in {scaling.TRIALS:,} trials a setting, and fit how their mean grows with each "
-            "factor. Uniform inputs lie in [0, 1]. Rare inputs are 1 with probability 2ε and else "
-            "0, which makes a small ε costly. Constructions and trained models are compared with "
-            "equation 3 on the same prompts, with its ties broken at random."
+            f"that, in {estimators.TRIALS:,} trials a setting, and fit how their mean grows with "
+            "each factor. Uniform inputs lie in [0, 1]. Rare inputs are 1 with probability 2ε and "
+            "else 0, which makes a small ε costly. Constructions and trained models are compared "
+            "with equation 3 on the same prompts, with its ties broken at random."
         ),
         remarks=[
             "The theorems are upper bounds without constants. A fit over a finite range can agree "
@@ -100,7 +99,7 @@ def run(setup: Setup) -> Outcome:
 
 def compare(
     model: Model, case: Case, seed: int, prompts: int | None = None
-) -> tuple[pd.DataFrame, Measured]:
+) -> tuple[pd.DataFrame, Estimate]:
     """Absolute errors by example, and the model's total as a multiple of equation 3's."""
     task, prompts = model.task, prompts or PROMPTS
     assert isinstance(task, SparseRetrieval)
@@ -113,15 +112,15 @@ def compare(
         _EQ_3: estimators.error_of_a_draw(weights, x, batch.targets, task.sparsity),
     }
     rows = [
-        (case.label, name, example, *Measured.of(mean, example))
+        (case.label, name, example, *mean.at(example))
         for name, mean in ((name, mean_interval(error)) for name, error in errors.items())
         for example in range(task.examples)
     ]
     table = pd.DataFrame(rows, columns=["setting", "predictor", "example", "error", "low", "high"])
-    return table, ratio(errors["model"][:, 1:], errors[_EQ_3][:, 1:])
+    return table, pooled_ratio(errors["model"][:, 1:], errors[_EQ_3][:, 1:])
 
 
-def _as_good(claim: str, source: str, where: str, times: Measured) -> Claim:
+def _as_good(claim: str, source: str, where: str, times: Estimate) -> Claim:
     measure = f"absolute error after one example or more, as a multiple of equation 3's, {where}"
     return judged(claim, source, measure, times, most=AS_GOOD)
 
@@ -133,7 +132,7 @@ def _growth(fits: pd.DataFrame) -> Iterator[Claim]:
             "Theorems 4, 6, 7",
             f"fitted exponent of {factor}, the largest over {len(rows)} kinds of input "
             f"({rows.loc[rows['exponent'].idxmax(), 'inputs']})",
-            highest(Measured(*row) for row in rows[["exponent", "low", "high"]].to_numpy()),
+            highest(Estimate(*row) for row in rows[["exponent", "low", "high"]].to_numpy()),
             most=1,
         )
 
@@ -144,9 +143,9 @@ def _lemma_6(needed: pd.DataFrame) -> Claim:
     return judged(
         "A consistent coordinate is wrong on at most 20 log(m/δ)/(3n) of the inputs",
         "Lemma 6",
-        f"examples that suffice in {1 - scaling.DELTA:.0%} of trials, as a share of those that "
-        f"the bound asks for at δ = {scaling.DELTA}, the largest over {len(rows)} settings",
-        highest(Measured(*row) for row in shares.to_numpy()),
+        f"examples that suffice in {1 - estimators.DELTA:.0%} of trials, as a share of those that "
+        f"the bound asks for at δ = {estimators.DELTA}, the largest over {len(rows)} settings",
+        highest(Estimate(*row) for row in shares.to_numpy()),
         most=1,
     )
 
@@ -161,7 +160,7 @@ def _exhibits(
             f"Mean absolute error of {what}, with 95% bands. Equation 3 is dashed.",
         )
 
-    usual = scaling.Point()
+    usual = estimators.Point()
     rare = needed.query("inputs == 'rare' and factor == 'log(m/ε)/ε'")
     bound = rare[["quantile", "quantile_low", "quantile_high", "lemma_6"]].round().astype(int)
     bound.insert(0, "epsilon", [str(Fraction(epsilon)) for epsilon in rare["epsilon"]])
@@ -179,7 +178,7 @@ def _exhibits(
         "lemma-6": Exhibit(
             bound.set_axis(names, axis=1),
             f"Lemma 6 on rare inputs, at m = {usual.m}. Its bound exceeds 1, and so says nothing, "
-            f"below {scaling.lemma_6('rademacher', usual) / 2:.0f} examples.",
+            f"below {estimators.lemma_6('rademacher', usual) / 2:.0f} examples.",
         ),
         "constructions": errors(
             built, "the constructions, on Rademacher inputs or (by ε) rare ones"

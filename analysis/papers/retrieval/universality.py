@@ -5,22 +5,23 @@ from pathlib import Path
 import pandas as pd
 
 from iclprobe.trained_models.base.errors import InputError
+from iclprobe.trained_models.base.intervals import Estimate, proportion
 from iclprobe.trained_models.training.evaluation import LEARNED
 
 from ...figures.style import prompts_title
 from ...replicate import stored
-from ...replicate.claims import Measured, judged
-from ...replicate.outcome import Exhibit, Outcome, Setup, proportion
+from ...replicate.experiment import Exhibit, Setup, Writeup, judged
 from ...report.sentences import counted, listed
-from ...sweep import run_sweep
-from ...verdicts.comparison import CLAIM
+from ...sweep.running import run_sweep
+from ...verdicts.findings import CLAIM
 from .figures import verdicts_by_run
 
 NAME, MOST = "universality", 0.5
+SHIPPED = Path(__file__).with_name("results") / NAME
 
 
-def remake(setup: Setup, folder: Path) -> stored.Results:
-    grid = stored.recipe_path(NAME)
+def remake(setup: Setup, folder: Path) -> stored.StoredTables:
+    grid = SHIPPED.with_suffix(".toml")
     sweep = run_sweep(grid, folder, device=setup.device, on_stage=setup.announce)
     # Leaving out the runs that failed could bias the shares.
     for name, error in sweep.errors.items():
@@ -43,8 +44,8 @@ def shares(verdicts: pd.DataFrame, runs: pd.DataFrame) -> pd.DataFrame:
     return pd.DataFrame(rows, columns=columns).sort_values("condition", kind="stable")
 
 
-def run(setup: Setup) -> Outcome:
-    found = stored.obtain(NAME, setup, remake)
+def run(setup: Setup) -> Writeup:
+    found = stored.obtain(SHIPPED, setup, remake)
     verdicts, runs = found.tables["verdicts"], found.tables["runs"]
     table, shapes = shares(verdicts, runs), runs.groupby("shape", sort=False).size()
     trained = listed(f"{counted(seeds, 'seed')} of {shape}" for shape, seeds in shapes.items())
@@ -58,7 +59,7 @@ def run(setup: Setup) -> Outcome:
             f"These fail the gate on some prompts, and support nothing there: {listed(stalled)}. "
             "Such runs still count."
         )
-    return Outcome(
+    return Writeup(
         title="Universality across seeds and shapes",
         method=(
             f"{counted(len(runs), 'model')}, each judged as iclprobe probe "
@@ -73,7 +74,7 @@ def run(setup: Setup) -> Outcome:
                 f"{prompts_title(row.condition)}",
                 "ours, after Sec. 6",
                 f"share of {counted(row.judged, 'run')}",
-                Measured(row.share, row.low, row.high),
+                Estimate(row.share, row.low, row.high),
                 least=MOST,
             )
             for row in table.itertuples()

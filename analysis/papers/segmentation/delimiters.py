@@ -10,18 +10,18 @@ import torch
 from iclprobe.probes.segment.delimiters import checked
 from iclprobe.probes.segment.language_model import LanguageModel
 from iclprobe.trained_models.base.errors import InputError
-from iclprobe.trained_models.base.intervals import ratio_interval
+from iclprobe.trained_models.base.intervals import Estimate, ratio_interval
 from iclprobe.trained_models.base.seeds import stream
 
 from ...replicate import stored
-from ...replicate.claims import Measured, highest, judged, lowest
-from ...replicate.outcome import Advice, Exhibit, Outcome, Setup
+from ...replicate.experiment import Exhibit, Setup, Writeup, highest, judged, lowest
 from ...report.page import interval
 from ...report.sentences import listed
 from .figures import accuracy_by_delimiter
-from .word_pairs import FACTS, Pairs, read_pairs
+from .word_pairs import FACTS, WordPairs, read_pairs
 
 NAME, LM = "delimiters", "HuggingFaceTB/SmolLM2-135M"
+SHIPPED = Path(__file__).with_name("results") / NAME
 LSEPS, ESEPS = (":", "=>", "is", "is not"), ("\n", "/", "but")
 PROMPTS, SHOTS, PAIRS_A_PROMPT = 32, 3, 8
 SENSITIVE, ABLE = 0.05, 0.5
@@ -47,7 +47,7 @@ def written(
     return text, places
 
 
-def quiz(setup: Setup, pairs: Pairs) -> stored.Results:
+def quiz(setup: Setup, pairs: WordPairs) -> stored.StoredTables:
     """Every choice of delimiters gets the same draws of pairs, so differences are paired."""
     lseps, eseps = _candidates(setup.lsep, LSEPS, "lsep"), _candidates(setup.esep, ESEPS, "esep")
     choices = [(lseps[0], e) for e in eseps] + [(lsep, eseps[0]) for lsep in lseps[1:]]
@@ -83,21 +83,21 @@ def accuracies(answers: pd.DataFrame) -> pd.DataFrame:
     return pd.DataFrame(rows, columns=[*columns, "change", "change_low", "change_high"])
 
 
-def largest_change(answers: pd.DataFrame, kind: str) -> Measured:
+def largest_change(answers: pd.DataFrame, kind: str) -> Estimate:
     """In size, over all tasks together, with Bonferroni's correction for being the largest."""
     first, *others = _varying(answers, kind).values()
     changes = (_accuracy(other, first, 0.05 / len(others)) for other in others)
-    return highest(Measured(abs(v), max(0, lo, -hi), max(hi, -lo)) for v, lo, hi in changes)
+    return highest(Estimate(abs(v), max(0, lo, -hi), max(hi, -lo)) for v, lo, hi in changes)
 
 
-def run(setup: Setup) -> Outcome:
+def run(setup: Setup) -> Writeup:
     pairs = read_pairs(setup.pairs or FACTS / "relations.csv", least=SHOTS + 1)
 
-    def remake(setup: Setup, folder: Path) -> stored.Results:
+    def remake(setup: Setup, folder: Path) -> stored.StoredTables:
         return quiz(setup, pairs)
 
     is_live = setup.own and setup.retrain is None
-    found = quiz(setup, pairs) if is_live else stored.obtain(NAME, setup, remake)
+    found = quiz(setup, pairs) if is_live else stored.obtain(SHIPPED, setup, remake)
     answers = found.tables["answers"]
     table = accuracies(answers)
     usual = table.drop_duplicates("task")
@@ -117,7 +117,7 @@ def run(setup: Setup) -> Outcome:
         f"Accuracy with 95% intervals. One delimiter varies while the other stays at {lsep} or "
         f"{esep}. A change is from the first of its kind, on the same pairs."
     )
-    return Outcome(
+    return Writeup(
         title="Accuracy as each delimiter varies",
         method=(
             f"For each of {sizes}, {PROMPTS} prompts of up to {PAIRS_A_PROMPT} pairs are drawn and "
@@ -134,7 +134,7 @@ def run(setup: Setup) -> Outcome:
                 "The language model is able to do the tasks",
                 "ours, before Fig. 9",
                 f"accuracy on its worst task with {lsep} and {esep}",
-                lowest(Measured(r.accuracy, r.low, r.high) for r in usual.itertuples()),
+                lowest(Estimate(r.accuracy, r.low, r.high) for r in usual.itertuples()),
                 least=ABLE,
             ),
             *(
@@ -154,7 +154,7 @@ def run(setup: Setup) -> Outcome:
             "summary": Exhibit(shown, "The same, as numbers."),
         },
         tables={"accuracy": table, "answers": answers},
-        advice=Advice(shown, f"{source} {caption}") if setup.own else None,
+        advice=(shown, f"{source} {caption}") if setup.own else None,
     )
 
 
@@ -172,10 +172,10 @@ def _varying(answers: pd.DataFrame, kind: str) -> dict[str, pd.DataFrame]:
     return dict(list(answers[other == other.iloc[0]].groupby(kind, sort=False)))
 
 
-def _accuracy(own: pd.DataFrame, less: pd.DataFrame | None = None, alpha: float = 0.05) -> Measured:
+def _accuracy(own: pd.DataFrame, less: pd.DataFrame | None = None, alpha: float = 0.05) -> Estimate:
     right = own["right"].to_numpy() - (0 if less is None else less["right"].to_numpy())
     asked = torch.tensor(own["asked"].to_numpy()).double()
-    return Measured.of(ratio_interval(torch.tensor(right).double(), asked, alpha))
+    return ratio_interval(torch.tensor(right).double(), asked, alpha).at()
 
 
 def _shown(table: pd.DataFrame) -> pd.DataFrame:

@@ -1,19 +1,21 @@
 """Theorem 5: the chance of finding the right delimiters, against the number of examples."""
 
+from pathlib import Path
+
 import pandas as pd
 import torch
 
-from iclprobe.trained_models.base.intervals import mean_interval
+from iclprobe.trained_models.base.intervals import Estimate, mean_interval, proportion
 
 from ...replicate import stored
-from ...replicate.claims import Measured, judged, lowest
-from ...replicate.outcome import Advice, Claim, Exhibit, Outcome, Setup, proportion
+from ...replicate.experiment import Claim, Exhibit, Setup, Writeup, judged, lowest
 from . import ambiguous_text
 from .ambiguous_text import ARBITRARY, EVERY
 from .figures import chance_and_guarantee, chance_by_method
 from .synthetic_source import TRUE, Source
 
 NAME = "segmentation"
+SHIPPED = Path(__file__).with_name("results") / NAME
 SOURCES = (Source(0.7), Source(0.6), Source(0.55))
 PROMPTS, DELTA, RELIABLE = 4000, 0.05, 0.9
 _METHODS = {"likelihood": "likelihood under the model", "counting": "counting delimiters"}
@@ -38,15 +40,15 @@ def text_curves(trials: pd.DataFrame) -> pd.DataFrame:
     return pd.DataFrame(rows, columns=["prompts", "method", "examples", "chance", "low", "high"])
 
 
-def run(setup: Setup) -> Outcome:
+def run(setup: Setup) -> Writeup:
     if setup.lm is not None and setup.retrain is None:
         found = ambiguous_text.remake(setup)
     else:
-        found = stored.obtain(NAME, setup, ambiguous_text.remake)
+        found = stored.obtain(SHIPPED, setup, ambiguous_text.remake)
     trials, synthetic = found.tables["trials"], synthetic_curves(setup.seed)
     text, warnings = text_curves(trials), _warnings(trials)
     caption = "How often a prompt was called ambiguous, over all lengths."
-    return Outcome(
+    return Writeup(
         title="Finding the delimiters",
         method=(
             "Synthetic prompts hold each of four delimiters once an example, so all 12 pairs are "
@@ -87,13 +89,13 @@ def run(setup: Setup) -> Outcome:
             "warnings": Exhibit(warnings, caption),
         },
         tables={"synthetic-curves": synthetic, "text-curves": text, "trials": trials},
-        advice=None if setup.lm is None else Advice(warnings, caption),
+        advice=None if setup.lm is None else (warnings, caption),
     )
 
 
 def _synthetic_claims(synthetic: pd.DataFrame) -> list[Claim]:
     rows = synthetic.set_index(["c", "examples"])[["chance", "low", "high"]]
-    at_bound = (Measured(*rows.loc[source.c, source.enough(DELTA)]) for source in SOURCES)
+    at_bound = (Estimate(*rows.loc[source.c, source.enough(DELTA)]) for source in SOURCES)
     reverse = min(source.gaps[TRUE[::-1]] for source in SOURCES)
     return [
         judged(
@@ -107,7 +109,7 @@ def _synthetic_claims(synthetic: pd.DataFrame) -> list[Claim]:
             "Every wrong pair has a gap, the reversed pair included",
             "Assumption 1",
             "its expected log-likelihood ratio on the synthetic sources, exactly",
-            Measured(reverse, reverse, reverse),
+            Estimate(reverse, reverse, reverse),
             least=1e-9,
         ),
     ]
@@ -118,16 +120,16 @@ def _text_claims(trials: pd.DataFrame, kind: str, decoys: str) -> list[Claim]:
     few, many = (hard["examples"].agg(end) for end in ("min", "max"))
     first, last = (hard[hard["examples"] == examples] for examples in (few, many))
 
-    def gain(over: pd.Series) -> Measured:
+    def gain(over: pd.Series) -> Estimate:
         gains = last["likelihood"].to_numpy() - over.to_numpy()
-        return Measured.of(mean_interval(torch.tensor(gains).double()))
+        return mean_interval(torch.tensor(gains).double()).at()
 
     return [
         judged(
             f"A language model finds the delimiters of text with {decoys} decoys",
             "Sec. 3.1",
             f"chance with {many} examples and {kind}",
-            Measured(*proportion(int(last["likelihood"].sum()), len(last))),
+            proportion(int(last["likelihood"].sum()), len(last)),
             least=RELIABLE,
         ),
         judged(

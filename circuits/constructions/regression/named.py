@@ -17,8 +17,7 @@ from iclprobe.trained_models.tasks.regression.families import (
 from iclprobe.trained_models.tasks.regression.linear import LinearTask
 
 from ..construction import Catalogue, Construction
-from .descent import SQUARED_LOSS, Descent, log_loss
-from .selection import binary_test, linked, validated_ridge
+from .descent import SQUARED_LOSS, Descent, binary_test, linked, log_loss, validated_ridge
 
 AnyTask = TypeVar("AnyTask", bound=LinearTask)
 Penalty = Annotated[float, Field(ge=0, le=1e6)]
@@ -59,6 +58,8 @@ class _Tunable(_Descent):
 
 
 class Ridge(_Tunable):
+    """Ridge regression, by one gradient step a layer."""
+
     noise: Noise = 0.5
 
     @property
@@ -74,6 +75,8 @@ class Ridge(_Tunable):
 
 
 class Logistic(_Tunable):
+    """Logistic regression, with the loss's derivative as a sum of ReLUs."""
+
     steps: Steps = 4
     heads: Ramps = 4
 
@@ -90,6 +93,8 @@ class Logistic(_Tunable):
 
 
 class Lasso(_Tunable):
+    """The Lasso, by proximal gradient steps with soft-thresholding in the MLP."""
+
     d: int = Field(10, ge=1, le=128)
     steps: Steps = 12
     sparsity: int = Field(2, ge=1)
@@ -114,6 +119,8 @@ def _separated(given: Any) -> Any:
 
 
 class SelectRidge(_Descent):
+    """Runs several ridges, and predicts with the best on validation."""
+
     low_noise: Noise = 0.1
     high_noise: Noise = 0.5
     validation: int | None = Field(None, ge=1)
@@ -151,6 +158,8 @@ class SelectRidge(_Descent):
 
 
 class SelectTask(_Descent):
+    """Tests for binary labels, then runs logistic or ridge regression."""
+
     steps: Steps = 6
     heads: Ramps = 2
     noise: Noise = 0.5
@@ -167,9 +176,9 @@ class SelectTask(_Descent):
 
 
 CATALOGUE: Catalogue = {
-    "ridge": (Ridge, "ridge regression, by one gradient step a layer"),
-    "logistic": (Logistic, "logistic regression, with the loss's derivative as a sum of ReLUs"),
-    "lasso": (Lasso, "the Lasso, by proximal gradient steps with soft-thresholding in the MLP"),
-    "select-ridge": (SelectRidge, "runs several ridges, and predicts with the best on validation"),
-    "select-task": (SelectTask, "tests for binary labels, then runs logistic or ridge regression"),
+    "ridge": Ridge,
+    "logistic": Logistic,
+    "lasso": Lasso,
+    "select-ridge": SelectRidge,
+    "select-task": SelectTask,
 }

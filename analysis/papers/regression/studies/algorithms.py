@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 
 import pandas as pd
 
-from iclprobe.analysis.verdicts.tables import joined_tables
+from iclprobe.analysis.verdicts.evidence import joined_tables
 from iclprobe.probes.linear import untrained_twin
 from iclprobe.trained_models.base.errors import InputError, require_count
 from iclprobe.trained_models.base.intervals import MIN_PROMPTS, RELIABLE_PROMPTS
@@ -13,16 +13,20 @@ from iclprobe.trained_models.network.model import Model
 from iclprobe.trained_models.tasks.regression.families import Mixture
 from iclprobe.trained_models.tasks.regression.linear import LinearTask
 
-from . import layers, rules, selection, weights
+from . import layers, rules, selection
 from .readings import Readings, linear_task, shortened, worth_patching
 from .rules import RULES
 
+PREFIX = "algorithm_"
 _MAX_PROMPTS = 4096
 _SHUFFLED = "shuffled-labels"
 
 
-def can_study(model: Model) -> bool:
-    return isinstance(model.task, LinearTask)
+def study_tables(
+    model: Model, prompts: int, seed: int, on_stage: Callable[[str], None]
+) -> dict[str, pd.DataFrame]:
+    tables = study_algorithm(model, prompts=prompts, seed=seed, on_stage=on_stage)
+    return {PREFIX + name: table for name, table in tables.items()}
 
 
 def _fitted_prompts(prompts: int) -> int:
@@ -43,7 +47,7 @@ def study_algorithm(
     `prompts` prompts (at least 256, at most 4,096), and scored on as many others.
     """
     require_count("prompts", prompts, MIN_PROMPTS)
-    if not can_study(model):
+    if not isinstance(model.task, LinearTask):
         raise InputError(
             f"{model.name} is not a model of regression or classification; use `probe` for it"
         )
@@ -79,11 +83,11 @@ def _one_condition(readings: Mapping[str, Readings], seed: int) -> dict[str, pd.
     holding = rules.holding(progress)["layer"].tolist()
     steps, leads = layers.steps(own, holding)
     probes = _by_control(
-        {name: weights.decodability(each) for name, each in readings.items()}
-        | {_SHUFFLED: weights.decodability(own, shuffled=True)}
+        {name: layers.decodability(each) for name, each in readings.items()}
+        | {_SHUFFLED: layers.decodability(own, shuffled=True)}
     )
     sites = worth_patching(probes, RULES.readable)
-    swaps = weights.use(own, sites, own.half // 4, seed) if sites else _no_swaps()
+    swaps = layers.use(own, sites, own.half // 4, seed) if sites else _no_swaps()
     answers = {
         "optimiser": rules.which_optimiser(steps, leads),
         "w": rules.use_of_weights(probes, swaps.assign(condition=own.condition)),

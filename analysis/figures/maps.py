@@ -1,0 +1,106 @@
+"""Heatmaps of effects and scores: by layer and region, and by layer and head."""
+
+from collections.abc import Mapping
+
+import pandas as pd
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+from .style import colour_bar, grid, heatmap, panels, prompts_title, styled
+
+_COLUMNS = 2
+
+
+@styled
+def lift_by_layer_and_head(attention: pd.DataFrame) -> Figure:
+    """A panel for each role and condition."""
+    several = attention["condition"].nunique() > 1
+    return _grids(
+        {
+            f"{role} ({queries})" + f", {prompts_title(condition)}" * several: rows
+            for (role, queries, condition), rows in attention.groupby(
+                ["role", "queries", "condition"], sort=False
+            )
+        },
+        "lift",
+    )
+
+
+@styled
+def coarse_maps(table: pd.DataFrame) -> Figure:
+    """One condition's map. For each counterfactual: the residual stream, and single heads."""
+    maps = list(table.groupby("counterfactual", sort=False))
+    figure, axes = panels(len(maps), 2, len(maps) * _height(table), width_ratios=[2, 3])
+    for (stream, heads), (name, rows) in zip(axes, maps, strict=True):
+        heatmap(stream, grid(rows[rows["component"] == "resid"], "layer", "positions", "effect"))
+        stream.set(title=f"{name}: residual stream", ylabel="layer")
+        stream.tick_params(axis="x", labelsize=7.5)
+        single = rows[rows["component"] == "z"]
+        _layers_by_heads(heads, single, "effect")
+        heads.set_title(f"{name}: head output at {single['positions'].iloc[0]}")
+    colour_bar(figure, axes, "effect", shrink=0.7 / len(maps), pad=0.02)
+    return figure
+
+
+def _grids(tables: Mapping[str, pd.DataFrame], value: str) -> Figure:
+    rows = -(-len(tables) // _COLUMNS)
+    height = _height(next(iter(tables.values())))
+    figure, axes = panels(rows, min(_COLUMNS, len(tables)), rows * height)
+    for ax, (title, table) in zip(axes.flat, tables.items(), strict=False):
+        _layers_by_heads(ax, table, value)
+        ax.set_title(title)
+    for ax in axes.flat[len(tables) :]:
+        ax.set_visible(False)
+    colour_bar(figure, axes, value, shrink=0.7 / rows, pad=0.02)
+    return figure
+
+
+def _layers_by_heads(ax: Axes, table: pd.DataFrame, value: str) -> None:
+    heatmap(ax, grid(table, "layer", "head", value))
+    ax.set(xlabel="head", ylabel="layer")
+
+
+def _height(table: pd.DataFrame) -> float:
+    return 0.9 + 0.22 * min(table["layer"].nunique(), 32)
+
+
+_COMPONENTS = {"resid": "residual stream", "z": "head output", "pattern": "pattern", "mlp": "MLP"}
+
+
+def _with_row_names(table: pd.DataFrame) -> pd.DataFrame:
+    head = table["head"].map(lambda head: "" if pd.isna(head) else f"H{int(head)}")
+    return table.assign(name="L" + table["layer"].astype(str) + head.astype(str))
+
+
+@styled
+def patching_maps(table: pd.DataFrame) -> Figure:
+    """One condition's map: a row of panels for each counterfactual, a panel for each component."""
+    table = _with_row_names(table)
+    counterfactuals = table["counterfactual"].unique()
+    components = [name for name in _COMPONENTS if name in set(table["component"])]
+    tallest = min(table.groupby("component")["name"].nunique().max(), 40)
+    height = len(counterfactuals) * (0.4 + 0.22 * tallest) + 0.9
+    figure, axes = panels(len(counterfactuals), len(components), height, sharex=True)
+    for row, counterfactual in zip(axes, counterfactuals, strict=True):
+        for ax, component in zip(row, components, strict=True):
+            own = (table["counterfactual"] == counterfactual) & (table["component"] == component)
+            heatmap(ax, grid(table[own], "name", "positions", "effect"))
+            ax.set_title(f"{counterfactual}: {_COMPONENTS[component]}")
+    for ax in axes[-1]:
+        for label in ax.get_xticklabels():
+            label.set(rotation=35, ha="right", rotation_mode="anchor")
+    colour_bar(figure, axes, "effect", shrink=min(1, 2.5 / height), pad=0.02)
+    return figure
+
+
+@styled
+def by_layer_and_region(table: pd.DataFrame, value: str, label: str) -> Figure:
+    """A panel for each condition, with regions as rows and layers as columns."""
+    conditions = table["condition"].unique()
+    figure, axes = panels(1, len(conditions), 0.9 + 0.32 * table["positions"].nunique())
+    for ax, condition in zip(axes[0], conditions, strict=True):
+        cells = grid(table[table["condition"] == condition], "positions", "layer", value)
+        heatmap(ax, cells, ticks="xy" if ax is axes[0, 0] else "x")
+        ax.set(title=prompts_title(condition), xlabel="residual stream entering layer")
+    colour_bar(figure, axes, label, pad=0.02)
+    return figure

@@ -1,0 +1,217 @@
+"""The page of `iclprobe probe`."""
+
+import re
+from typing import Any
+
+import pandas as pd
+from matplotlib.figure import Figure
+
+from iclprobe.probes.fit import against_quantities
+from iclprobe.probes.roles import Role
+from iclprobe.probes.views import MeanPattern, attention_against_values, mean_patterns
+from iclprobe.trained_models.network.model import Model
+from iclprobe.trained_models.network.sites import Site, name_heads
+from iclprobe.trained_models.tasks.specs import describe_task
+
+from ..figures import attention, curves, maps
+from ..figures.style import prompts_title
+from ..theory import Study, about
+from ..verdicts.evidence import Heads
+from ..verdicts.findings import CLAIM, NOT_JUDGED, Measurements, has_variables
+from ..verdicts.rule import THRESHOLDS
+from . import sentences
+from .page import Page, provenance
+from .picker import picker_data
+from .sentences import counted
+
+_MAX_UNEXPLAINED_FIGURES, _MAX_HEADS = 3, 4
+_MAX_HEADS_IN_A_ROW, _RANKED_HEADS = 32, 8
+
+
+def probe_page(findings: Measurements) -> Page:
+    model, tables, budget = findings.model, findings.tables, findings.budget
+    draw = maps.patching_maps if budget.is_full else maps.coarse_maps
+    figures = {
+        "behaviour": curves.loss_by_example(
+            {model.name: tables["behaviour"]}, references=True, ideal_name=model.task.ideal_name
+        ),
+        "heads-by-roles": _lifts(findings),
+        **{
+            f"patching-{c}": draw(t) for c, t in tables["patching"].groupby("condition", sort=False)
+        },
+        **_division_of_labour(findings),
+    }
+    if (moved := tables.get("interchange")) is not None:
+        clear = (moved["applied_low"] > 0) | (moved["applied_high"] < 0)
+        moved = moved.assign(applied=moved["applied"].where(clear))
+        figures["interchange"] = maps.by_layer_and_region(moved, "applied", "applied")
+    linear = tables.get("linear", pd.DataFrame(columns=["variable", "control"]))
+    for variable, rows in linear[linear["control"] == "none"].groupby("variable", sort=False):
+        figures[f"linear-{variable}"] = maps.by_layer_and_region(rows, "r2", "R²")
+    patterns = {c: role_patterns(findings, c) for c in model.task.conditions}
+    for role in findings.roles:
+        if role.follows:
+            figures[figure_name(role)] = followed_figure(findings, role)
+        elif drawn := {c: own[role] for c, own in patterns.items() if len(own[role][1].predicted)}:
+            figures[figure_name(role)] = attention.predicted_and_observed(drawn)
+    unexplained = _strongest_unexplained(findings)
+    for row in unexplained:
+        views = attention_against_values(
+            model, Site.parse(row["site"]), row["condition"], findings.seed, budget.showcase_prompts
+        )
+        figures[f"unexplained-{row['heads']}"] = attention.against_values(*views)
+    studies: dict[str, tuple[object, ...]] = {}
+    for name, study in findings.studies.items():
+        studies[name] = about(study), None, None
+        if isinstance(study, Study):
+            own, seen = study.section(model, tables)
+            figures, studies[name] = {**figures, **own}, (study.about, study.template, seen)
+
+    context = {
+        "studies": studies,
+        "model": model,
+        "description": describe(model),
+        "findings": findings,
+        "budget": budget,
+        "economies": sentences.economies(findings),
+        "ranking": ranking(findings),
+        "has_variables": has_variables(model.task),
+        "learned": not sentences.unlearned_conditions(findings),
+        "opening": sentences.opening(findings),
+        "claims": sentences.claims(findings),
+        "remarks": sentences.remarks(findings),
+        "behaviour": sentences.behaviour_sentence(findings),
+        "role_figures": {role: figure_name(role) for role in findings.roles},
+        "showcases": {c: findings.showcase(c)[1] for c in patterns},
+        "unexplained": unexplained,
+        "picker": picker_data(findings),
+        "sensitivity": _sensitivity(findings),
+        "thresholds": THRESHOLDS,
+    }
+    arguments = {"model": model.name, "prompts": findings.prompts, "seed": findings.seed}
+    arguments |= {"fit": findings.fit, "task": model.task.model_dump(mode="json")}
+    run = provenance("probe", arguments, model) | {"thresholds": vars(THRESHOLDS)}
+    run |= {"engine": "fused" if model.is_fused else "hooks", "patching_map": budget.map}
+    return Page("probe.html", run, tables, figures, context)
+
+
+def describe(model: Model) -> str:
+    shape = model.shape
+    return (
+        f"{counted(shape.n_layers, 'layer')} of {counted(shape.n_heads, 'head')}, "
+        f"width {shape.d_model}, "
+        f"{model.parameters:,} parameters; {describe_task(model.task)}"
+    )
+
+
+def ranking(findings: Measurements) -> pd.DataFrame:
+    """Each role's heads of highest lift, where the model has too many heads to take in at once."""
+    scores = findings.tables["attention"].dropna(subset="lift")
+    scores = scores.assign(
+        name="L" + scores["layer"].astype(str) + "H" + scores["head"].astype(str)
+    )
+    count = _RANKED_HEADS if _has_many_heads(findings.model) else 0
+    claims = scores.groupby(CLAIM, sort=False)
+    return pd.concat([scores[:0], *(rows.nlargest(count, "lift") for _, rows in claims)])
+
+
+def _has_many_heads(model: Model) -> bool:
+    return len(model.shape.heads) > _MAX_HEADS_IN_A_ROW and model.shape.n_heads > 2
+
+
+def _lifts(findings: Measurements) -> Figure:
+    scores = findings.tables["attention"]
+    if _has_many_heads(findings.model):
+        return maps.lift_by_layer_and_head(scores)
+    return attention.heads_by_roles(
+        {prompts_title(c): rows for c, rows in scores.groupby("condition", sort=False)}
+    )
+
+
+def figure_name(role: Role) -> str:
+    return "pattern-" + re.sub(r"\W+", "-", f"{role.name}-{role.queries}")
+
+
+def role_patterns(findings: Measurements, condition: str) -> dict[Role, tuple[str, MeanPattern]]:
+    """Each role's group, or failing that its nearest head, with a title for those heads."""
+    chosen: dict[Role, tuple[str, Heads]] = {}
+    for role in (role for role in findings.roles if not role.follows):
+        if heads := findings.groups[condition, role]:
+            chosen[role] = (name_heads(heads) if len(heads) <= 4 else f"{len(heads)} heads", heads)
+            continue
+        heads = _highest_lift(findings, condition, role)
+        chosen[role] = (f"{name_heads(heads)} (no group; highest lift)", heads)
+    batch, _ = findings.showcase(condition)
+    patterns = mean_patterns(
+        findings.model, batch, [(r, heads) for r, (_, heads) in chosen.items()]
+    )
+    return {role: (chosen[role][0], p) for role, p in zip(chosen, patterns, strict=True)}
+
+
+def _division_of_labour(findings: Measurements) -> dict[str, Figure]:
+    members = pd.DataFrame(
+        dict(condition=condition, role=role.name, queries=role.queries, layer=layer, head=head)
+        for (condition, role), heads in findings.groups.items()
+        for layer, head in heads
+    )
+    if members.empty:
+        return {}
+    splits = {
+        name.removeprefix("attention_by_"): members.merge(table)
+        for name, table in findings.tables.items()
+        if name.startswith("attention_by_")
+    }
+    splits = {by: table for by, table in splits.items() if table[by].nunique() > 1}
+    return {"division-of-labour": attention.division_of_labour(splits)} if splits else {}
+
+
+def _strongest_unexplained(findings: Measurements) -> list[dict[str, Any]]:
+    """Each head once, under the task's earliest condition in which it is unexplained."""
+    table = findings.tables["unexplained"].drop_duplicates("heads")
+    return table.sort_values("effect", key=abs, ascending=False).to_dict("records")[
+        :_MAX_UNEXPLAINED_FIGURES
+    ]
+
+
+def _sensitivity(findings: Measurements) -> list[dict[str, Any]]:
+    """For each moved threshold, the verdicts that change."""
+    usual = findings.verdicts[[*CLAIM, "verdict"]]
+    found = []
+    for (name, value), moved in findings.tables["thresholds"].groupby(
+        ["threshold", "value"], sort=False
+    ):
+        if name == "uniform" and not any(role.claims_uniformity for role in findings.roles):
+            continue
+        both = usual.merge(
+            moved[[*CLAIM, "verdict"]], on=CLAIM, how="outer", suffixes=("", "_moved")
+        )
+        both = both.fillna(NOT_JUDGED)
+        changes = both[both["verdict"] != both["verdict_moved"]].to_dict("records")
+        found.append(
+            {"name": name, "value": value, "usual": getattr(THRESHOLDS, name), "changes": changes}
+        )
+    return found
+
+
+def followed_figure(findings: Measurements, role: Role) -> Figure:
+    points = {}
+    for condition in findings.model.task.conditions:
+        batch, _ = findings.showcase(condition)
+        heads = _shown(findings, condition, role)
+        points[condition] = against_quantities(findings.model, batch, role, heads)
+    return attention.against_quantities(points)
+
+
+def _shown(findings: Measurements, condition: str, role: Role) -> Heads:
+    """The role's heads from the first to the last, or failing those the one with most lift."""
+    heads = findings.groups[condition, role] or _highest_lift(findings, condition, role)
+    places = (round(i * (len(heads) - 1) / (_MAX_HEADS - 1)) for i in range(_MAX_HEADS))
+    return tuple(dict.fromkeys(heads[place] for place in places))
+
+
+def _highest_lift(findings: Measurements, condition: str, role: Role) -> Heads:
+    scores = findings.tables["attention"].query(
+        "condition == @condition and role == @role.name and queries == @role.queries"
+    )
+    best = scores.loc[scores["lift"].fillna(0 if role.follows is None else -1).idxmax()]
+    return ((int(best["layer"]), int(best["head"])),)
