@@ -114,7 +114,7 @@ def score_heads(model: Model, batch: Batch, roles: Sequence[Role]) -> dict[Role,
     for start in range(0, len(batch), size):
         prompts = slice(start, start + size)
         chunk, other = batch[prompts], rolled[prompts]
-        patterns = attention_patterns(model, chunk).flatten(1, 2)
+        patterns = attention_patterns(model, chunk, signed=True).flatten(1, 2)
         shares = as_shares(model, patterns)
         terms = {
             role: _fit_terms(fits[role], patterns, chunk, other)
@@ -144,8 +144,8 @@ def score_heads(model: Model, batch: Batch, roles: Sequence[Role]) -> dict[Role,
 
 
 def as_shares(model: Model, patterns: Float[Tensor, "... query key"]) -> Tensor:
-    """Each weight as a share of its row. A ReLU head's silent row has no share on any key."""
-    return patterns if model.config.attention == "softmax" else _normalised(patterns)
+    """Each weight's size as a share of its row. A silent row has no share on any key."""
+    return patterns if model.config.attention == "softmax" else _normalised(patterns.abs())
 
 
 def as_scored(role: Role, patterns: Float[Tensor, "... query key"]) -> Tensor:

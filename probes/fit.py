@@ -102,7 +102,7 @@ def fit_heads(model: Model, batch: Batch, roles: Sequence[Role]) -> dict[Role, F
     batch, size = batch[:FITTING_PROMPTS], model.chunk_size
     grams, pulls = ({role: torch.zeros(()) for role in roles} for _ in range(2))
     for chunk, other in zip(batch.chunks(size), batch.rolled().chunks(size), strict=True):
-        patterns = attention_patterns(model, chunk).flatten(1, 2)
+        patterns = attention_patterns(model, chunk, signed=True).flatten(1, 2)
         for role in roles:
             rows = Rows.of(role, chunk, patterns)
             parts = torch.stack([rows.parts(role, chunk), rows.parts(role, other)])
@@ -119,7 +119,9 @@ def against_quantities(
     batch = batch[: max(1, int(_MAX_POINTS * len(batch) / max(1, int(keys.sum()))))]
     index = [model.shape.heads.index(head) for head in heads]
     chunks = batch.chunks(model.chunk_size)
-    patterns = torch.cat([attention_patterns(model, c).flatten(1, 2)[:, index] for c in chunks])
+    patterns = torch.cat(
+        [attention_patterns(model, c, signed=True).flatten(1, 2)[:, index] for c in chunks]
+    )
     rows, quantities = Rows.of(role, batch, patterns), role.quantities(batch)
     parts = rows.parts(role, batch).unflatten(1, (2, -1))
     pulls = torch.einsum("bhrk,bpsrk->shp", rows.weights, parts)

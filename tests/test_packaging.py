@@ -1,3 +1,7 @@
+import json
+import os
+import re
+import shutil
 import subprocess
 import sys
 import sysconfig
@@ -13,8 +17,8 @@ ROOT = Path(__file__).parents[1]
 PACKAGES = ("iclprobe", "analysis", "probes", "circuits", "trained_models")
 
 
-def run(*command, cwd=None):
-    result = subprocess.run(command, cwd=cwd, capture_output=True, text=True)
+def run(*command, cwd=None, env=None):
+    result = subprocess.run(command, cwd=cwd, env=env, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout + result.stderr
     return result.stdout
 
@@ -43,9 +47,9 @@ def wheel(clone, tmp_path_factory):
 def test_the_wheel_holds_every_source_file_and_is_small(clone, wheel):
     tracked = run("git", "ls-files", *PACKAGES, ":!analysis/notebooks", cwd=clone).splitlines()
     expected = {f"iclprobe/{path.removeprefix('iclprobe/')}" for path in tracked}
-    assert {
-        name for name in zipfile.ZipFile(wheel).namelist() if ".dist-info" not in name
-    } == expected
+    held = {name for name in zipfile.ZipFile(wheel).namelist() if ".dist-info" not in name}
+    built = {name for name in held if re.search(r"/_native\.|/native\.sha256$", name)}
+    assert held - built == expected and len(built) == 2 * bool(shutil.which("cc"))
     assert wheel.stat().st_size < 25e6
 
 
@@ -56,7 +60,9 @@ def test_an_installed_copy_probes_outside_the_checkout(clone, wheel, tmp_path, k
     venv.create(environment)
     python = environment / "bin" / "python"
     source = wheel if kind == "wheel" else f"git+{clone.as_uri()}"
-    run(sys.executable, "-m", "pip", "--python", python, "install", "--no-deps", source)
+    # From git it is built here, and must install even though the compiler fails.
+    install = sys.executable, "-m", "pip", "--python", python, "install", "--no-deps", source
+    run(*install, env=os.environ | {"CC": "false"})
     # Borrow the libraries. A path in a .pth file does not bring the editable install with it.
     site = next(environment.glob("lib/*/site-packages"))
     (site / "libraries.pth").write_text(sysconfig.get_path("purelib"))
@@ -67,3 +73,5 @@ def test_an_installed_copy_probes_outside_the_checkout(clone, wheel, tmp_path, k
         (tmp_path / name).write_text("raise SystemExit(1)")
     run(environment / "bin/iclprobe", "probe", "retrieval-mixed", "--prompts", "32", cwd=tmp_path)
     assert (tmp_path / "reports/retrieval-mixed/report.html").exists()
+    record = json.loads((tmp_path / "reports/retrieval-mixed/run.json").read_text())["accelerator"]
+    assert record["ran"] if kind == "wheel" and shutil.which("cc") else "built" in record["reason"]

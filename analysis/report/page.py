@@ -18,6 +18,7 @@ import pandas as pd
 import torch
 from matplotlib.figure import Figure
 
+from iclprobe.circuits.engine.native import accelerator_record
 from iclprobe.trained_models.base.errors import InputError
 from iclprobe.trained_models.base.files import expanded, staged
 from iclprobe.trained_models.network.model import Model
@@ -62,6 +63,9 @@ def report_folder(folder: str | Path, overwrite: bool = False) -> AbstractContex
 def provenance(command: str, arguments: Mapping[str, Any], *models: Model) -> dict[str, Any]:
     """The contents of `run.json`."""
     packages = ("iclprobe", "torch", "transformer-lens", "numpy", "pandas")
+    records = [
+        {"weights_sha256": m.fingerprint(), "accelerator": accelerator_record(m)} for m in models
+    ]
     run = {
         "command": command,
         "arguments": dict(arguments),
@@ -69,9 +73,9 @@ def provenance(command: str, arguments: Mapping[str, Any], *models: Model) -> di
         "created": datetime.now(UTC).isoformat(timespec="seconds"),
         "versions": {"python": platform.python_version(), **{p: version(p) for p in packages}},
         "device": str(models[0].device) if models else "cpu",
-        "models": [{"name": m.name, "weights_sha256": m.fingerprint()} for m in models],
+        "models": [{"name": m.name, **own} for m, own in zip(models, records, strict=True)],
     }
-    return run | ({"weights_sha256": models[0].fingerprint()} if len(models) == 1 else {})
+    return run | (records[0] if len(models) == 1 else {})
 
 
 def write_table(table: pd.DataFrame, path: Path) -> None:

@@ -89,10 +89,10 @@ def _fitted(model: Model, batch: Batch, fit: Fit, shown: list[int]) -> dict[str,
     total = torch.zeros(())
     singles: list[Tensor] = []
     for chunk in batch.chunks(model.chunk_size):
-        patterns = attention_patterns(model, chunk).flatten(1, 2)
+        patterns = attention_patterns(model, chunk, signed=True).flatten(1, 2)
         rows, fitted = Rows.of(fit.role, chunk, patterns), torch.zeros_like(patterns)
         fitted[:, :, rows.used] = fit.fitted(rows, chunk).to(fitted.dtype)
-        fitted = fitted[:, :, queries][:, shown]
+        fitted = (fitted.abs() if model.config.is_signed else fitted)[:, :, queries][:, shown]
         total = total + fitted.sum(dim=0)
         singles += list(fitted[: _SINGLE_PROMPTS - len(singles)])
     weights = torch.stack([total / len(batch), *singles]).relu()

@@ -13,6 +13,7 @@ from iclprobe.trained_models.training.evaluation import share_learned
 from ..verdicts.findings import CLAIM, Lineup
 from ..verdicts.rule import VERDICTS
 from .grid import GridRun
+from .store import Workplace
 
 _RUN_COLUMNS = (
     *("model", "task", "shape", "n_layers", "n_heads", "d_model", "seed", "status"),
@@ -28,7 +29,7 @@ class Sweep:
     """Of the finished runs."""
     errors: Mapping[str, str]
     """Why each failed run failed."""
-    devices: Mapping[str, str]
+    workplaces: Mapping[str, Workplace]
     """Where each finished run was probed."""
     reused: Sequence[str]
     """The runs that were finished before this call."""
@@ -53,7 +54,7 @@ class Sweep:
             "shape": run.shape,
             **shape.model_dump(include={"n_layers", "n_heads", "d_model"}),
             "seed": run.recipe.seed,
-            "device": self.devices.get(run.name, ""),
+            "device": self.workplaces[run.name].device if run.name in self.workplaces else "",
             "error": self.errors.get(run.name, ""),
         }
         if run.name in self.errors:

@@ -116,14 +116,14 @@ def check_options(scheduler: str | None, workers: int | None, device: str) -> No
 
 def _collect(runs: list[GridRun], folder: Path, ended: dict[str, str]) -> Sweep:
     """From the disk alone, so the report is the same wherever and whenever the runs were done."""
-    findings, devices = {}, {}
+    findings, workplaces = {}, {}
     errors = {run.name: error for run in runs if (error := ended.get(run.name))}
     for run in runs:
         if run.name in errors:
             continue
         if stored := store.read_findings(run, store.run_folder(folder, run)):
-            findings[run.name], devices[run.name] = stored
+            findings[run.name], workplaces[run.name] = stored
         else:
             errors[run.name] = "its folder changed during the sweep; run the same command again"
     reused = [name for name in findings if name not in ended]
-    return Sweep(runs, Lineup(findings), errors, devices, reused)
+    return Sweep(runs, Lineup(findings), errors, workplaces, reused)

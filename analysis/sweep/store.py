@@ -5,11 +5,12 @@ import pickle
 from dataclasses import asdict
 from importlib.metadata import version
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import pandas as pd
 import torch
 
+from iclprobe.circuits.engine.native import accelerator_record
 from iclprobe.trained_models.base.errors import InputError, one_line
 from iclprobe.trained_models.base.files import write_atomically
 from iclprobe.trained_models.loading.checkpoint import CONFIG, read_checkpoint, read_config
@@ -25,6 +26,12 @@ from .grid import GridRun
 
 FINDINGS = "findings.json"
 FINISHED = "finished"
+
+
+class Workplace(NamedTuple):
+    device: str
+    accelerator: dict[str, object] | None
+    """None in findings that did not record it."""
 
 
 def run_folder(sweep: Path, run: GridRun) -> Path:
@@ -79,8 +86,8 @@ def complete_in(sweep: Path, device: str, run: GridRun, on_step: Tell) -> str:
     return complete(run, run_folder(sweep, run), device, on_step)
 
 
-def read_findings(run: GridRun, folder: Path) -> tuple[Measurements, str] | None:
-    """The findings and the device that made them, if they are of these weights and settings."""
+def read_findings(run: GridRun, folder: Path) -> tuple[Measurements, Workplace] | None:
+    """The findings and where they were made, if they are of these weights and settings."""
     model = read_checkpoint(folder)
     roles = chosen_roles(model.task, run.plugin.roles)
     try:
@@ -91,7 +98,8 @@ def read_findings(run: GridRun, folder: Path) -> tuple[Measurements, str] | None
             name: pd.DataFrame(table["columns"]).astype(table["dtypes"])
             for name, table in stored["tables"].items()
         }
-        return Measurements(model, run.prompts, run.probe_seed, roles, tables), stored["device"]
+        where = Workplace(stored["device"], stored.get("accelerator"))
+        return Measurements(model, run.prompts, run.probe_seed, roles, tables), where
     except (FileNotFoundError, ValueError, KeyError, TypeError):
         return None  # Findings are cheap to make again.
 
@@ -105,6 +113,7 @@ def _write_findings(run: GridRun, found: Measurements, folder: Path) -> None:
     stored = {
         "of": _identity(run, found.model),
         "device": str(found.model.device),
+        "accelerator": accelerator_record(found.model),
         "tables": tables,
     }
     write_atomically(folder / FINDINGS, json.dumps(stored).encode())

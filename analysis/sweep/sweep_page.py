@@ -35,9 +35,13 @@ def sweep_page(sweep: Sweep, config: Path, scheduler: str | None = None) -> Page
         "arguments": {"config": str(config), "scheduler": scheduler, **probing},
         "seed": first.probe_seed,
         # Where the runs were probed, which need not be where the page is drawn.
-        "device": ", ".join(sorted(set(sweep.devices.values()))) or page.run["device"],
+        "device": ", ".join(sorted({where.device for where in sweep.workplaces.values()}))
+        or page.run["device"],
         "recipes": {run.name: run.recipe.model_dump(mode="json") for run in sweep.grid},
     }
+    for record, name in zip(run["models"], sweep.comparison.findings, strict=True):
+        record["accelerator"] = sweep.workplaces[name].accelerator
+    run.pop("accelerator", None)
     context = {
         **page.context,
         "title": f"{config.stem}: {counted(len(sweep.grid), 'run')}",

@@ -59,7 +59,9 @@ class Budget:
 def work_per_prompt(model: Model) -> int:
     shape, length = model.shape, model.task.length
     mixed = shape.n_heads * shape.d_head
-    per_token = shape.d_model * (4 * mixed + 2 * shape.mlp_width) + 2 * mixed * length
+    per_token = (
+        shape.d_model * (4 * mixed + (2 + shape.gated_mlp) * shape.mlp_width) + 2 * mixed * length
+    )
     return 2 * shape.n_layers * length * per_token
 
 

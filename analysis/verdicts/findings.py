@@ -138,7 +138,7 @@ def measure(
         if confinable := {
             role: heads
             for role, heads in groups.items()
-            if role.keeps and not lacks_keys(role, fresh.scores[role])
+            if role.keeps and not (model.config.is_signed or lacks_keys(role, fresh.scores[role]))
         }:
             parts["knockout"].append(causal.knockouts(fresh, confinable))
     if task.can_join and budget.map != "none":

@@ -112,7 +112,8 @@ class Trial:
         for (condition, role), heads in groups.items():
             row = self._role_row(condition, role, heads, thresholds, bool(learned[condition]))
             rows.append(row)
-            if role.claims_uniformity and row["verdict"] == "supported":
+            has_shares = role.claims_uniformity and not self.model.config.is_signed
+            if has_shares and row["verdict"] == "supported":
                 rows += self._uniformity_rows(condition, role, heads, thresholds)
         verdicts = pd.DataFrame(rows, columns=_COLUMNS).astype({"pairs": "Int64"})
         text = ["heads", "counterfactual", "site", "with_pattern", "dropped"]

@@ -82,7 +82,7 @@ class Confine:
     keeps: Keys
 
     def __call__(self, run: Run) -> Iterator[Change]:
-        if run.model.config.attention == "linear":
+        if run.model.config.is_signed:
             raise InputError(
                 f"{run.model.name}'s attention is linear, so its weights are signed and have no "
                 "mass to move; patch or ablate the heads"

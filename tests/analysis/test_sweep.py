@@ -106,6 +106,11 @@ def test_a_grown_grid_does_only_the_new_run_and_reports_on_all(sweep, done, fini
     excess = direct.tables["behaviour"]["excess"].mean()
     assert runs.loc[name, "excess"] == pytest.approx(excess, rel=1e-5)
     assert list(runs["status"]) == ["finished"] * 2
+    for name, model in zip(
+        NAMES, json.loads((out / "run.json").read_text())["models"], strict=True
+    ):
+        stored = json.loads((out / "runs" / name / "findings.json").read_text())["accelerator"]
+        assert model["accelerator"] == stored and isinstance(stored["ran"], bool)
     html = (out / "report.html").read_text()
     assert 'id="shares"' in html
     assert "No run passes the gate" in html

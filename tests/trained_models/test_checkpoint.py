@@ -70,7 +70,7 @@ def test_a_new_process_gives_identical_predictions(random_model, folder):
         (truncate("model.safetensors"), "truncated or damaged"),
         (truncate("config.json"), "not valid JSON"),
         (edit_config(lambda c: c.update(format=2, novelty=1)), "format 2.*upgrade"),
-        (edit_config(lambda c: c.update(attention="linear")), "attention: .*softmax"),
+        (edit_config(lambda c: c.update(attention="sigmoid")), "attention: .*softmax"),
         (edit_config(lambda c: c["model"].update(d_model=16)), "has shape .* config implies"),
         (edit_config(lambda c: c["model"].update(n_layers=3)), "lack 'blocks.2"),
         (edit_config(lambda c: c["model"].update(n_layers=1)), "no place for 'blocks.1"),

@@ -123,7 +123,7 @@ def _require_plain(tensors: Mapping[str, Tensor], path: Path) -> None:
         if name.endswith("attn.mask") and tensor.ndim == 2 and not tensor[-1:, :1].all():
             found = "local attention"
         if found:
-            raise InputError(f"{path} has {found} ({name}), which no checkpoint holds; {_WRAP}")
+            raise InputError(f"{path} has {found} ({name}), which import does not read; {_WRAP}")
     if "pos_embed.W_pos" not in tensors:
         raise InputError(f"{path} has no learned positions (pos_embed.W_pos); {_WRAP}")
 

@@ -23,6 +23,11 @@ class Config(Settings):
     training: dict[str, Any] | None = None
 
     @property
+    def is_signed(self) -> bool:
+        """Whether attention weights can be negative, and so are no shares of anything."""
+        return self.attention == "linear"
+
+    @property
     def sees_answers(self) -> bool:
         """Whether the model can attend to the labels that follow its predictions."""
         return not self.model.causal and len(self.task.readout_positions) > 1

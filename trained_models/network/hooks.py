@@ -41,11 +41,14 @@ def read_hooked(model: Model, batch: Batch, keys: Iterable[Key]) -> dict[Key, Te
     return seen
 
 
-def attention_patterns(model: Model, batch: Batch) -> Float[Tensor, "batch layer head query key"]:
-    """Every head's attention, on the CPU."""
+def attention_patterns(
+    model: Model, batch: Batch, signed: bool = False
+) -> Float[Tensor, "batch layer head query key"]:
+    """Every head's attention, on the CPU: the sizes of its weights, unless `signed`."""
     keys = [(layer, "pattern") for layer in range(model.shape.n_layers)]
     patterns = read_hooked(model, batch, keys)
     stacked = torch.stack([patterns[key] for key in keys], dim=1)
+    stacked = stacked if signed else stacked.abs_()
     return stacked.to("cpu", torch.promote_types(stacked.dtype, torch.float32))
 
 

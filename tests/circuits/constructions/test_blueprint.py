@@ -134,7 +134,7 @@ def test_an_addition_waits_for_the_readers_of_the_earlier_value(plan):
         (lambda plan, old, new: plan.assemble(new - old), "has been added to"),
         (lambda plan, old, new: plan.relu("r", old + plan.relu("s", new)), "has been added to"),
         (lambda plan, old, new: plan.relu("x", plan["slot"], add=True), "a width of 3 to 'x'"),
-        (lambda plan, old, new: Blueprint(TASK, attention="linear"), "unknown attention"),
+        (lambda plan, old, new: Blueprint(TASK, attention="sigmoid"), "unknown attention"),
     ],
 )
 def test_a_value_that_the_stream_no_longer_holds_is_refused(plan, mistake, message):

@@ -19,11 +19,7 @@ PROMPTS = 24
 def activations(model, batch):
     """The last residual stream, by example and slot. No subspace is ever overwritten."""
     network, task = model.network, model.task
-    resid = network.embed(model.encode(batch))
-    for block in network.blocks:
-        q, k, v = block.qkv(resid)
-        resid = resid + block.attn_out(block.pattern(q, k, network.mask(task.length)) @ v)
-        resid = resid + block.mlp(resid)
+    resid = network.run(network.embed(model.encode(batch)))
     return resid.unflatten(1, (task.examples, task.period))
 
 

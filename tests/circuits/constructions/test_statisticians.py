@@ -17,7 +17,7 @@ from iclprobe.circuits.constructions.regression.descent import (
 from iclprobe.circuits.constructions.regression.named import CATALOGUE, SelectRidge
 from iclprobe.circuits.discovery import declared_auroc, edge_scores
 from iclprobe.circuits.engine.graph import all_edges
-from iclprobe.circuits.engine.trace import MEMORY
+from iclprobe.circuits.engine.wiring import MEMORY
 from iclprobe.circuits.faithfulness import Ablated
 from iclprobe.trained_models.base.errors import InputError
 from iclprobe.trained_models.base.seeds import stream
