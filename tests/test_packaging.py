@@ -48,8 +48,8 @@ def test_the_wheel_holds_every_source_file_and_is_small(clone, wheel):
     tracked = run("git", "ls-files", *PACKAGES, ":!analysis/notebooks", cwd=clone).splitlines()
     expected = {f"iclprobe/{path.removeprefix('iclprobe/')}" for path in tracked}
     held = {name for name in zipfile.ZipFile(wheel).namelist() if ".dist-info" not in name}
-    built = {name for name in held if re.search(r"/_native\.|/native\.sha256$", name)}
-    assert held - built == expected and len(built) == 2 * bool(shutil.which("cc"))
+    built = {name for name in held if "/_native" in name}
+    assert held - built == expected and bool(built) == bool(shutil.which("cc"))
     assert wheel.stat().st_size < 25e6
 
 

@@ -4,8 +4,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#define LANES 8
-/* `linear` keeps ROWS tokens by BLOCK outputs in registers. */
+/* setup.py defines LANES. `linear` keeps ROWS tokens by BLOCK outputs in registers. */
 #define ROWS 3
 #define BLOCK 4
 

@@ -22,7 +22,8 @@ from iclprobe.trained_models.network.model import Model
 from .wide import cheapest, is_wide
 
 _SOURCE = Path(__file__).with_suffix(".c")
-_LANES, _BLOCK = 8, 4  # As in the C source.
+_LANES = 16 if torch.backends.cpu.get_cpu_capability() == "AVX512" else 8
+_BLOCK = 4  # As in the C source.
 _NORMS = {None: 0, "LN": 1, "LNPre": 1, "RMS": 2, "RMSPre": 2}
 _ACTIVATIONS = {None: 0, "relu": 0, "gelu": 1, "gelu_new": 2, "silu": 3}
 # Every token reads all of a layer's weights, so they have to stay in the cache.
@@ -159,7 +160,7 @@ def library() -> ctypes.CDLL | str:
     if is_x86 and not torch.backends.cpu.get_cpu_capability().startswith("AVX"):
         return "this processor lacks AVX2"
     try:
-        digest, name = _SOURCE.with_suffix(".sha256").read_text().split()
+        digest, name = _SOURCE.with_name(f"_native{_LANES}.sha256").read_text().split()
     except (OSError, ValueError):
         return "it was not built; install iclprobe again where there is a C compiler"
     try:

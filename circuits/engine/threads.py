@@ -29,7 +29,8 @@ def spread(do: Callable[[Job], None], jobs: Iterable[Job], device: torch.device)
     share = (threads // workers,)
     pool = ThreadPoolExecutor(workers, initializer=torch.set_num_threads, initargs=share)
     try:
+        torch.set_num_threads(1)  # Making the jobs must not leave threads spinning beside them.
         list(pool.map(do, chain(first, rest)))
     finally:
         pool.shutdown(cancel_futures=True)
-        torch.set_num_threads(threads)  # The workers' calls also set the default for new threads.
+        torch.set_num_threads(threads)

@@ -61,7 +61,7 @@ def test_the_native_layers_equal_float64_hooks(random_model, native_calls, seed)
         attn_only=seed in (3, 10, 17),
         attention_dir="bidirectional" if seed in (2, 9, 16) else "causal",
     )
-    assert_equals_exact_hooks(model, prompts=draw.choice([1, 8, 19]))
+    assert_equals_exact_hooks(model, prompts=draw.choice([1, 8, 19, 35]))
     assert native_calls
 
 
@@ -73,12 +73,12 @@ def test_they_follow_a_sharp_construction(native_calls):
 @pytest.mark.parametrize(
     ("file", "kept", "reason"),
     [
-        ("_native*", 0.5, "damaged"),
-        ("_native*", 0, "damaged"),
-        ("_native*", None, "damaged"),
+        ("_native*.so", 0.5, "damaged"),
+        ("_native*.so", 0, "damaged"),
+        ("_native*.so", None, "damaged"),
         ("native.c", 0.9, "out of date"),
-        ("native.sha256", 0, "not built"),
-        ("native.sha256", None, "not built"),
+        ("_native*.sha256", 0, "not built"),
+        ("_native*.sha256", None, "not built"),
     ],
 )
 def test_a_damaged_build_is_skipped_with_its_reason(
