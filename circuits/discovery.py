@@ -165,7 +165,7 @@ def _pruned(
             size -= step
     lost = list(by_score[size:])
     # Working back from the readout, weakest first, reuses the earlier stages from try to try.
-    kept = sorted(by_score[:size], key=lambda edge: graph.stage(edge.target, model.shape))[::-1]
+    kept = sorted(by_score[:size], key=lambda edge: edge.target.step)[::-1]
     current, costs = error(kept), {}
     for bar in (threshold / 3, threshold):
         for number, edge in enumerate(tried := list(kept)):

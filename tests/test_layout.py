@@ -12,8 +12,6 @@ from iclprobe.trained_models.tasks import TASKS
 ROOT = Path(__file__).parents[1]
 FLOORS = ("analysis", "probes", "circuits", "trained_models")
 ORDINARY_WORDS = {"word", "ambiguous"}
-# A remedy in a message may give a task as its example.
-EXAMPLES = {"trained_models/loading/pretrained.py": {"induction", "text-retrieval"}}
 
 
 def sources(pattern):
@@ -54,6 +52,6 @@ def test_the_core_names_no_task_and_no_condition():
     for path in (path for kind in ("py", "html", "js") for path in sources(f"*.{kind}")):
         if not BUILT_IN.keys() & set(path.with_suffix("").parts):
             spelt = set(re.findall(r"\w[\w-]*", words(path).lower())) & names
-            found[path.as_posix()] = spelt - EXAMPLES.get(path.as_posix(), set())
+            found[path.as_posix()] = spelt
     assert len(found) > 100
     assert {path: spelt for path, spelt in found.items() if spelt} == {}

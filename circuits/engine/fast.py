@@ -173,4 +173,5 @@ class FastRun(Run):
         joins = {(layer, "resid"): partial(join, own) for layer, own in later}
         layers, start = range(first, self.depth), stack[0].start
         run = partial(cheapest(self.model).run, start=start, rows=self.readout, past=past)
-        return run(torch.stack(streams), joins, layers=layers)
+        stacked = streams[0][None] if len(streams) == 1 else torch.stack(streams)
+        return run(stacked, joins, layers=layers)

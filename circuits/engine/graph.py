@@ -1,8 +1,4 @@
-"""The model as a graph: what writes to the residual stream, what reads it, and the edges between.
-
-Stages count the steps of a forward pass: 2l for layer l's heads, 2l + 1 for its MLP, and last the
-readout. An edge runs from a source to a target at any later stage.
-"""
+"""The model as a graph: what writes to the stream, what reads it, and the edges between."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -16,20 +12,6 @@ from iclprobe.trained_models.network.sites import HEAD_COMPONENTS, Edge, Site
 from iclprobe.trained_models.tasks import Batch
 
 EMBED, READOUT = Site("embed"), Site("readout")
-SOURCES = ("embed", "z", "mlp")
-TARGETS = ("q", "k", "v", "mlp", "readout")
-
-
-def stage(site: Site, shape: Architecture) -> int:
-    if site.layer is None:
-        return -1 if site.component == "embed" else 2 * shape.n_layers
-    return 2 * site.layer + (site.component == "mlp")
-
-
-def precedes(source: Site, target: Site, shape: Architecture) -> bool:
-    """A parallel block's MLP does not read its own layer's heads."""
-    beside = shape.parallel_attn_mlp and target.component == "mlp"
-    return stage(source, shape) < stage(target, shape) - beside
 
 
 def sources(shape: Architecture) -> list[Site]:
@@ -50,12 +32,8 @@ def _by_layer(shape: Architecture, components: str) -> list[Site]:
 
 def all_edges(shape: Architecture) -> list[Edge]:
     writers = sources(shape)
-    return [
-        Edge(source, target)
-        for target in targets(shape)
-        for source in writers
-        if precedes(source, target, shape)
-    ]
+    pairs = (Edge(source, target) for target in targets(shape) for source in writers)
+    return [edge for edge in pairs if edge.runs_forward(shape.parallel_attn_mlp)]
 
 
 def node(site: Site) -> Site:
@@ -75,15 +53,9 @@ def expand(edge: Edge, shape: Architecture) -> list[Edge]:
             "this model normalises its stream itself, so the stream is no sum of what its heads "
             "and MLPs write, and it has no edges; name nodes, such as L0H0.z"
         )
-    if edge.source.component not in SOURCES or edge.target.component not in TARGETS:
-        raise InputError(
-            f"no edge {edge}: an edge runs from one of {', '.join(SOURCES)} "
-            f"to one of {', '.join(TARGETS)}"
-        )
+    edge.check(shape.parallel_attn_mlp)
     edge.source.check(shape)
     edge.target.check(shape)
-    if not precedes(edge.source, edge.target, shape):
-        raise InputError(f"no edge {edge}: the source must be computed before the target")
 
     def heads(site: Site) -> list[Site]:
         if site.head is None and site.component in HEAD_COMPONENTS:

@@ -140,7 +140,11 @@ def _obstacle(model: Model) -> str | None:
     shape = model.shape
     if os.environ.get("ICLPROBE_NATIVE") == "0":
         return "ICLPROBE_NATIVE is 0"
-    if not model.is_fused or shape.optional_parts or model.config.attention != "softmax":
+    if (
+        not model.is_fused
+        or shape.optional_parts.keys() - {"attn_scale"}
+        or model.config.attention != "softmax"
+    ):
         return "it covers plain softmax blocks only"
     if (model.device.type, model.dtype) != ("cpu", torch.float32):
         return "it covers float32 on the CPU only"

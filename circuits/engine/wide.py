@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from jaxtyping import Float
 from torch import Tensor
 
-from iclprobe.trained_models.network.forward import Cache, Network
+from iclprobe.trained_models.network.forward import Block, Cache, Layer, Network
 from iclprobe.trained_models.network.model import Model
 from iclprobe.trained_models.network.parts import Heads, Rows
 
@@ -40,6 +40,14 @@ class WideHeads(Heads):
         return projected.unsqueeze(-3).expand(*projected.shape[:-2], heads, -1, -1)
 
 
+class WideBlock(Block):
+    def __init__(self, block: Block) -> None:
+        vars(self).update(vars(block), heads=WideHeads(block.heads))
+
+    def compute(self, name: str, at: Layer) -> Tensor:
+        return at["k"] if name == "v" else super().compute(name, at)
+
+
 def is_wide(model: Model) -> bool:
     shape = model.shape
     return (
@@ -58,19 +66,15 @@ def cheapest(model: Model) -> Network:
     if not is_wide(model):
         return model.network
     if model not in _networks:
-        network = copy(model.network)
-        network.blocks = [copy(block) for block in network.blocks]
-        for block in network.blocks:
-            block.heads = WideHeads(block.heads)
-        _networks[model] = network
+        _networks[model] = copy(model.network)
+        _networks[model].blocks = [WideBlock(block) for block in model.network.blocks]
     return _networks[model]
 
 
 def past_of(model: Model, cache: Cache) -> Cache:
     if not is_wide(model):
         return cache
-    inputs = (
-        block.norms["attn"](block.norms["entry"](cache[layer, "resid"]))[:, None]
+    return {
+        (layer, "k"): block.norms["attn"](block.norms["entry"](cache[layer, "resid"]))[:, None]
         for layer, block in enumerate(model.network.blocks)
-    )
-    return {(layer, name): x for layer, x in enumerate(inputs) for name in "kv"}
+    }

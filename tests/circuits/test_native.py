@@ -55,6 +55,7 @@ def test_the_native_layers_equal_float64_hooks(random_model, native_calls, seed)
         n_heads=draw.randint(1, 3),
         d_model=draw.choice([7, 8, 10]),
         d_head=(1, 3, 9)[seed % 3],
+        attn_scale=draw.choice([None, 0.7]),
         d_mlp=draw.choice([1, 6, 16]),
         normalization_type=("LN", "LNPre", "RMS", "RMSPre", None)[seed % 5],
         act_fn=("relu", "gelu", "gelu_new", "silu")[seed % 4],

@@ -92,7 +92,7 @@ def import_model(
     shape = _architecture(weights, untold, path)
     try:
         check_shapes(shape, weights)
-        weights = _with_usual_scale({n: widened(w) for n, w in weights.items()}, untold, shape)
+        weights = {name: widened(weight) for name, weight in weights.items()}
         if isinstance(task, TokenTask):
             shape, weights = _for_symbols(shape, weights, task)
         record = {"origin": " ".join([*notes, _assumptions(untold, given, shape)])}
@@ -157,17 +157,8 @@ def _architecture(weights: Mapping[str, Tensor], untold: Untold, path: Path) -> 
         "normalization_type": None if norm.lower() in ("none", "null") else norm,
         "attn_only": attn_only,
     }
-    told = untold.model_dump(include={"act_fn", "attention_dir", "eps"})
+    told = untold.model_dump(include={"act_fn", "attention_dir", "eps", "attn_scale"})
     return Architecture.parse(fields | told, str(path))
-
-
-def _with_usual_scale(
-    weights: dict[str, Tensor], untold: Untold, shape: Architecture
-) -> dict[str, Tensor]:
-    if untold.attn_scale is None:
-        return weights
-    factor = shape.d_head**0.5 / untold.attn_scale
-    return {n: w * factor if n.endswith(("W_Q", "b_Q")) else w for n, w in weights.items()}
 
 
 def _for_symbols(
@@ -191,10 +182,7 @@ def _assumptions(untold: Untold, given: Mapping[str, str], shape: Architecture) 
     assumed = [f"{key}={value}" for key, value in usual.items() if value and key not in given]
     assumed += ["standard positions (not ALiBi or shortformer)", "global attention"]
     assumed += ["no soft caps", "no scaling of attention by layer"]
-    changed = "The weights were not processed"
-    if untold.attn_scale is not None:
-        changed += ", but for attn_scale, which is folded into the queries"
     return (
-        f"{changed}. Tensors cannot tell these, so they are assumed: "
+        "The weights were not processed. Tensors cannot tell these, so they are assumed: "
         f"{', '.join(assumed)}, and each MLP after its attention."
     )

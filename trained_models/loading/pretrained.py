@@ -12,7 +12,7 @@ from ..base.errors import InputError
 from ..base.files import expanded
 from ..network.model import Model
 from ..tasks import Task
-from ..tasks.tokens import TokenTask
+from ..tasks.tokens import TokenTask, token_tasks
 from .hugging_face import bridged, quietly
 from .live import Live
 from .wrapping import wrapped
@@ -29,7 +29,7 @@ def language_model(name: str, task: Task, device: str) -> Model:
     if not isinstance(task, TokenTask):
         raise InputError(
             f"{name} is no checkpoint, and a language model cannot read the real numbers of "
-            f"{task.name}; check the name, or choose a task in text"
+            f"{task.name}; check the name, or choose {token_tasks()}"
         )
     target = resolve_device(device)
     has_tokenizer = not _is_folder(name) or any(

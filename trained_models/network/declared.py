@@ -8,10 +8,7 @@ from pydantic import Field, PlainSerializer, PlainValidator
 from ..base.errors import InputError, require_known
 from ..base.settings import Settings
 from .architecture import Architecture
-from .sites import Edge, Head, Site, name_heads
-
-_SOURCES = ("embed", "z", "mlp")
-_TARGETS = ("q", "k", "v", "mlp", "readout")
+from .sites import HEAD_COMPONENTS, Edge, Head, Site, name_heads
 
 
 def _head(data: Any) -> Head:
@@ -25,22 +22,12 @@ def _head(data: Any) -> Head:
     return site.layer, site.head
 
 
-def _step(site: Site) -> float:
-    """When the forward pass reaches a site."""
-    if site.layer is None:
-        return -1 if site.component == "embed" else float("inf")
-    return site.layer + (site.component == "mlp") / 2
-
-
 def _edge(data: Any) -> Edge:
     edge = data if isinstance(data, Edge) else Edge.parse(str(data))
-    for site, known in ((edge.source, _SOURCES), (edge.target, _TARGETS)):
-        if site.component not in known:
-            raise InputError(f"{edge} cannot have {site} at that end; use {', '.join(known)}")
-        if site.head is None and site.component in ("q", "k", "v", "z"):
+    edge.check()
+    for site in (edge.source, edge.target):
+        if site.head is None and site.component in HEAD_COMPONENTS:
             raise InputError(f"{edge} names no head at {site}; write one like L0H0.z -> L1H0.v")
-    if _step(edge.source) >= _step(edge.target):
-        raise InputError(f"{edge} does not run forward; its source must come before its target")
     return edge
 
 

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
+from math import inf
 from typing import Self
 
 import torch
@@ -19,6 +20,7 @@ HEAD_COMPONENTS = ("q", "k", "v", "pattern", "z")
 LAYER_COMPONENTS = ("resid", "mlp")
 MODEL_COMPONENTS = ("embed", "readout")
 
+_SOURCES, _TARGETS = ("embed", "z", "mlp"), ("q", "k", "v", "mlp", "readout")
 _TEXT = re.compile(r"(?:L(\d+)(?:H(\d+))?\.)?(\w+)(?:@(.+))?")
 
 
@@ -74,6 +76,13 @@ class Site:
         if self.component == "mlp" and shape.attn_only:
             raise InputError(f"no site {self}: the model is attention-only")
 
+    @property
+    def step(self) -> float:
+        """When the forward pass reaches it, as an end of an edge."""
+        if self.layer is None:
+            return -1 if self.component == "embed" else inf
+        return self.layer + (self.component == "mlp") / 2
+
     def mask(self, batch: Batch) -> Bool[Tensor, "batch pos"]:
         if isinstance(self.positions, str):
             return batch.mask(self.positions)
@@ -105,6 +114,21 @@ class Edge:
         if not arrow:
             raise InputError(f"{text!r} is not an edge; write one like L0H0.z -> L1H0.v")
         return cls(Site.parse(source.strip()), Site.parse(target.strip()))
+
+    def runs_forward(self, parallel: bool = False) -> bool:
+        """A `parallel` block's MLP does not read its own layer's heads."""
+        return (
+            self.source.step < self.target.step - (parallel and self.target.component == "mlp") / 2
+        )
+
+    def check(self, parallel: bool = False) -> None:
+        if self.source.component not in _SOURCES or self.target.component not in _TARGETS:
+            raise InputError(
+                f"no edge {self}: an edge runs from one of {', '.join(_SOURCES)} "
+                f"to one of {', '.join(_TARGETS)}"
+            )
+        if not self.runs_forward(parallel):
+            raise InputError(f"no edge {self}: the source must be computed before the target")
 
 
 def name_heads(heads: Iterable[Head]) -> str:
