@@ -20,7 +20,7 @@ from .engine.wiring import MEMORY, CircuitRun, Wiring, chunk_size
 from .faithfulness import Ablated, completeness, curve, ends, minimality
 
 THRESHOLD = 0.003
-_SEARCH_MEMORY = 2 * 2**30
+_SEARCH_MEMORY, _SCORED_AT_ONCE = 2 * 2**30, 512
 
 
 @dataclass(frozen=True, eq=False)
@@ -89,8 +89,7 @@ def discover_circuit(
         for purpose in ("choose", "test")
     )
 
-    on_stage(f"Scoring {len(candidates)} edges")
-    table = edge_scores(choosing, candidates)
+    table = edge_scores(choosing, candidates, on_stage)
     by_score = [candidates[row] for row in np.argsort(-table["score"], kind="stable")]
     ranked, size = _pruned(choosing, by_score, threshold, on_stage)
     circuit, rank = ranked[:size], {edge: number for number, edge in enumerate(ranked)}
@@ -114,11 +113,18 @@ def discover_circuit(
     )
 
 
-def edge_scores(sample: Ablated, edges: Sequence[Edge]) -> pd.DataFrame:
+def edge_scores(
+    sample: Ablated, edges: Sequence[Edge], on_stage: Callable[[str], None] = lambda stage: None
+) -> pd.DataFrame:
     """The faithfulness that the whole model loses with each edge ablated, and its estimate."""
-    exact = sample.without([[edge] for edge in edges])
+    tables = []
+    for start in range(0, len(edges), _SCORED_AT_ONCE):
+        on_stage(f"Scoring {len(edges)} edges" + f": {start} done" * bool(start))
+        some = edges[start : start + _SCORED_AT_ONCE]
+        exact = sample.without([[edge] for edge in some])
+        tables.append(pd.DataFrame(ends(some) | sample.shares(exact, "score")))
     estimates = estimated_changes(sample.model, sample.batch, edges, sample.values, sample.memory)
-    table = pd.DataFrame(ends(edges) | sample.shares(exact, "score"))
+    table = pd.concat(tables, ignore_index=True)
     return table.assign(attribution=sample.share(estimates**2).numpy())
 
 

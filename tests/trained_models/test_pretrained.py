@@ -91,6 +91,7 @@ def test_a_family_gets_the_fused_engine_and_equals_hugging_face(folder, kind, tm
     model, raw = iclprobe.load(folder(kind), task=TASK), Raw(folder(kind))
     assert model.is_fused and "Hugging Face's own code computes" in model.origin
     assert_predicts_as(model, raw)
+    assert model.parameters == raw.network.num_parameters()
     iclprobe.save(model, tmp_path)
     assert_predicts_as(iclprobe.load(tmp_path), raw)
     sites = ["L0H1.pattern", "L1H0.z@query", "L0.mlp@followers"]

@@ -176,10 +176,6 @@ class HookedModel(Model):
     def dtype(self) -> torch.dtype:
         return self.live.sample.dtype
 
-    @property
-    def parameters(self) -> int:
-        return sum(weight.numel() for weight in self.live.module.parameters())
-
     def to(self, device: str | None = None, dtype: torch.dtype | None = None) -> Self:
         target = torch.empty(0, device=self.device if device is None else resolve_device(device))
         if target.device != self.device or dtype not in (None, self.dtype):

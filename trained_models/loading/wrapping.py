@@ -48,6 +48,8 @@ def wrapped(live: Live, name: str, original: Any) -> Model:
     seen = _observe(live, values)
     truth, standing = _truth(live, values, seen, original)
     source, notes = f"This is a {type(module).__name__}", f"{standing}{_processing(module)}"
+    counted = module if original is None else original
+    size = {"original_parameters": sum(weight.numel() for weight in counted.parameters())}
     try:
         copy, gap = equal_copy(live, values, truth)
     except NotCovered as reason:
@@ -57,7 +59,7 @@ def wrapped(live: Live, name: str, original: Any) -> Model:
         origin = f"{source}, run under plain hooks because {reason}. {notes}"
         shape = Architecture.model_construct(**sizes_of(live, seen))
         config = Config.model_construct(
-            format=FORMAT, task=task, model=shape, training={"origin": origin}
+            format=FORMAT, task=task, model=shape, training=size | {"origin": origin}
         )
         refusal = (
             f"{name} runs under plain hooks because {reason}, and edges, circuits, fitted probes "
@@ -71,7 +73,7 @@ def wrapped(live: Live, name: str, original: Any) -> Model:
     )
     if live.ids is not None:
         origin += f" The copy has only the {len(live.ids):,} tokens that the task uses."
-    config = copy.config.model_copy(update={"training": {"origin": origin}})
+    config = copy.config.model_copy(update={"training": size | {"origin": origin}})
     return Model(config, copy.weights, name)
 
 

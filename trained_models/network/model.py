@@ -68,7 +68,8 @@ class Model:
 
     @property
     def parameters(self) -> int:
-        return self.shape.parameters
+        """Of the original, for a wrapped model: its copy may lack most of the vocabulary."""
+        return (self.config.training or {}).get("original_parameters") or self.shape.parameters
 
     @property
     def origin(self) -> str:
