@@ -76,8 +76,9 @@ def against_quantities(points: Mapping[str, pd.DataFrame]) -> Figure:
         for ax, (head, own) in zip(row, heads, strict=False):
             ax.scatter(own["value"], own["attention"], s=5, alpha=0.3, lw=0, rasterized=True)
             ax.set(title=head, xlabel=own["quantity"].iloc[0])
-            top = own["attention"].max() or 1
-            ax.set_ylim(-0.04 * top, 1.04 * top)
+            low, high = min(own["attention"].min(), 0), max(own["attention"].max(), 0)
+            margin = 0.04 * (high - low or 1)
+            ax.set_ylim(low - margin, (high if high > low else 1) + margin)
         for ax in row[len(heads) :]:
             ax.set_visible(False)
         row[0].set_ylabel(f"{prompts_title(condition)}\nattention")

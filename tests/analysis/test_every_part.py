@@ -2,11 +2,13 @@
 
 import json
 
+import pandas as pd
 import pytest
 import torch
 
 import iclprobe
 from iclprobe.analysis.cli import main
+from iclprobe.analysis.figures.attention import against_quantities
 from iclprobe.circuits.engine.native import library
 from iclprobe.probes.attention import score_heads
 from iclprobe.tasks import LinearRegression
@@ -43,6 +45,12 @@ def test_a_linear_head_follows_a_signed_quantity(random_model):
         weight.copy_(written.get(name.rpartition(".")[2], torch.zeros(())))
     primal, dual = score_heads(model, task.sample(64, stream(0)), iclprobe.roles_for(task)).values()
     assert dual.mean("lift") > 0.99 and primal.mean("lift") < 0.2
+
+
+def test_negative_weights_are_drawn():
+    points = pd.DataFrame({"head": "L0H0", "quantity": "x", "value": [-1, 1], "attention": [-3, 2]})
+    low, high = against_quantities({"any": points}).axes[0].get_ylim()
+    assert low < -3 and high > 2
 
 
 @pytest.mark.slow

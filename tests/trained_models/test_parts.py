@@ -11,6 +11,7 @@ from iclprobe import InputError
 from iclprobe.tasks import LinearRegression
 from iclprobe.trained_models.base.seeds import stream
 from iclprobe.trained_models.network.forward import Network, keys_of
+from iclprobe.trained_models.training.recipe import Recipe
 
 ROTARY = {"positional_embedding_type": "rotary"}
 PARTS = {
@@ -45,6 +46,10 @@ def test_each_part_learns_in_context_and_opens_again(part, tmp_path):
     assert torch.equal(opened.predict(batch), model.predict(batch))
     settings = dict(opened.shape) | {"attention": opened.config.attention}
     assert part.items() <= settings.items()
+
+
+def test_a_recipe_can_ask_for_no_norm():
+    assert Recipe.parse(recipe(normalization_type="none"), "").model.normalization_type is None
 
 
 def test_a_checkpoint_names_only_the_optional_parts_that_it_uses(random_model, tmp_path):

@@ -49,11 +49,15 @@ def ratio_interval(
     top, bottom = numerator.reshape(prompts, -1), denominator.reshape(prompts, -1)
     resamples = round(2 * _RESAMPLES_IN_A_TAIL / alpha)
     draw = _kept_counts if resamples * prompts <= _DRAWS_KEPT else _counts
-    sides = torch.cat([top, bottom], dim=1)
-    sums = torch.cat([counts.double() @ sides for counts in draw(prompts, resamples)])
     tails = torch.tensor([alpha / 2, 1 - alpha / 2], dtype=torch.float64)
-    columns = _ratio(*sums.chunk(2, dim=1)).split(512, dim=1)  # nanquantile has a size limit.
-    low, high = torch.cat([part.nanquantile(tails, dim=0) for part in columns], dim=1)
+
+    def bounds(*sides: Tensor) -> Tensor:
+        both = torch.cat(sides, dim=1)
+        sums = torch.cat([counts.double() @ both for counts in draw(prompts, resamples)])
+        return _ratio(*sums.chunk(2, dim=1)).nanquantile(tails, dim=0)
+
+    # A few columns at a time: there can be one for each edge of a language model.
+    low, high = torch.cat(list(map(bounds, top.split(512, 1), bottom.split(512, 1))), dim=1)
     value = _ratio(top.sum(dim=0), bottom.sum(dim=0))
     return Estimate(value.reshape(shape), low.reshape(shape), high.reshape(shape))
 

@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 from pydantic import Field
 from torch import Tensor
@@ -41,9 +41,7 @@ class Untold(Settings):
     """What tensors cannot tell, under `HookedTransformerConfig`'s names."""
 
     act_fn: str | None = None
-    normalization_type: Literal["LN", "RMS", "LNPre", "RMSPre", "none", "None", "null"] | None = (
-        None
-    )
+    normalization_type: str | None = None
     attention_dir: str = "causal"
     eps: float = 1e-5
     attn_scale: float | None = Field(None, gt=0)
@@ -154,7 +152,7 @@ def _architecture(weights: Mapping[str, Tensor], untold: Untold, path: Path) -> 
         "n_ctx": size("pos_embed.W_pos", 0),
         "d_vocab": size("embed.W_E", 0),
         "d_vocab_out": size("unembed.W_U", 1),
-        "normalization_type": None if norm.lower() in ("none", "null") else norm,
+        "normalization_type": norm,
         "attn_only": attn_only,
     }
     told = untold.model_dump(include={"act_fn", "attention_dir", "eps", "attn_scale"})

@@ -6,7 +6,7 @@ Fields have `HookedTransformerConfig`'s names, where it has one.
 from math import prod
 from typing import Any, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import Field, field_validator, model_validator
 
 from ..base.settings import Settings
 
@@ -50,6 +50,12 @@ class Architecture(Settings):
     before each of the two or after each sum, and have no final norm."""
     d_readout: int | None = Field(None, ge=1)
     """The width of a hidden layer in the read-out."""
+
+    @field_validator("normalization_type", mode="before")
+    @classmethod
+    def _none_as_text(cls, value: Any) -> Any:
+        """TOML and the command line have no null."""
+        return None if value in ("none", "None", "null") else value
 
     @model_validator(mode="after")
     def _check(self) -> Self:
