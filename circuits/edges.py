@@ -89,8 +89,10 @@ def attribute(
     patched exactly (None: all), half those with the largest estimates and half drawn at random;
     `checked` says which. They get `exact`, and `error` = `effect` - `exact` with its own interval.
     """
-    everything = [*sources(model.shape)[1:], *all_edges(model.shape)]
-    chosen = single_sites(everything if sites is None else sites)
+    if sites is None:
+        edges = [] if model.shape.normalises_stream else all_edges(model.shape)
+        sites = [*sources(model.shape)[1:], *edges]
+    chosen = single_sites(sites)
     if check is not None:
         require_count("check", check, 0)
     tables = []

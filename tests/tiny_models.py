@@ -43,6 +43,7 @@ def save_language_model(kind, folder):
         "gpt-neo": ("gpt_neo", neo),
         "short-sighted-gpt-neo": ("gpt_neo", neo | {"window_size": 3}),
         "gpt-j": ("gptj", {"rotary_dim": 4}),
+        "post-norm-opt": ("opt", {"word_embed_proj_dim": 16, "do_layer_norm_before": False}),
         "opt": ("opt", {"ffn_dim": 24, "word_embed_proj_dim": 16}),
     }[kind]
     config = transformers.AutoConfig.for_model(family, **sizes | settings)

@@ -51,7 +51,7 @@ def expand(edge: Edge, shape: Architecture) -> list[Edge]:
     if shape.normalises_stream:
         raise InputError(
             "this model normalises its stream itself, so the stream is no sum of what its heads "
-            "and MLPs write, and it has no edges; name nodes, such as L0H0.z"
+            "and MLPs write, and it has no edges; use probe, or patch its nodes"
         )
     edge.check(shape.parallel_attn_mlp)
     edge.source.check(shape)

@@ -33,7 +33,7 @@ class Patch:
             values = run.value(self.source, key)
             differs = run.once((run.values(self.source), key), partial(_differs, values, run, key))
             edit = partial(self._edit, key[1], where[..., None], values)
-            yield Change(key, edit, positions_of(where & differs))
+            yield Change(key, edit, positions_of(where & differs), where)
 
     @staticmethod
     def _edit(name: str, where: Tensor, values: Tensor, activation: Tensor, at: Layer) -> Tensor:
@@ -62,7 +62,7 @@ class Swap:
             # A matrix that all prompts share is not copied for each.
             own = Move(move.reading, writing[:1] if writing.stride(0) == 0 else writing)
             edit = partial(self._edit, own, where[..., None], run.value(self.donor, key))
-            yield Change(key, edit, positions_of(where))
+            yield Change(key, edit, positions_of(where), where)
 
     @staticmethod
     def _edit(move: Move, where: Tensor, donor: Tensor, resid: Tensor, at: Layer) -> Tensor:
@@ -91,7 +91,7 @@ class Confine:
         for (layer, _), where in _masks(self.sites, run).items():
             where = where & kept.any(dim=-1)
             edit = partial(self._edit, where[..., None], among, kept)
-            yield Change((layer, "pattern"), edit, positions_of(where))
+            yield Change((layer, "pattern"), edit, positions_of(where), where)
 
     @staticmethod
     def _edit(where: Tensor, among: Tensor, kept: Tensor, pattern: Tensor, at: Layer) -> Tensor:
@@ -120,10 +120,10 @@ class SeenFrom:
             queries = positions_of(pairs.any(dim=-1))
             if "k" in self.components:
                 edit = partial(self._keys, run.model, pairs, run.value(self.source, (layer, "k")))
-                yield Change((layer, "pattern"), edit, queries, ("q", "k"))
+                yield Change((layer, "pattern"), edit, queries, where, ("q", "k"))
             if "v" in self.components:
                 edit = partial(self._values, pairs, run.value(self.source, (layer, "v")))
-                yield Change((layer, "z"), edit, queries, ("pattern", "v"))
+                yield Change((layer, "z"), edit, queries, where, ("pattern", "v"))
 
     @staticmethod
     def _keys(model: Model, pairs: Tensor, k: Tensor, pattern: Tensor, at: Layer) -> Tensor:
@@ -155,7 +155,7 @@ class FromKeys:
         for (layer, _), where in _masks(self.sites, run).items():
             pattern, v = (run.value(self.donor, (layer, name)) for name in ("pattern", "v"))
             edit = partial(self._edit, where[..., None], own, theirs, pattern, v)
-            yield Change((layer, "z"), edit, positions_of(where), ("pattern", "v"))
+            yield Change((layer, "z"), edit, positions_of(where), where, ("pattern", "v"))
 
     @staticmethod
     def _edit(
@@ -168,12 +168,27 @@ class FromKeys:
 
 @dataclass(frozen=True, eq=False)
 class Together:
-    """Several interventions in one run. Those on one activation apply in this order."""
+    """Several interventions at nodes in one run. No two may edit the same place.
+
+    An edit assumes that its activation follows from the earlier ones, which a second would not.
+    """
 
     interventions: Sequence[Intervention]
 
     def __call__(self, run: Run) -> Iterator[Change]:
-        return (change for each in self.interventions for change in each(run))
+        taken: dict[Key, Tensor] = {}
+        for intervention in self.interventions:
+            for change in intervention(run):
+                if change.where is None:
+                    raise InputError("edges combine only with each other; give them as one set")
+                before = taken.get(change.key, torch.zeros_like(change.where))
+                if (change.where & before).any():
+                    raise InputError(
+                        f"two interventions edit the same place in layer {change.key[0]}'s "
+                        f"{change.key[1]}; give each its own heads or positions"
+                    )
+                taken[change.key] = change.where | before
+                yield change
 
 
 def require_node(site: Site, model: Model) -> Key:

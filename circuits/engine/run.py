@@ -31,6 +31,8 @@ class Change:
     edit: Edit
     positions: Sequence[int]
     """In order, where it could alter the unpatched run. A fast engine skips what comes before."""
+    where: Tensor | None = None
+    """The prompts, heads and positions that it edits, if it can be combined with others."""
     reads: Sequence[str] = ()
     """The earlier activations of its layer at which the edit looks."""
 

@@ -58,6 +58,7 @@ def test_attribution_leaves_no_gradient_and_holds_no_graph(random_model, mode):
     for weight in model.weights.values():
         weight.requires_grad_()
     with mode():
+        model.predict(batch)
         estimates = estimated_changes(model, batch, all_edges(model.shape), batch.rolled())
     assert estimates.any() and not estimates.requires_grad
     assert all(weight.grad is None for weight in model.weights.values())

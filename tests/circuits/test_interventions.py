@@ -6,11 +6,12 @@ import pytest
 import torch
 
 import iclprobe
-from iclprobe import InputError, Site
+from iclprobe import Edge, InputError, Site
 from iclprobe.circuits.engine import ablated, changes_under
 from iclprobe.circuits.engine.fast import FastRun
 from iclprobe.circuits.engine.interventions import Confine, FromKeys, Patch, SeenFrom, Together
 from iclprobe.circuits.engine.run import HookedRun
+from iclprobe.circuits.engine.wiring import Rewire, Wiring
 from iclprobe.trained_models.base.seeds import stream
 
 pytestmark = pytest.mark.lens
@@ -91,7 +92,10 @@ def test_a_heads_output_from_chosen_keys_is_the_donors(any_model, engine):
 def test_the_output_from_every_key_is_the_whole_output(any_model):
     base, donor = prompts(any_model)
     sites = [Site("z", layer, 0) for layer in range(any_model.shape.n_layers)]
-    parts = [FromKeys(sites, keys, donor) for keys in (positive, lambda batch: ~positive(batch))]
+    parts = [
+        FromKeys([site.at(where) for site in sites], everything, donor)
+        for where in ("inputs", "labels")
+    ]
     tried = [Patch(sites, donor), FromKeys(sites, everything, donor), Together(parts)]
     moved = changes_under(any_model, base, tried)
     assert moved.abs().max() > 1e-3
@@ -101,17 +105,41 @@ def test_the_output_from_every_key_is_the_whole_output(any_model):
 def test_interventions_of_several_kinds_and_sources_combine(any_model):
     (base, donor), last = prompts(any_model), any_model.shape.n_layers - 1
     each = [
-        Patch([Site("z", 0, 0, "context-labels")], ablated(any_model, donor, "mean")),
+        Patch([Site("z", 0, 0, (3,))], ablated(any_model, donor, "mean")),
         Patch([Site("pattern", last, 0, "query-prediction")], donor),
         SeenFrom([Site("z", 0, None, (4, 9))], labels, donor),
         FromKeys([Site("z", last, 0, "prediction")], positive, base.rolled()),
     ]
     if any_model.config.attention != "linear":
-        each.append(Confine([Site("pattern", 0, 0, "inputs")], everything, labels))
+        each.append(Confine([Site("pattern", 0, 0, (5, 8))], everything, labels))
     tried = [*each, Together(each), Together(each[::-1]), Together(each[1::2]), Together([])]
     fast, hooked = (changes_under(any_model, base, tried, run) for run in (FastRun, HookedRun))
     assert hooked[:, -2].abs().max() > 1e-4
     assert_close(fast, hooked)
+
+
+def test_heads_of_one_layer_take_different_sources_together(random_model):
+    model = random_model()
+    base, donor = prompts(model)
+    mixed = FastRun(model, donor).activation((0, "z")) * torch.tensor([1, 0])[:, None, None]
+    parts = [
+        FromKeys([Site("z", 0, 0)], everything, donor),
+        Patch([Site("z", 0, 1)], ablated(model, donor, "zero")),
+    ]
+    moved = changes_under(model, base, [Patch([Site("z", 0)], lambda key: mixed), Together(parts)])
+    assert_close(moved[:, 0], moved[:, 1])
+
+
+def test_interventions_that_would_undo_or_double_each_other_are_refused(random_model):
+    model, sites, edges = random_model(), [Site("z", 1, 0)], [Edge.parse("L0H0.z -> L1H0.v")]
+    base, donor = prompts(model)
+    for parts, message in (
+        ([Patch(sites, donor), FromKeys(sites, everything, donor)], "same place"),
+        ([SeenFrom(sites, keys, donor, "k") for keys in (positive, labels)], "same place"),
+        ([Patch([Site("z", 0, 0)], donor), Rewire(Wiring(model, edges), edges, donor)], "one set"),
+    ):
+        with pytest.raises(InputError, match=message):
+            changes_under(model, base, [Together(parts)])
 
 
 def test_confining_a_head_to_one_key_makes_it_copy_that_value(random_model):
@@ -141,9 +169,8 @@ def test_a_normalised_stream_has_nodes_and_no_edges(random_model, placement):
     for call in (iclprobe.patch_edges, iclprobe.ablate_edges, iclprobe.discover_circuit):
         with pytest.raises(InputError, match=r"no sum of what .* has no edges"):
             call(model, prompts=16)
-    with pytest.raises(InputError, match="name nodes"):
-        iclprobe.attribute(model, prompts=16)
-    assert iclprobe.attribute(model, "L0H0.z", prompts=16)["effect"].abs().max() > 0
+    table = iclprobe.attribute(model, prompts=16)
+    assert table["site"].nunique() == 6 and table["effect"].abs().max() > 0
 
 
 def test_a_parallel_mlp_does_not_read_its_own_layers_heads(random_model):

@@ -80,6 +80,16 @@ def test_relu_attention_follows_edits_of_queries_and_keys(random_model, directio
     torch.testing.assert_close(cache[names + "pattern"], 3 * expected)
 
 
+@pytest.mark.parametrize("placement", ["input", "stream-before", "stream-after"])
+def test_the_middle_hook_holds_the_stream_between_attention_and_mlp(random_model, placement):
+    model = random_model(norm_placement=placement)
+    features, norm = model.encode(prompts(model)), model.network.blocks[0].norms["middle"]
+    middle = model.hooked().run_with_cache(features)[1]["blocks.0.hook_resid_mid"]
+    (expected,) = model.network.read(features, [(0, "mlp_in")]).values()
+    found = norm(middle) if placement == "stream-before" else middle
+    torch.testing.assert_close(found, expected, atol=1e-5, rtol=0)
+
+
 def test_a_misspelt_component_raises(random_model):
     model = random_model()
     with pytest.raises(InputError, match="did you mean 'pattern'"):

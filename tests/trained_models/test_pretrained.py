@@ -147,6 +147,8 @@ def test_a_users_hook_on_a_wrong_bridge_is_not_dropped(folder):
 def test_a_family_with_no_copy_and_no_working_hooks_is_named_with_a_way(folder):
     with pytest.raises(InputError, match=r"GPTNeoForCausalLM ignores edits.*no_processing.*wrap$"):
         iclprobe.load(folder("short-sighted-gpt-neo"), task=TASK)
+    with pytest.raises(InputError, match="cannot run this OPTForCausalLM"):
+        iclprobe.load(folder("post-norm-opt"), task=TASK)
 
 
 @pytest.mark.parametrize("kind", ["gpt2", "llama"])

@@ -66,11 +66,11 @@ def test_a_bridge_predicts_and_patches_as_it_does_itself(folders, kind, fused):
     assert abs(table["rise"].item()) > 1e-3
 
 
-def test_the_two_engines_give_one_table(folders, monkeypatch):
+def test_the_two_engines_give_one_table(folders):
     module = bridge(folders["gpt2"])
     fused = iclprobe.patch(wrap(module, TOKENS), SITES, prompts=16)
-    monkeypatch.setattr("iclprobe.trained_models.loading.copying.MAX_PARAMETERS", 0)
-    hooked = wrap(module, TOKENS)
+    hooked = wrap(module, TOKENS, engine="hooks")
+    assert hooked.hooked() is module
     assert not hooked.is_fused and fused["effect"].abs().max() > 0.01
     pd.testing.assert_frame_equal(iclprobe.patch(hooked, SITES, prompts=16), fused, atol=1e-4)
 

@@ -36,8 +36,10 @@ def language_model(name: str, task: Task, device: str) -> Model:
         any(expanded(name).glob(pattern)) for pattern in _TOKENIZER_FILES
     )
     tokenizer, network = read_pretrained(name, has_tokenizer, attn_implementation="eager")
-    with _loading(name, "TransformerLens must support its architecture"):
+    family = type(network).__name__
+    with _loading(name, f"TransformerLens cannot run this {family}, so choose another model"):
         bridge = bridged(network.to(target), tokenizer)
+        bridge(torch.zeros(1, 2, dtype=torch.long, device=target))
     short_name = expanded(name).absolute().name if _is_folder(name) else name
     return wrapped(Live(bridge, task, None), short_name, network)
 

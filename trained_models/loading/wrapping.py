@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..base.errors import InputError
+from ..base.errors import InputError, require_known
 from ..base.seeds import stream
 from ..network.architecture import Architecture
 from ..network.config import FORMAT, Config
@@ -22,25 +22,31 @@ _PROMPTS = 8
 
 
 def wrap(
-    model: Any, task: Task | str, *, forward: Forward | None = None, name: str | None = None
+    model: Any,
+    task: Task | str,
+    *,
+    forward: Forward | None = None,
+    name: str | None = None,
+    engine: str = "auto",
 ) -> Model:
     """Your `HookedTransformer` or `TransformerBridge`, ready to be probed on `task`.
 
     `model` is left as it was. If the fused engine reproduces its outputs and attention on the
     task's prompts, the result holds a copy of the weights; otherwise it runs `model` itself under
     hooks. `is_fused` says which, and `origin` why. A bridge around a Hugging Face model is also
-    held to what Hugging Face's own code computes.
+    held to what Hugging Face's own code computes. With `engine="hooks"` no copy is made.
 
     `forward` calls `model` in your own way. It takes the prompts' values (batch, position,
     channel), or token ids for a task in text, and returns (batch, position, output).
     """
+    require_known("engine", engine, ("auto", "hooks"))
     live = Live(model, as_task(task), forward)
     comparable = forward is None and live.ids is not None and live.sample.dtype.itemsize >= 4
     name = name or str(getattr(model.cfg, "model_name", None) or "model")
-    return wrapped(live, name, hugging_face.rebuilt(model) if comparable else None)
+    return wrapped(live, name, hugging_face.rebuilt(model) if comparable else None, engine)
 
 
-def wrapped(live: Live, name: str, original: Any) -> Model:
+def wrapped(live: Live, name: str, original: Any, engine: str = "auto") -> Model:
     """`original` is the Hugging Face model that the live one stands for, or None."""
     task, module = live.task, live.module
     samples = [task.sample(_PROMPTS, stream(0, "wrap", c), c) for c in task.conditions]
@@ -51,6 +57,8 @@ def wrapped(live: Live, name: str, original: Any) -> Model:
     counted = module if original is None else original
     size = {"original_parameters": sum(weight.numel() for weight in counted.parameters())}
     try:
+        if engine == "hooks":
+            raise NotCovered("that was asked for")
         copy, gap = equal_copy(live, values, truth)
     except NotCovered as reason:
         if not truth.equals(seen):
@@ -131,7 +139,8 @@ def _require_working_hooks(live: Live, values: Tensor, uncovered: str) -> None:
             if not live.attempt(inputs, [(name, lambda x, hook: x * torch.nan)]).isnan().any():
                 raise InputError(
                     f"this {_family(live)} ignores edits at {name}, and cannot be copied because "
-                    f"{uncovered}; on TransformerLens 3.9, load it with HookedTransformer."
+                    f"{uncovered}; use shorter prompts if it has a local window, or on "
+                    "TransformerLens 3.9 load it by its hub name with HookedTransformer."
                     "from_pretrained_no_processing, and pass that to iclprobe.wrap"
                 )
 

@@ -64,6 +64,9 @@ def _hooked_transformer(
 
     class StreamNormBlock(components.TransformerBlock):
         def forward(self, resid: Tensor, shortformer_pos_embed: None = None, **others: Any) -> Any:
+            if self.cfg.use_split_qkv_input or self.cfg.use_attn_in or self.cfg.use_hook_mlp_in:
+                raise InputError("a normalised stream has no edges, and so no hooks on inputs")
+
             def heads(x: Tensor) -> Tensor:
                 return self.hook_attn_out(self.attn(x, x, x, **others))
 
@@ -142,9 +145,15 @@ def _bridge(
                 inputs_embeds = self.tok_embed(inputs_embeds)
             return super().forward(*args, inputs_embeds=inputs_embeds, **kwargs)
 
-    def without_final_norm(adapter: Any) -> None:
+    def adapt(adapter: Any) -> None:
         if shape.normalises_stream:
             adapter.component_mapping["ln_final"] = GeneralizedComponent(name="ln_out")
+        blocks = adapter.component_mapping["blocks"]
+        blocks.hook_aliases = dict(blocks.hook_aliases)  # The class's own are shared.
+        if shape.parallel_attn_mlp:
+            blocks.hook_aliases.pop("hook_resid_mid", None)
+        elif shape.norm_placement == "stream-after" and not shape.attn_only:
+            blocks.hook_aliases["hook_resid_mid"] = "ln1.hook_out"
 
     config = TransformerBridgeConfig(**settings | {"act_fn": shape.act_fn or "relu"})
     model = FeatureModel(config)
@@ -167,7 +176,7 @@ def _bridge(
             block.mlp.out = nn.Linear(shape.mlp_width, shape.d_model)
     _copy_into(model.to(settings["device"], settings["dtype"]), _as_native(shape, weights))
     return build_bridge_from_module(
-        model, "TransformerLensNative", tl_config=config, post_adapter_hook=without_final_norm
+        model, "TransformerLensNative", tl_config=config, post_adapter_hook=adapt
     )
 
 

@@ -82,7 +82,9 @@ class Model:
 
     @cached_property
     def network(self) -> Network:
-        return Network(self.shape, self.weights, self.config.attention)
+        # It is kept, so it must serve gradients whatever the first caller's mode.
+        with torch.inference_mode(False), torch.no_grad():
+            return Network(self.shape, self.weights, self.config.attention)
 
     def to(self, device: str | None = None, dtype: torch.dtype | None = None) -> Self:
         target = self.device if device is None else resolve_device(device)
