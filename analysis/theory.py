@@ -4,7 +4,6 @@ import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import KW_ONLY, dataclass, field
-from functools import partial
 from importlib import import_module
 from pathlib import Path
 from typing import Any
@@ -19,12 +18,15 @@ from iclprobe.trained_models.tasks.interface import name_of
 
 @dataclass(frozen=True)
 class Study:
-    """A study with several tables and a section of its own. A user's is a plain function."""
+    """A study with several tables and a section of its own. A user's is a plain function.
+
+    Its functions are named as `module:function`, so that they are imported only to be called.
+    """
 
     about: str
-    tables: Callable[..., Mapping[str, Any]]
+    tables: str
     """From the model, prompts, seed and `on_stage`."""
-    section: Callable[..., tuple[Mapping[str, Any], Mapping[str, Any]]]
+    section: str
     """From the model and all its tables: figures by name, and what `template` sees as `study`."""
     template: Path
 
@@ -33,11 +35,14 @@ class Study:
 class Experiment:
     """An experiment with figures and options. A user's is a plain function."""
 
-    about: str
-    run: Callable[..., Any]
-    """From a `Setup` to a `Writeup`."""
+    module: str
+    """Its `run` goes from a `Setup` to a `Writeup`. It loads matplotlib, so is imported late."""
     takes: tuple[str, ...] = ()
     """The options of `iclprobe replicate` that it can use."""
+
+    @property
+    def run(self) -> Callable[..., Any]:
+        return import_module(self.module).run
 
 
 @dataclass(frozen=True, eq=False)
@@ -100,15 +105,6 @@ def install(*theories: Theory) -> None:
         TASKS.update({name_of(task): task for task in theory.tasks})
 
 
-def deferred(module: str, function: str = "run") -> Callable[..., Any]:
-    """A function whose module is imported when it is called, as most of them load matplotlib."""
-    return partial(_call, module, function)
-
-
-def _call(module: str, function: str, *arguments: Any) -> Any:
-    return getattr(import_module(module), function)(*arguments)
-
-
 def theories(own: Theories = (), task: Task | None = None) -> list[Theory]:
     """The built-in theories and then `own`. With `task`, only those that apply to it."""
     added = list(own) if isinstance(own, list | tuple) else [own]
@@ -137,6 +133,7 @@ def named(part: str, own: Theories = (), task: Task | None = None) -> dict[str, 
 
 def about(part: Any) -> str:
     """The line that describes a construction, a study or an experiment."""
+    part = part.run if isinstance(part, Experiment) else part
     return getattr(part, "about", None) or (part.__doc__ or "").strip().partition("\n")[0]
 
 

@@ -1,6 +1,7 @@
 """The page of `iclprobe probe`."""
 
 import re
+from pkgutil import resolve_name
 from typing import Any
 
 import pandas as pd
@@ -64,7 +65,7 @@ def probe_page(findings: Measurements) -> Page:
     for name, study in findings.studies.items():
         studies[name] = about(study), None, None
         if isinstance(study, Study):
-            own, seen = study.section(model, tables)
+            own, seen = resolve_name(study.section)(model, tables)
             figures, studies[name] = {**figures, **own}, (study.about, study.template, seen)
 
     context = {

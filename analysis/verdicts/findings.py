@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from pkgutil import resolve_name
 from typing import Any
 
 import pandas as pd
@@ -161,7 +162,7 @@ def measure(
     }
     for name, study in studies.items():
         if isinstance(study, Study):
-            tables |= study.tables(model, budget.prompts, seed, on_stage)
+            tables |= resolve_name(study.tables)(model, budget.prompts, seed, on_stage)
             continue
         on_stage(f"Running the study {name}")
         table = tables[f"study_{name}"] = called(

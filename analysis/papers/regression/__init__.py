@@ -6,7 +6,7 @@ from iclprobe.circuits.constructions.regression.named import CATALOGUE
 from iclprobe.probes.theories.regression.gradient import gradient_roles
 from iclprobe.trained_models.tasks.regression import families
 
-from ...theory import Experiment, Study, Theory, deferred
+from ...theory import Experiment, Study, Theory
 from .garg import IMPORTER
 
 THEORY = Theory(
@@ -24,33 +24,17 @@ THEORY = Theory(
     studies={
         "algorithms": Study(
             "Which algorithm does it run?",
-            deferred(f"{__name__}.studies.algorithms", "study_tables"),
-            deferred(f"{__name__}.studies.section", "section"),
+            f"{__name__}.studies.algorithms:study_tables",
+            f"{__name__}.studies.section:section",
             Path(__file__).with_name("studies") / "section.html",
         )
     },
     experiments={
-        "gradient-descent": Experiment(
-            "Bai et al.: whether the constructions follow their optimisers.",
-            deferred(f"{__name__}.gradient_descent"),
-        ),
-        "rates": Experiment(
-            "Bai et al.: the d/N and s log d/N rates, on the constructions.",
-            deferred(f"{__name__}.rates"),
-        ),
-        "regression-curves": Experiment(
-            "Bai et al.: trained models' errors against their baselines.",
-            deferred(f"{__name__}.curves"),
-        ),
-        "algorithm-selection": Experiment(
-            "Bai et al.: one model for two noise levels, and for two tasks.",
-            deferred(f"{__name__}.algorithm_selection"),
-        ),
-        "pretraining": Experiment(
-            "Bai et al.: the generalisation gap. Reads shipped tables, or --retrain.",
-            deferred(f"{__name__}.pretraining"),
-            takes=("retrain",),
-        ),
+        "gradient-descent": Experiment(f"{__name__}.gradient_descent"),
+        "rates": Experiment(f"{__name__}.rates"),
+        "regression-curves": Experiment(f"{__name__}.curves"),
+        "algorithm-selection": Experiment(f"{__name__}.algorithm_selection"),
+        "pretraining": Experiment(f"{__name__}.pretraining", takes=("retrain",)),
     },
     importers=(IMPORTER,),
 )

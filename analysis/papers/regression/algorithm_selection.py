@@ -55,6 +55,7 @@ def task_contest(
 
 
 def run(setup: Setup) -> Writeup:
+    """Bai et al.: one model for two noise levels, and for two tasks."""
     noise_model, task_model = (load(name, setup.device) for name in (NOISE_MODEL, TASK_MODEL))
     specialists = {task: load(name, setup.device) for task, name in SPECIALISTS.items()}
     noises = {c: noise_contest(noise_model, c, setup.seed) for c in NoiseMixture.conditions}

@@ -53,6 +53,7 @@ def _on_signs(fit: Fit, x: Tensor, y: Tensor) -> Tensor:
 
 
 def run(setup: Setup) -> Writeup:
+    """Bai et al.: trained models' errors against their baselines."""
     models = [load(name, setup.device) for name in TRAINED]
     linear, encoder, sparse, classes = (contest(model, setup.seed) for model in models)
     assert isinstance(sparse.task, SparseRegression)

@@ -45,6 +45,7 @@ class Paths(NamedTuple):
 
 
 def run(setup: Setup) -> Writeup:
+    """Bai et al.: whether the constructions follow their optimisers."""
     setup.announce("Reading w from the ridge and Lasso constructions")
     ridge, lasso = Ridge(examples=41, steps=40), Lasso(examples=41, steps=40)
     exact = {

@@ -69,6 +69,7 @@ def exponent(runs: pd.DataFrame, column: str) -> Estimate:
 
 
 def run(setup: Setup) -> Writeup:
+    """Bai et al.: the generalisation gap. Reads shipped tables, or --retrain."""
     found = stored.obtain(SHIPPED, setup, remake)
     runs = with_gaps(found.tables["runs"])
     recipe = Recipe.parse(found.provenance["models"][0]["training"]["recipe"], NAME)

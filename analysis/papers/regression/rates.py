@@ -52,6 +52,7 @@ _RATES = {"ridge": "d/N", "logistic": "d/N", "lasso": "s log(d)/N"}
 
 
 def run(setup: Setup) -> Writeup:
+    """Bai et al.: the d/N and s log d/N rates, on the constructions."""
     rows = []
     for name, sweeps in SWEEPS.items():
         setup.announce(f"Measuring the excess error of construction:{name}")

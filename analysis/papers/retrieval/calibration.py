@@ -39,6 +39,7 @@ _METHODS = {"": "verdicts", "attention_": "attention alone"}
 
 
 def run(setup: Setup) -> Writeup:
+    """The verdict rule on models whose mechanism is known."""
     first = _FIRST_REPORTED_SEED + abs(setup.seed) * REPORTED_SEEDS
     claims = judge_cases(range(first, first + REPORTED_SEEDS), _SHIPPED, setup, plateau=True)
     models = by_model(claims)

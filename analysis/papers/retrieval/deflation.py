@@ -29,6 +29,7 @@ NEVER = 0.01
 
 
 def run(setup: Setup) -> Writeup:
+    """Appendix E: whether deflation returns a consistent set."""
     tables, claims = [], []
     for condition, m, sparsity in CASES:
         setting = f"{prompts_title(condition)}, m = {m}, s = {sparsity}"

@@ -77,6 +77,7 @@ def delay(event: tuple[float, float], since: tuple[float, float]) -> Estimate:
 
 
 def run(setup: Setup) -> Writeup:
+    """When each role appears in training. Reads shipped tables, or --retrain."""
     found = stored.obtain(SHIPPED, setup, remake)
     learning = pd.concat(
         share_learned(rows).rename("learned").reset_index().assign(step=step)

@@ -77,6 +77,7 @@ def errors(
 
 
 def run(setup: Setup) -> Writeup:
+    """Section 3.2: whether cumulative weight withstands label noise."""
     trained = {name: load(name, setup.device) for name in TRAINED}
     models, rows, claims = constructions(setup.device) | trained, [], []
     for condition in SparseRetrieval.conditions:

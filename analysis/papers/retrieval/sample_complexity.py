@@ -47,6 +47,7 @@ CONSTRUCTED = {
 
 
 def run(setup: Setup) -> Writeup:
+    """Theorems 4, 6 and 7, and Lemma 6: error against examples."""
     trained = {name: load(name, setup.device) for name in TRAINED}
     setup.announce("Sample complexity of equation 3")
     needed = estimators.measure(setup.seed)

@@ -61,6 +61,7 @@ class Subject:
 
 
 def run(setup: Setup) -> Writeup:
+    """Figures 3 to 8: loss, attention, and transfer between kinds of input."""
     mixed = [Subject(load(name, setup.device), setup.seed) for name in MIXED]
     single = {c: Subject(load(name, setup.device), setup.seed) for c, name in SINGLE.items()}
     subjects, claims = [*mixed, *single.values()], list[Claim]()

@@ -45,6 +45,7 @@ def shares(verdicts: pd.DataFrame, runs: pd.DataFrame) -> pd.DataFrame:
 
 
 def run(setup: Setup) -> Writeup:
+    """Verdicts across seeds and shapes. Reads shipped tables, or --retrain."""
     found = stored.obtain(SHIPPED, setup, remake)
     verdicts, runs = found.tables["verdicts"], found.tables["runs"]
     table, shapes = shares(verdicts, runs), runs.groupby("shape", sort=False).size()

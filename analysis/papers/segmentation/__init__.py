@@ -4,7 +4,7 @@ from iclprobe.circuits.constructions.segmentation.likelihood import CATALOGUE
 from iclprobe.probes.theories.segmentation import segmentation_roles
 from iclprobe.trained_models.tasks.segmentation.task import SegmentationTask
 
-from ...theory import Experiment, Theory, deferred
+from ...theory import Experiment, Theory
 
 THEORY = Theory(
     "segmentation",
@@ -16,15 +16,9 @@ THEORY = Theory(
     roles=segmentation_roles,
     constructions=CATALOGUE,
     experiments={
-        "segmentation": Experiment(
-            "Theorem 5: the right delimiters against examples. Shipped tables, or --lm.",
-            deferred(f"{__name__}.success_rate"),
-            takes=("retrain", "lm"),
-        ),
+        "segmentation": Experiment(f"{__name__}.success_rate", takes=("retrain", "lm")),
         "delimiters": Experiment(
-            "Figure 9: accuracy by delimiter. Shipped tables, or your own --pairs and --lm.",
-            deferred(f"{__name__}.delimiters"),
-            takes=("retrain", "lm", "pairs", "lsep", "esep"),
+            f"{__name__}.delimiters", takes=("retrain", "lm", "pairs", "lsep", "esep")
         ),
     },
 )

@@ -91,6 +91,7 @@ def largest_change(answers: pd.DataFrame, kind: str) -> Estimate:
 
 
 def run(setup: Setup) -> Writeup:
+    """Figure 9: accuracy by delimiter. Shipped tables, or your own --pairs and --lm."""
     pairs = read_pairs(setup.pairs or FACTS / "relations.csv", least=SHOTS + 1)
 
     def remake(setup: Setup, folder: Path) -> stored.StoredTables:

@@ -41,6 +41,7 @@ def text_curves(trials: pd.DataFrame) -> pd.DataFrame:
 
 
 def run(setup: Setup) -> Writeup:
+    """Theorem 5: the right delimiters against examples. Shipped tables, or --lm."""
     if setup.lm is not None and setup.retrain is None:
         found = ambiguous_text.remake(setup)
     else:
