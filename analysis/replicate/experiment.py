@@ -7,8 +7,9 @@ from pathlib import Path
 
 import pandas as pd
 from matplotlib.figure import Figure
+from torch import Tensor
 
-from iclprobe.trained_models.base.intervals import Estimate
+from iclprobe.trained_models.base.intervals import Estimate, mean_interval
 from iclprobe.trained_models.network.model import Model
 
 
@@ -72,15 +73,6 @@ class Writeup:
     citation: str = ""
 
 
-def within(
-    low: float, high: float, least: float = -float("inf"), most: float = float("inf")
-) -> bool | None:
-    """Whether the interval lies inside [least, most] (True), outside it (False), or astride."""
-    if least <= low and high <= most:
-        return True
-    return False if high < least or low > most else None
-
-
 def highest(several: Iterable[Estimate]) -> Estimate:
     """The largest of several quantities: a cap holds for it only if it holds for each."""
     columns = zip(*several, strict=True)
@@ -95,7 +87,21 @@ def lowest(several: Iterable[Estimate]) -> Estimate:
 def judged(
     claim: str, source: str, measure: str, found: Estimate, least: float = -inf, most: float = inf
 ) -> Claim:
+    """The claim holds if the whole interval is within the bounds, and fails if none of it is."""
     sides = {"at least": least, "at most": most}
     bounds = [f"{side} {bound:g}" for side, bound in sides.items() if isfinite(bound)]
-    held = within(found.low, found.high, least, most)
+    inside = least <= found.low and found.high <= most
+    outside = found.high < least or found.low > most
+    held = True if inside else False if outside else None
     return Claim(claim, source, f"{measure}; {' and '.join(bounds)}", *found, held)
+
+
+def mean_by_example(values: Mapping[str, Tensor], column: str, **labels: object) -> pd.DataFrame:
+    """Each predictor's mean over prompts at each example, with its interval, after `labels`."""
+    means = {predictor: mean_interval(own) for predictor, own in values.items()}
+    rows = [
+        (*labels.values(), predictor, example, *mean.at(example))
+        for predictor, mean in means.items()
+        for example in range(len(mean.value))
+    ]
+    return pd.DataFrame(rows, columns=[*labels, "predictor", "example", column, "low", "high"])

@@ -9,14 +9,14 @@ from jaxtyping import Float
 from matplotlib.figure import Figure
 from torch import Tensor
 
-from iclprobe.trained_models.base.intervals import Estimate, mean_interval, pooled_ratio
+from iclprobe.trained_models.base.intervals import Estimate, pooled_ratio
 from iclprobe.trained_models.network.model import Model
 from iclprobe.trained_models.tasks import Batch
 from iclprobe.trained_models.tasks.regression.linear import LinearTask
 
 from ...figures.curves import curves
 from ...figures.style import plain_log_labels
-from ...replicate.experiment import highest
+from ...replicate.experiment import highest, mean_by_example
 
 MODEL, BAYES = "transformer", "Bayes"
 NEAR = 1.1
@@ -89,13 +89,9 @@ class Contest:
         return self.task.loss(self.predictions[name], self.batch.targets)
 
     def _table(self, panel: str, errors: Mapping[str, Tensor]) -> pd.DataFrame:
-        rows = [
-            (panel, name, seen, *mean.at(seen))
-            for name, mean in ((name, mean_interval(error)) for name, error in errors.items())
-            for seen in range(self.task.examples)
-            if self.predictions[name][0, seen].isfinite()
-        ]
-        return pd.DataFrame(rows, columns=["panel", "predictor", "seen", "error", "low", "high"])
+        table = mean_by_example(errors, "error", panel=panel).rename(columns={"example": "seen"})
+        predicts = torch.cat([own[0].isfinite() for own in self.predictions.values()])
+        return table[predicts.numpy()]
 
 
 def error_curves(table: pd.DataFrame, ylabel: str, logarithmic: bool = False) -> Figure:

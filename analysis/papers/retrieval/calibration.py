@@ -8,7 +8,7 @@ import pandas as pd
 import torch
 
 from iclprobe.circuits.constructions.retrieval.controls import CONTROLS
-from iclprobe.trained_models.base.intervals import RELIABLE_PROMPTS, proportion
+from iclprobe.trained_models.base.intervals import RELIABLE_PROMPTS, Estimate, proportion
 from iclprobe.trained_models.network.declared import Circuit
 from iclprobe.trained_models.network.model import Model
 from iclprobe.trained_models.network.sites import parse_heads
@@ -17,7 +17,7 @@ from iclprobe.trained_models.training.learner import Learner
 from iclprobe.trained_models.training.recipe import Recipe
 
 from ...processes import mapped
-from ...replicate.experiment import Claim, Exhibit, Setup, Writeup, within
+from ...replicate.experiment import Claim, Exhibit, Setup, Writeup, judged
 from ...verdicts.rule import THRESHOLDS, Thresholds
 from ...verdicts.trial import RoleVerdicts, Trial
 from .figures import rates_by_family
@@ -36,6 +36,10 @@ _ALTERNATIVES = {
 _SHIPPED = {"as shipped": THRESHOLDS}
 _MAX_WORKERS = 8  # Each takes about 1 GB.
 _METHODS = {"": "verdicts", "attention_": "attention alone"}
+_CRITERIA = {
+    "power": ("every true claim is found, with all its heads", {"least": POWER}),
+    "false": ("any false claim or wrong head is accepted", {"most": FALSE_RATE}),
+}
 
 
 def run(setup: Setup) -> Writeup:
@@ -50,16 +54,11 @@ def run(setup: Setup) -> Writeup:
     setup.announce("Calibration: moving the thresholds on the settling cases")
     settling = _settle(setup)
 
-    def claim(text: str, method: str, rate: str, **bound: float) -> Claim:
-        row = overall.loc[method, rate]
-        measure = {
-            "power": f"share of {row['models']:.0f} models in which every true claim is found, "
-            f"with all its heads; at least {POWER}",
-            "false": f"share of {row['models']:.0f} models in which any false claim or wrong "
-            f"head is accepted; at most {FALSE_RATE}",
-        }[rate]
-        numbers = row["value"], row["low"], row["high"]
-        return Claim(text, "iclprobe", measure, *numbers, within(*numbers[1:], **bound))
+    def claim(text: str, method: str, rate: str) -> Claim:
+        count, *found = overall.loc[(method, rate), ["models", "value", "low", "high"]]
+        event, bound = _CRITERIA[rate]
+        measure = f"share of {count:.0f} models in which {event}"
+        return judged(text, "iclprobe", measure, Estimate(*found), **bound)
 
     return Writeup(
         title="Calibration of the verdicts",
@@ -73,12 +72,10 @@ def run(setup: Setup) -> Writeup:
             "1-sparse retrieval."
         ),
         claims=[
-            claim("The verdicts find the true roles", "verdicts", "power", least=POWER),
-            claim("The verdicts support nothing false", "verdicts", "false", most=FALSE_RATE),
-            claim("Attention alone finds the true roles", "attention alone", "power", least=POWER),
-            claim(
-                "Attention alone accepts nothing false", "attention alone", "false", most=FALSE_RATE
-            ),
+            claim("The verdicts find the true roles", "verdicts", "power"),
+            claim("The verdicts support nothing false", "verdicts", "false"),
+            claim("Attention alone finds the true roles", "attention alone", "power"),
+            claim("Attention alone accepts nothing false", "attention alone", "false"),
         ],
         exhibits={
             "families": Exhibit(

@@ -1,6 +1,6 @@
 """The paper's estimators as plain arithmetic, and how many examples equation 3 needs."""
 
-from collections.abc import Iterator
+from itertools import product
 from math import erfc, log
 from typing import NamedTuple
 
@@ -110,6 +110,7 @@ def _evenly(chosen: Tensor) -> Tensor:
 
 
 TRIALS, DELTA = 2000, 0.05
+QUANTILE = ["quantile", "quantile_low", "quantile_high"]
 
 
 class Point(NamedTuple):
@@ -130,32 +131,19 @@ SWEEPS: dict[str, list[tuple[Point, float]]] = {
 
 def measure(seed: int) -> pd.DataFrame:
     """A row for each kind of input and setting: the mean examples needed, and their quantile."""
-    return pd.DataFrame(_rows(seed))
-
-
-def _rows(seed: int) -> Iterator[dict[str, object]]:
+    rows = []
     for factor, points in SWEEPS.items():
-        for inputs in INPUTS:
-            for point, size in points:
-                generator = stream(seed, "scaling", factor, inputs, *point)
-                needed = examples_needed(inputs, *point, TRIALS, generator).numpy()
-                error = needed.std(ddof=1) / TRIALS**0.5
-                mean = normal_interval(needed.mean(), error)
-                quantile = quantile_interval(needed, 1 - DELTA)
-                yield {
-                    "factor": factor,
-                    "size": size,
-                    "inputs": inputs,
-                    **point._asdict(),
-                    "needed": mean.value,
-                    "standard_error": error,
-                    "low": mean.low,
-                    "high": mean.high,
-                    "quantile": quantile.value,
-                    "quantile_low": quantile.low,
-                    "quantile_high": quantile.high,
-                    "lemma_6": lemma_6(inputs, point) if point.sparsity == 1 else np.nan,
-                }
+        for inputs, (point, size) in product(INPUTS, points):
+            generator = stream(seed, "scaling", factor, inputs, *point)
+            needed = examples_needed(inputs, *point, TRIALS, generator).numpy()
+            error = needed.std(ddof=1) / TRIALS**0.5
+            mean, low, high = normal_interval(needed.mean(), error)
+            quantile = quantile_interval(needed, 1 - DELTA)
+            bound = lemma_6(inputs, point) if point.sparsity == 1 else np.nan
+            rows.append((factor, size, inputs, *point, mean, error, low, high, *quantile, bound))
+    setting = ["factor", "size", "inputs", *Point._fields]
+    means = ["needed", "standard_error", "low", "high"]
+    return pd.DataFrame(rows, columns=[*setting, *means, *QUANTILE, "lemma_6"])
 
 
 def lemma_6(inputs: str, point: Point) -> float:

@@ -9,7 +9,7 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from iclprobe.trained_models.base.intervals import mean_interval, pooled_ratio
+from iclprobe.trained_models.base.intervals import pooled_ratio
 from iclprobe.trained_models.base.seeds import stream
 from iclprobe.trained_models.network.encodings import Fourier
 from iclprobe.trained_models.network.model import Model
@@ -19,7 +19,7 @@ from iclprobe.trained_models.tasks.retrieval.sparse import SparseRetrieval
 from ...figures.curves import curves
 from ...figures.style import prompts_title
 from ...loading import load
-from ...replicate.experiment import Exhibit, Setup, Writeup, judged
+from ...replicate.experiment import Exhibit, Setup, Writeup, judged, mean_by_example
 from . import estimators
 
 TRAINED = ("retrieval-paper", "retrieval-mixed")
@@ -79,15 +79,13 @@ def errors(
 def run(setup: Setup) -> Writeup:
     """Section 3.2: whether cumulative weight withstands label noise."""
     trained = {name: load(name, setup.device) for name in TRAINED}
-    models, rows, claims = constructions(setup.device) | trained, [], []
+    models, tables, claims = constructions(setup.device) | trained, [], []
     for condition in SparseRetrieval.conditions:
         setup.announce(f"Label noise on {condition} prompts")
         by_rate = {rate: errors(models, condition, rate, setup.seed) for rate in RATES}
-        rows += [
-            (prompts_title(condition), rate, name, example, *mean.at(example))
+        tables += [
+            mean_by_example(found, "error", prompts=prompts_title(condition), rate=rate)
             for rate, found in by_rate.items()
-            for name, mean in ((name, mean_interval(error)) for name, error in found.items())
-            for example in range(len(mean.value))
         ]
         found = by_rate[JUDGED_RATE]
         for name in (CUMULATIVE, VOTING, *trained):
@@ -103,8 +101,7 @@ def run(setup: Setup) -> Writeup:
                     most=ROBUST,
                 )
             )
-    columns = ["prompts", "rate", "predictor", "example", "error", "low", "high"]
-    table = pd.DataFrame(rows, columns=columns)
+    table = pd.concat(tables)
     shared = table.groupby("predictor")["example"].max().min()
     by_example, by_noise = table[table["rate"] == JUDGED_RATE], table[table["example"] == shared]
     lines = partial(curves, y="error", hue="predictor", panel="prompts", dashed=EQ_3)

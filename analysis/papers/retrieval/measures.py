@@ -12,12 +12,14 @@ from torch import Tensor
 
 from iclprobe.probes.attention import RoleScores, score_heads
 from iclprobe.probes.theories.retrieval import tokenised_roles
-from iclprobe.trained_models.base.intervals import Estimate, mean_interval, pooled_ratio
+from iclprobe.trained_models.base.intervals import Estimate, pooled_ratio
 from iclprobe.trained_models.base.seeds import stream
 from iclprobe.trained_models.network.hooks import attention_patterns
 from iclprobe.trained_models.network.model import Model
 from iclprobe.trained_models.tasks import Batch
 from iclprobe.trained_models.tasks.retrieval.sparse import SparseRetrieval
+
+from ...replicate.experiment import mean_by_example
 
 RETRIEVAL, AGGREGATION = "consistent-set", "label-aggregation"
 FIGURE_8 = (1.0, 1.0, -1.0, -1.0, -1.0)
@@ -82,11 +84,8 @@ class Measures:
             "Bayes": self.task.ideal(self.batch),
             "no context": self.task.context_free(self.batch),
         }
-        rows = []
-        for name, predictions in predictors.items():
-            loss = mean_interval(self.task.loss(predictions, self.batch.targets))
-            rows += [(name, i, *loss.at(i)) for i in range(self.task.examples)]
-        return pd.DataFrame(rows, columns=["predictor", "example", "loss", "low", "high"])
+        losses = {name: self.task.loss(own, self.batch.targets) for name, own in predictors.items()}
+        return mean_by_example(losses, "loss")
 
     def loss_once_identified(self) -> Estimate:
         """At the first example with one coordinate left, as a share of the context-free loss."""

@@ -6,14 +6,14 @@ from fractions import Fraction
 
 import pandas as pd
 
-from iclprobe.trained_models.base.intervals import Estimate, log_slope, mean_interval, pooled_ratio
+from iclprobe.trained_models.base.intervals import Estimate, log_slope, pooled_ratio
 from iclprobe.trained_models.base.seeds import stream
 from iclprobe.trained_models.network.model import Model
 from iclprobe.trained_models.tasks.retrieval.sparse import SparseRetrieval
 
 from ...figures.curves import curves
 from ...loading import load
-from ...replicate.experiment import Claim, Exhibit, Setup, Writeup, highest, judged
+from ...replicate.experiment import Claim, Exhibit, Setup, Writeup, highest, judged, mean_by_example
 from . import estimators
 
 TRAINED = ("retrieval-mixed", "retrieval-two-sparse", "retrieval-vector")
@@ -112,12 +112,7 @@ def compare(
         "model": (model.predict(batch) - batch.targets).abs(),
         _EQ_3: estimators.error_of_a_draw(weights, x, batch.targets, task.sparsity),
     }
-    rows = [
-        (case.label, name, example, *mean.at(example))
-        for name, mean in ((name, mean_interval(error)) for name, error in errors.items())
-        for example in range(task.examples)
-    ]
-    table = pd.DataFrame(rows, columns=["setting", "predictor", "example", "error", "low", "high"])
+    table = mean_by_example(errors, "error", setting=case.label)
     return table, pooled_ratio(errors["model"][:, 1:], errors[_EQ_3][:, 1:])
 
 
@@ -140,7 +135,7 @@ def _growth(fits: pd.DataFrame) -> Iterator[Claim]:
 
 def _lemma_6(needed: pd.DataFrame) -> Claim:
     rows = needed.dropna(subset="lemma_6")
-    shares = rows[["quantile", "quantile_low", "quantile_high"]].div(rows["lemma_6"], axis=0)
+    shares = rows[estimators.QUANTILE].div(rows["lemma_6"], axis=0)
     return judged(
         "A consistent coordinate is wrong on at most 20 log(m/δ)/(3n) of the inputs",
         "Lemma 6",
@@ -163,7 +158,7 @@ def _exhibits(
 
     usual = estimators.Point()
     rare = needed.query("inputs == 'rare' and factor == 'log(m/ε)/ε'")
-    bound = rare[["quantile", "quantile_low", "quantile_high", "lemma_6"]].round().astype(int)
+    bound = rare[[*estimators.QUANTILE, "lemma_6"]].round().astype(int)
     bound.insert(0, "epsilon", [str(Fraction(epsilon)) for epsilon in rare["epsilon"]])
     names = ["ε", "examples_that_suffice", "low", "high", "Lemma_6_asks_for"]
     labels = {"xlabel": "size of the factor", "ylabel": "examples needed"}
