@@ -65,7 +65,6 @@ def replicate(
 
     from ..replicate import replication
     from ..replicate.experiment import Setup
-    from ..replicate.replication_page import claim_rows, opening, replication_page
     from ..report.page import report_folder
 
     setup = Setup(
@@ -82,11 +81,11 @@ def replicate(
     with report_folder(folder, overwrite) as stage, stages() as announce:
         found = replication.replicate(names, replace(setup, announce=announce), own)
         announce("Drawing the report")
-        replication_page(found).write(stage)
+        replication.replication_page(found).write(stage)
 
-    say(opening(found))
+    say(replication.opening(found))
     columns = ("experiment", "claim", "measured", "result")
-    show_table(columns, [[row[name] for name in columns] for row in claim_rows(found)])
+    show_table(columns, [[row[name] for name in columns] for row in replication.claim_rows(found)])
     for table, caption in (writeup.advice for writeup in found.writeups.values() if writeup.advice):
         say(caption)
         show_table(list(table), table.itertuples(index=False))

@@ -78,7 +78,7 @@ def _list(states: "list[tuple[GridRun, str]]", folder: Path) -> None:
 
 def _summarise(found: "Sweep") -> None:
     from ..report.page import number
-    from ..sweep.sweep_page import claims, opening
+    from ..sweep.results import claims, opening
 
     show_table(
         ("run", "status", "distance to the ideal", "fails the gate on"),

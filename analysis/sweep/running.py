@@ -18,8 +18,7 @@ from ..verdicts.findings import Lineup
 from . import store
 from .cluster import run_on_cluster
 from .grid import GridRun, read_grid
-from .results import Sweep
-from .sweep_page import sweep_page
+from .results import Sweep, sweep_page
 
 _ATTEMPTS, _MAX_DEFAULT_WORKERS = 3, 8
 

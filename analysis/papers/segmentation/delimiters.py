@@ -4,8 +4,10 @@ import json
 from collections.abc import Sequence
 from pathlib import Path
 
+import numpy as np
 import pandas as pd
 import torch
+from matplotlib.figure import Figure
 
 from iclprobe.probes.segment.delimiters import checked
 from iclprobe.probes.segment.language_model import LanguageModel
@@ -13,11 +15,11 @@ from iclprobe.trained_models.base.errors import InputError
 from iclprobe.trained_models.base.intervals import Estimate, ratio_interval
 from iclprobe.trained_models.base.seeds import stream
 
+from ...figures.style import PALETTE, panels, styled
 from ...replicate import stored
 from ...replicate.experiment import Exhibit, Setup, Writeup, highest, judged, lowest
 from ...report.page import interval
 from ...report.sentences import listed
-from .figures import accuracy_by_delimiter
 from .word_pairs import FACTS, WordPairs, read_pairs
 
 NAME, LM = "delimiters", "HuggingFaceTB/SmolLM2-135M"
@@ -25,6 +27,7 @@ SHIPPED = Path(__file__).with_name("results") / NAME
 LSEPS, ESEPS = (":", "=>", "is", "is not"), ("\n", "/", "but")
 PROMPTS, SHOTS, PAIRS_A_PROMPT = 32, 3, 8
 SENSITIVE, ABLE = 0.05, 0.5
+_MAX_LABEL = 18
 _KINDS = {"esep": "example delimiter", "lsep": "label delimiter"}
 
 
@@ -93,12 +96,10 @@ def largest_change(answers: pd.DataFrame, kind: str) -> Estimate:
 def run(setup: Setup) -> Writeup:
     """Figure 9: accuracy by delimiter. Shipped tables, or your own --pairs and --lm."""
     pairs = read_pairs(setup.pairs or FACTS / "relations.csv", least=SHOTS + 1)
-
-    def remake(setup: Setup, folder: Path) -> stored.StoredTables:
-        return quiz(setup, pairs)
-
-    is_live = setup.own and setup.retrain is None
-    found = quiz(setup, pairs) if is_live else stored.obtain(SHIPPED, setup, remake)
+    if setup.own and setup.retrain is None:
+        found = quiz(setup, pairs)
+    else:
+        found = stored.obtain(SHIPPED, setup, lambda setup, _: quiz(setup, pairs))
     answers = found.tables["answers"]
     table = accuracies(answers)
     usual = table.drop_duplicates("task")
@@ -106,9 +107,8 @@ def run(setup: Setup) -> Writeup:
     sizes = listed(f"{task} ({len(own)} pairs)" for task, own in pairs.tasks.items())
     source = "The pairs are model-written."
     if setup.pairs:
-        source = "The pairs are those of {} under the headings {!r} and {!r}.".format(
-            setup.pairs, *pairs.columns
-        )
+        x, y = pairs.columns
+        source = f"The pairs are those of {setup.pairs} under the headings {x!r} and {y!r}."
     source += (
         " Intervals resample prompts, so they hold for these pairs and no others, and have no "
         "width where all prompts agree."
@@ -188,3 +188,25 @@ def _shown(table: pd.DataFrame) -> pd.DataFrame:
         accuracy=[interval(row.accuracy, row.low, row.high) for row in table.itertuples()],
         change=changes.mask(is_first, ""),
     )
+
+
+@styled
+def accuracy_by_delimiter(table: pd.DataFrame) -> Figure:
+    """The layout of the paper's Figure 9: a panel for each kind of delimiter."""
+    tasks = list(table["task"].unique())
+    figure, axes = panels(1, table["varied"].nunique(), 3.6, sharey=True)
+    for ax, (varied, own) in zip(axes[0], table.groupby("varied", sort=False), strict=True):
+        bars = list(own.groupby("delimiter", sort=False))
+        width = 0.8 / len(bars)
+        for index, (delimiter, rows) in enumerate(bars):
+            places = np.arange(len(tasks)) + (index + 0.5) * width - 0.4
+            colour = PALETTE[index % len(PALETTE)]
+            ax.bar(
+                places, rows["accuracy"], 0.92 * width, color=colour, label=delimiter[:_MAX_LABEL]
+            )
+            ax.vlines(places, rows["low"], rows["high"], color="black", lw=1)
+        slant = {"rotation": 40, "ha": "right"} if len(tasks) > 4 else {}
+        ax.set_xticks(range(len(tasks)), [task[:_MAX_LABEL] for task in tasks], **slant)
+        ax.legend(title=varied, loc="lower center", bbox_to_anchor=(0.5, 1), ncols=4)
+    axes[0, 0].set(ylabel="accuracy", ylim=(0, 1.02))
+    return figure

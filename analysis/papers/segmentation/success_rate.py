@@ -4,14 +4,16 @@ from pathlib import Path
 
 import pandas as pd
 import torch
+from matplotlib.figure import Figure
 
 from iclprobe.trained_models.base.intervals import Estimate, mean_interval, proportion
 
+from ...figures.curves import curves
+from ...figures.style import PALETTE, panels, styled
 from ...replicate import stored
 from ...replicate.experiment import Claim, Exhibit, Setup, Writeup, judged, lowest
 from . import ambiguous_text
 from .ambiguous_text import ARBITRARY, EVERY
-from .figures import chance_and_guarantee, chance_by_method
 from .synthetic_source import TRUE, Source
 
 NAME = "segmentation"
@@ -167,3 +169,24 @@ def _needed(synthetic: pd.DataFrame) -> pd.DataFrame:
 def _warnings(trials: pd.DataFrame) -> pd.DataFrame:
     by_result = trials.groupby(trials["likelihood"].map({1: "right", 0: "wrong"}).rename("pair"))
     return by_result["warned"].agg(prompts="size", warned="sum").reset_index()
+
+
+@styled
+def chance_and_guarantee(table: pd.DataFrame) -> Figure:
+    figure, axes = panels(1, 1, 3.3)
+    ax = axes[0, 0]
+    for colour, (c, line) in zip(PALETTE, table.groupby("c", sort=False), strict=False):
+        ax.plot(line["examples"], line["chance"], color=colour, label=f"c = {c:.2f}")
+        ax.fill_between(line["examples"], line["low"], line["high"], color=colour, alpha=0.2, lw=0)
+        ax.plot(line["examples"], line["guarantee"], "--", color=colour)
+    ax.set(xscale="log", xlabel="examples seen", ylabel="right pair", ylim=(-0.02, 1.02))
+    ax.xaxis.set_major_formatter("{x:,.0f}")
+    figure.legend(loc="outside lower center", ncols=4)
+    return figure
+
+
+def chance_by_method(table: pd.DataFrame) -> Figure:
+    figure = curves(table, "examples", "chance", "method", "prompts", ylabel="right pair")
+    for ax in figure.axes:
+        ax.set_ylim(-0.02, 1.02)
+    return figure
