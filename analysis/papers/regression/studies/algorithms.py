@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Mapping
+from functools import partial
 
 import pandas as pd
 
@@ -10,16 +11,15 @@ from iclprobe.probes.linear import untrained_twin
 from iclprobe.trained_models.base.errors import InputError, require_count
 from iclprobe.trained_models.base.intervals import MIN_PROMPTS, RELIABLE_PROMPTS
 from iclprobe.trained_models.network.model import Model
+from iclprobe.trained_models.network.sites import Site
 from iclprobe.trained_models.tasks.regression.families import Mixture
 from iclprobe.trained_models.tasks.regression.linear import LinearTask
 
 from . import layers, rules, selection
 from .readings import Readings, linear_task, shortened, worth_patching
-from .rules import RULES
 
 PREFIX = "algorithm_"
 _MAX_PROMPTS = 4096
-_SHUFFLED = "shuffled-labels"
 
 
 def study_tables(
@@ -27,11 +27,6 @@ def study_tables(
 ) -> dict[str, pd.DataFrame]:
     tables = study_algorithm(model, prompts=prompts, seed=seed, on_stage=on_stage)
     return {PREFIX + name: table for name, table in tables.items()}
-
-
-def _fitted_prompts(prompts: int) -> int:
-    """Read-outs need more prompts than the stream is wide, and all of them are held in memory."""
-    return min(max(prompts, RELIABLE_PROMPTS), _MAX_PROMPTS)
 
 
 def study_algorithm(
@@ -51,7 +46,8 @@ def study_algorithm(
         raise InputError(
             f"{model.name} is not a model of regression or classification; use `probe` for it"
         )
-    model, prompts = shortened(model), _fitted_prompts(prompts)
+    # Read-outs need more prompts than the stream is wide, and all of them are held in memory.
+    model, prompts = shortened(model), min(max(prompts, RELIABLE_PROMPTS), _MAX_PROMPTS)
     subjects = {"none": model}
     if model.is_fused:
         subjects["untrained-model"] = untrained_twin(model, seed)
@@ -82,11 +78,7 @@ def _one_condition(readings: Mapping[str, Readings], seed: int) -> dict[str, pd.
     progress = _by_control({name: layers.progress(each) for name, each in readings.items()})
     holding = rules.holding(progress)["layer"].tolist()
     steps, leads = layers.steps(own, holding)
-    probes = _by_control(
-        {name: layers.decodability(each) for name, each in readings.items()}
-        | {_SHUFFLED: layers.decodability(own, shuffled=True)}
-    )
-    sites = worth_patching(probes, RULES.readable)
+    probes, sites = _probes(layers.decodability, readings)
     swaps = layers.use(own, sites, own.half // 4, seed) if sites else _no_swaps()
     answers = {
         "optimiser": rules.which_optimiser(steps, leads),
@@ -105,13 +97,18 @@ def _one_condition(readings: Mapping[str, Readings], seed: int) -> dict[str, pd.
 
 def _selection(pairs: Mapping[str, list[Readings]], seed: int) -> dict[str, pd.DataFrame]:
     pair = pairs["none"]
-    probes = _by_control(
-        {name: selection.representation(each, seed) for name, each in pairs.items()}
-        | {_SHUFFLED: selection.representation(pair, seed, shuffled=True)}
-    )
-    sites = worth_patching(probes, RULES.readable)
+    probes, sites = _probes(partial(selection.representation, seed=seed), pairs)
     swaps = selection.switches(pair, sites, pair[0].half, seed) if sites else _no_swaps()
     return {"choice_probes": probes, "choice_swaps": swaps}
+
+
+def _probes(
+    probe: Callable[..., pd.DataFrame], subjects: Mapping[str, object]
+) -> tuple[pd.DataFrame, list[Site]]:
+    """A read-out beside its controls, and the sites at which it is worth patching."""
+    tables = {name: probe(each) for name, each in subjects.items()}
+    probes = _by_control(tables | {"shuffled-labels": probe(subjects["none"], shuffled=True)})
+    return probes, worth_patching(probes, rules.READABLE)
 
 
 def _by_control(tables: Mapping[str, pd.DataFrame]) -> pd.DataFrame:

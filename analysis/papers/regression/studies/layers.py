@@ -20,7 +20,7 @@ from iclprobe.trained_models.base.seeds import stream
 from iclprobe.trained_models.network.sites import Site
 
 from .readings import Readings, columns, linear_task, r_squared, site_table
-from .rules import RULES
+from .rules import ALPHA
 
 _STEPS = 32
 _STEP_COLUMNS = ["optimiser", "rate", "layer", "step", "first", "last", "beyond", "low", "high"]
@@ -66,7 +66,7 @@ def steps(readings: Readings, layers: list[int]) -> tuple[pd.DataFrame, pd.DataF
             rows.append((optimiser.name, rate, layer, *numbers, *share))
         left[optimiser.name] = _left(fits, ends)
     leads = [
-        (name, rival, *columns(mean_interval(left[rival] - left[name], RULES.alpha), "").values())
+        (name, rival, *columns(mean_interval(left[rival] - left[name], ALPHA), "").values())
         for name, rival in permutations(left, 2)
     ]
     return pd.DataFrame(rows, columns=_STEP_COLUMNS), pd.DataFrame(leads, columns=_LEAD_COLUMNS)
@@ -101,5 +101,5 @@ def use(readings: Readings, sites: list[Site], prompts: int, seed: int) -> pd.Da
         rows += [(site.layer, site.positions, patch) for patch in patches]
         swaps += [{site: move} for move in patches.values()]
     moved = swap_changes(model, donors.pairs.base, donors.donor, swaps)
-    effects = donors.effects(moved, RULES.alpha / len(sites)).filter(regex="applied|copied")
+    effects = donors.effects(moved, ALPHA / len(sites)).filter(regex="applied|copied")
     return pd.DataFrame(rows, columns=["layer", "positions", "patch"]).join(effects)

@@ -1,41 +1,32 @@
 """How the studies' tables become answers. Fixed on the constructions, never on a trained model."""
 
-from dataclasses import dataclass
-
 import pandas as pd
 
 CONTROLS = ("random", "same-condition")
 
-
-@dataclass(frozen=True)
-class Rules:
-    """Each is a bound on the near end of an interval."""
-
-    holds: float = 0.5
-    """The R² from which a stream holds an estimate, or w."""
-    resembles: float = 0.5
-    """The share of a layer's departure from the optimum that a step must explain."""
-    steps: int = 3
-    """Different steps, in order, that an optimiser must show. Any optimiser can match two."""
-    readable: float = 0.1
-    """The R² from which a direction is patched."""
-    effect: float = 0.1
-    """The least that a patch must bring about, and the most of a donor's data that it may bring."""
-    used: float = 0.5
-    finished: float = 1.5
-    """A fit is finished once its error is within this factor of the least in any layer."""
-    alpha: float = 0.05
-
-
-RULES = Rules()
+# Each is a bound on the near end of an interval.
+HOLDS = 0.5
+"""The R² from which a stream holds an estimate, or w."""
+RESEMBLES = 0.5
+"""The share of a layer's departure from the optimum that a step must explain."""
+STEPS = 3
+"""Different steps, in order, that an optimiser must show. Any optimiser can match two."""
+READABLE = 0.1
+"""The R² from which a direction is patched."""
+EFFECT = 0.1
+"""The least that a patch must bring about, and the most of a donor's data that it may bring."""
+USED = 0.5
+FINISHED = 1.5
+"""A fit is finished once its error is within this factor of the least in any layer."""
+ALPHA = 0.05
 
 
 def holding(probes: pd.DataFrame) -> pd.DataFrame:
-    return probes[(probes["control"] == "none") & (probes["low"] > RULES.holds)]
+    return probes[(probes["control"] == "none") & (probes["low"] > HOLDS)]
 
 
 def resembling(steps: pd.DataFrame) -> pd.DataFrame:
-    return steps[steps["low"] > RULES.resembles]
+    return steps[steps["low"] > RESEMBLES]
 
 
 def which_optimiser(steps: pd.DataFrame, leads: pd.DataFrame) -> str:
@@ -43,7 +34,7 @@ def which_optimiser(steps: pd.DataFrame, leads: pd.DataFrame) -> str:
     shown = [
         name
         for name, rows in resembling(steps).groupby("optimiser", sort=False)
-        if rows["step"].is_monotonic_increasing and rows["step"].nunique() >= RULES.steps
+        if rows["step"].is_monotonic_increasing and rows["step"].nunique() >= STEPS
     ]
     if not shown:
         return "none"
@@ -53,15 +44,15 @@ def which_optimiser(steps: pd.DataFrame, leads: pd.DataFrame) -> str:
 
 def use_of_weights(probes: pd.DataFrame, swaps: pd.DataFrame) -> str:
     """For one condition."""
-    if probes.loc[probes["control"] == "none", "high"].max() < RULES.holds:
+    if probes.loc[probes["control"] == "none", "high"].max() < HOLDS:
         return "not-decodable"
     if holding(probes).empty or swaps.empty:
         return "undecided"
     along = swaps[swaps["patch"] == "direction"]
-    if along["applied_high"].max() < RULES.effect:
+    if along["applied_high"].max() < EFFECT:
         return "unused"
     least = beyond_random(swaps)["margin"].max()
-    return "used" if least > RULES.used else "partly-used" if least > RULES.effect else "undecided"
+    return "used" if least > USED else "partly-used" if least > EFFECT else "undecided"
 
 
 def beyond_random(swaps: pd.DataFrame) -> pd.DataFrame:
@@ -77,8 +68,8 @@ def switching(swaps: pd.DataFrame) -> pd.DataFrame:
     keys, controls = ["condition", "layer"], swaps[swaps["patch"].isin(CONTROLS)]
     leads = controls.assign(leads=controls["lead_low"] > 0).groupby(keys)["leads"].all()
     along = swaps[swaps["patch"] == "direction"].join(leads, on=keys)
-    clean = (along[["applied", "copied"]].abs() < RULES.effect).all(axis=1)
-    return along[(along["switch_low"] > RULES.effect) & along["leads"] & clean]
+    clean = (along[["applied", "copied"]].abs() < EFFECT).all(axis=1)
+    return along[(along["switch_low"] > EFFECT) & along["leads"] & clean]
 
 
 def finished_from(layers: pd.DataFrame) -> int | None:
@@ -86,7 +77,7 @@ def finished_from(layers: pd.DataFrame) -> int | None:
     own = layers[layers["control"] == "none"]
     error = 1 - own["r2"]
     least = error.groupby(own["condition"]).transform("min")
-    done = (error <= RULES.finished * least) & (own["low"] > RULES.holds)
+    done = (error <= FINISHED * least) & (own["low"] > HOLDS)
     everywhere = done.groupby(own["layer"]).all()
     return int(everywhere.idxmax()) if everywhere.any() else None
 
@@ -97,6 +88,6 @@ def which_mechanism(layers: pd.DataFrame, swaps: pd.DataFrame) -> str:
         return "undecided"
     first, finished = switches["layer"].min(), finished_from(layers)
     so_far = layers[(layers["control"] == "none") & (layers["layer"] <= first)]
-    if (so_far["high"] < RULES.holds).all():
+    if (so_far["high"] < HOLDS).all():
         return "testing-before"
     return "validating-after" if finished is not None and first >= finished else "undecided"

@@ -15,7 +15,6 @@ from iclprobe.trained_models.tasks.regression.families import Mixture
 from . import figures, rules
 from .algorithms import PREFIX
 from .readings import linear_task, shortened
-from .rules import RULES
 
 Tables = Mapping[str, pd.DataFrame]
 _TIGHT, _PROMPTS_A_WIDTH = 0.95, 8
@@ -46,7 +45,7 @@ def section(model: Model, every: Tables) -> tuple[dict[str, Figure], dict[str, o
             text = (_optimiser if row["question"] == "optimiser" else _weights)(own, row["answer"])
             text = f"On {spoken(row['condition'])} prompts, {text}"
         rows.append(row | {"sentence": text})
-    context = {"answers": rows, "objectives": objectives(task), "rules": RULES}
+    context = {"answers": rows, "objectives": objectives(task), "rules": rules}
     return drawn, context | {"few": rows[0]["prompts"] < _PROMPTS_A_WIDTH * model.shape.d_model}
 
 
@@ -84,7 +83,7 @@ def _path(tables: Tables, answer: str, output: int) -> str:
         f"{least if least == most else f'{least} to {most}'} of the departure from the optimum"
     )
     if answer == "none":
-        return f"No optimiser is resembled at {RULES.steps} steps. The nearest is {path}."
+        return f"No optimiser is resembled at {rules.STEPS} steps. The nearest is {path}."
     rival = leads.loc[leads.loc[leads["optimiser"] == name, "low"].idxmin()]
     lead = f"Its lead over {_NAMES[rival['rival']]} is {_shown(rival, 'lead')}."
     if pd.notna(rate) and own["beyond"].min() < _TIGHT:
@@ -116,7 +115,7 @@ def _weights(tables: Tables, answer: str) -> str:
 def _selection(tables: Tables, answer: str, variable: str) -> str:
     probes, swaps = tables["choice_probes"], tables["choice_swaps"]
     own = probes.query("control == 'none'")
-    best, readable = own.loc[own["r2"].round(2).idxmax()], own[own["low"] > RULES.readable]
+    best, readable = own.loc[own["r2"].round(2).idxmax()], own[own["low"] > rules.READABLE]
     read = f"best at {_site(best)}, with R² {_shown(best, 'r2')} ({_controls(probes)})."
     if swaps.empty:
         return f"The {variable} is too faint to patch. It is read {read}"

@@ -22,7 +22,7 @@ from iclprobe.trained_models.tasks.regression.estimators import Objective
 from iclprobe.trained_models.tasks.regression.families import Mixture
 
 from .readings import Readings, columns, r_squared, site_table
-from .rules import CONTROLS, RULES
+from .rules import ALPHA, CONTROLS
 
 _PENALTIES = torch.logspace(-3, 3, 61, dtype=torch.float64)
 
@@ -76,7 +76,7 @@ def _one_way(
     # A higher penalty mostly shrinks the answer, and a probability is mostly a half. So damage, or
     # a constant, would pass for a switch if they were not regressed out.
     nuisances = [before[:, 0], torch.ones(prompts, dtype=before.dtype)]
-    alpha = RULES.alpha / (2 * len(swaps["direction"]))
+    alpha = ALPHA / (2 * len(swaps["direction"]))
     algorithm = partial(_algorithm, base, own.objective, other.objective)
     where = pd.DataFrame(
         (next(iter(swap)).layer, " + ".join(str(site.positions) for site in swap))
