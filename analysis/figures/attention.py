@@ -109,18 +109,12 @@ def _token_map(
 @styled
 def division_of_labour(splits: Mapping[str, pd.DataFrame]) -> Figure:
     """Lift of the heads that hold a role. Each table is split by the column that names it."""
-    conditions = list(next(iter(splits.values()))["condition"].unique())
     labelled = {by: _labelled(table) for by, table in splits.items()}
-    counts = [
-        len(t[t["condition"] == c].drop_duplicates(["label", "name"]))
-        for c in conditions
-        for t in list(labelled.values())[:1]
-    ]
-    height = sum(0.75 + 0.21 * min(count, 32) for count in counts)
-    figure, axes = panels(
-        len(conditions), len(splits), height, height_ratios=[min(n, 32) + 1 for n in counts]
-    )
-    for row, condition in zip(axes, conditions, strict=True):
+    members = next(iter(labelled.values())).drop_duplicates(["condition", "label", "name"])
+    counts = members.groupby("condition", sort=False).size().clip(upper=32)
+    height = sum(0.75 + 0.21 * count for count in counts)
+    figure, axes = panels(len(counts), len(splits), height, height_ratios=list(counts + 1))
+    for row, condition in zip(axes, counts.index, strict=True):
         for ax, (by, table) in zip(row, labelled.items(), strict=True):
             own = table[table["condition"] == condition]
             cells = grid(own.assign(row=own["label"] + "  " + own["name"]), "row", by, "lift")

@@ -81,7 +81,10 @@ def curves(
             if name == dashed:
                 ax.plot(line[x], line[y], "--", color="black", label=name, zorder=3)
                 continue
-            colour = _line(ax, line, x, y, name, names.index(name))
+            index = names.index(name)
+            colour, marker = PALETTE[index % len(PALETTE)], MARKERS[index % len(MARKERS)]
+            ax.plot(line[x], line[y], marker=marker, ms=3.5, color=colour, label=name)
+            ax.fill_between(line[x], line["low"], line["high"], color=colour, alpha=0.2, lw=0)
             if reference is not None:
                 beside = reference[(reference[panel] == title) & (reference[hue] == name)]
                 ax.plot(beside[x], beside[y], "--", color=colour, lw=1)
@@ -100,13 +103,6 @@ def curves(
     if shared:
         shared_legend(figure, axes, columns=4 if panel else 2)
     return figure
-
-
-def _line(ax: Axes, rows: pd.DataFrame, x: str, y: str, label: str, index: int) -> Any:
-    colour, marker = PALETTE[index % len(PALETTE)], MARKERS[index % len(MARKERS)]
-    ax.plot(rows[x], rows[y], marker=marker, ms=3.5, color=colour, label=label)
-    ax.fill_between(rows[x], rows["low"], rows["high"], color=colour, alpha=0.2, lw=0)
-    return colour
 
 
 def shared_legend(figure: Figure, axes: Any, columns: int) -> None:

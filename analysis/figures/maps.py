@@ -1,7 +1,5 @@
 """Heatmaps of effects and scores: by layer and region, and by layer and head."""
 
-from collections.abc import Mapping
-
 import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
@@ -15,15 +13,16 @@ _COLUMNS = 2
 def lift_by_layer_and_head(attention: pd.DataFrame) -> Figure:
     """A panel for each role and condition."""
     several = attention["condition"].nunique() > 1
-    return _grids(
-        {
-            f"{role} ({queries})" + f", {prompts_title(condition)}" * several: rows
-            for (role, queries, condition), rows in attention.groupby(
-                ["role", "queries", "condition"], sort=False
-            )
-        },
-        "lift",
-    )
+    claims = attention.groupby(["role", "queries", "condition"], sort=False)
+    rows, columns = -(-len(claims) // _COLUMNS), min(_COLUMNS, len(claims))
+    figure, axes = panels(rows, columns, rows * _height(attention))
+    for ax, ((role, queries, condition), table) in zip(axes.flat, claims, strict=False):
+        _layers_by_heads(ax, table, "lift")
+        ax.set_title(f"{role} ({queries})" + f", {prompts_title(condition)}" * several)
+    for ax in axes.flat[len(claims) :]:
+        ax.set_visible(False)
+    colour_bar(figure, axes, "lift", shrink=0.7 / rows, pad=0.02)
+    return figure
 
 
 @styled
@@ -42,19 +41,6 @@ def coarse_maps(table: pd.DataFrame) -> Figure:
     return figure
 
 
-def _grids(tables: Mapping[str, pd.DataFrame], value: str) -> Figure:
-    rows = -(-len(tables) // _COLUMNS)
-    height = _height(next(iter(tables.values())))
-    figure, axes = panels(rows, min(_COLUMNS, len(tables)), rows * height)
-    for ax, (title, table) in zip(axes.flat, tables.items(), strict=False):
-        _layers_by_heads(ax, table, value)
-        ax.set_title(title)
-    for ax in axes.flat[len(tables) :]:
-        ax.set_visible(False)
-    colour_bar(figure, axes, value, shrink=0.7 / rows, pad=0.02)
-    return figure
-
-
 def _layers_by_heads(ax: Axes, table: pd.DataFrame, value: str) -> None:
     heatmap(ax, grid(table, "layer", "head", value))
     ax.set(xlabel="head", ylabel="layer")
@@ -67,15 +53,11 @@ def _height(table: pd.DataFrame) -> float:
 _COMPONENTS = {"resid": "residual stream", "z": "head output", "pattern": "pattern", "mlp": "MLP"}
 
 
-def _with_row_names(table: pd.DataFrame) -> pd.DataFrame:
-    head = table["head"].map(lambda head: "" if pd.isna(head) else f"H{int(head)}")
-    return table.assign(name="L" + table["layer"].astype(str) + head.astype(str))
-
-
 @styled
 def patching_maps(table: pd.DataFrame) -> Figure:
     """One condition's map: a row of panels for each counterfactual, a panel for each component."""
-    table = _with_row_names(table)
+    head = table["head"].map(lambda head: "" if pd.isna(head) else f"H{int(head)}")
+    table = table.assign(name="L" + table["layer"].astype(str) + head.astype(str))
     counterfactuals = table["counterfactual"].unique()
     components = [name for name in _COMPONENTS if name in set(table["component"])]
     tallest = min(table.groupby("component")["name"].nunique().max(), 40)

@@ -1,8 +1,7 @@
 """The look of every figure. Nothing is set on import, and pyplot's state is never touched."""
 
-from collections.abc import Callable, Sequence
-from functools import wraps
-from typing import Any, ParamSpec, TypeVar
+from collections.abc import Sequence
+from typing import Any
 
 import pandas as pd
 import seaborn as sns
@@ -43,19 +42,8 @@ STYLE: dict[Any, Any] = {
     "text.parse_math": False,  # A model's name may hold dollar signs.
 }
 
-P = ParamSpec("P")
-T = TypeVar("T")
-
-
-def styled(draw: Callable[P, T]) -> Callable[P, T]:
-    """Run `draw` under our style alone, whatever the caller has set."""
-
-    @wraps(draw)
-    def wrapper(*args: P.args, **kwargs: P.kwargs) -> T:
-        with style_context(STYLE, after_reset=True):
-            return draw(*args, **kwargs)
-
-    return wrapper
+styled = style_context(STYLE, after_reset=True)
+"""As a decorator: draw under our style alone, whatever the caller has set."""
 
 
 def panels(
