@@ -8,13 +8,9 @@ import torch
 from torch import Tensor
 
 from iclprobe.trained_models.base.errors import InputError
-from iclprobe.trained_models.network.architecture import Architecture, Attention
-from iclprobe.trained_models.network.config import Config
+from iclprobe.trained_models.network.architecture import Architecture
 from iclprobe.trained_models.network.declared import Circuit, DeclaredRole, DeclaredSubspace
-from iclprobe.trained_models.network.encodings import Encoding
-from iclprobe.trained_models.network.model import Model
 from iclprobe.trained_models.network.sites import Edge, Head, Site
-from iclprobe.trained_models.tasks import Task
 
 from .signals import Signal, Subspace
 
@@ -33,26 +29,7 @@ class Part:
     plays: tuple[tuple[str, str], ...] = ()
 
 
-def assemble(
-    task: Task,
-    encoding: Encoding,
-    parts: Sequence[Part],
-    readout: Signal,
-    name: str,
-    uniform: bool | None,
-    *,
-    attention: Attention,
-    causal: bool,
-) -> Model:
-    shape = _shape(parts, task.length, encoding.features(task), readout.width, causal)
-    circuit = _circuit(parts, readout, uniform)
-    config = Config(
-        format=1, task=task, model=shape, encoding=encoding, attention=attention, circuit=circuit
-    )
-    return Model(config, _weights(shape, parts, readout), name)
-
-
-def _shape(
+def shape_of(
     parts: Sequence[Part], length: int, features: int, outputs: int, causal: bool
 ) -> Architecture:
     heads = [part for part in parts if "v" in part.inputs]
@@ -81,7 +58,7 @@ def _shape(
     return shape
 
 
-def _weights(shape: Architecture, parts: Sequence[Part], readout: Signal) -> dict[str, Tensor]:
+def weights_of(shape: Architecture, parts: Sequence[Part], readout: Signal) -> dict[str, Tensor]:
     weights = {name: torch.zeros(size).float() for name, size in shape.shapes().items()}
     used: Counter[int | None] = Counter()
     for part in parts:
@@ -109,7 +86,7 @@ def _weights(shape: Architecture, parts: Sequence[Part], readout: Signal) -> dic
     return weights
 
 
-def _circuit(parts: Sequence[Part], readout: Signal, uniform: bool | None) -> Circuit:
+def circuit_of(parts: Sequence[Part], readout: Signal, uniform: bool | None) -> Circuit:
     """Walks back from the readout, so a part that nothing reads has no edge and plays no role."""
     reads = [(space, Site("readout")) for space in readout.reads]
     players: list[Part] = []

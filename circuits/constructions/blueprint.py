@@ -8,12 +8,13 @@ import torch
 
 from iclprobe.trained_models.base.errors import InputError, require_known
 from iclprobe.trained_models.network.architecture import Attention
+from iclprobe.trained_models.network.config import Config
 from iclprobe.trained_models.network.encodings import Encoding, Raw
 from iclprobe.trained_models.network.model import Model
 from iclprobe.trained_models.network.sites import Site
 from iclprobe.trained_models.tasks import Task
 
-from .assembly import Part, assemble
+from .assembly import Part, circuit_of, shape_of, weights_of
 from .signals import Signal, Subspace, aligned, as_numbers, as_signal, stack
 
 MAX_WIDTH = 2048
@@ -116,16 +117,17 @@ class Blueprint:
         """
         self._ready({"readout": readout})
         self._require_current(readout, inf, "the readout")
-        return assemble(
-            self.task,
-            self.encoding,
-            self._parts,
-            readout,
-            name,
-            uniform,
+        features = self.encoding.features(self.task)
+        shape = shape_of(self._parts, self.task.length, features, readout.width, self.causal)
+        config = Config(
+            format=1,
+            task=self.task,
+            model=shape,
+            encoding=self.encoding,
             attention=self.attention,
-            causal=self.causal,
+            circuit=circuit_of(self._parts, readout, uniform),
         )
+        return Model(config, weights_of(shape, self._parts, readout), name)
 
     def _ready(self, inputs: Mapping[str, Signal], name: str = "") -> int:
         """The first step that can read `inputs`, and write `name` unseen by its readers so far."""

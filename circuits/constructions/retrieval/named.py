@@ -13,7 +13,7 @@ from ..blueprint import Blueprint
 from ..construction import Catalogue, Construction
 from .one_sparse import argmax_retrieval, uniform_retrieval
 from .searches import SHARPNESS, bit_search, deflating_retrieval
-from .tokenised import Duplicating, OneSparseRole, Tokenised
+from .tokenised import Code, Duplicating, OneSparseRole, Tokenised
 
 AnyRetrieval = TypeVar("AnyRetrieval", bound=SparseRetrieval)
 
@@ -29,7 +29,7 @@ class _Retrieval(Construction):
 class _Coded(_Retrieval):
     encoding: Literal["fourier", "random", "buckets"] = "fourier"
 
-    def code(self, sparsity: int = 1, additive: bool = False) -> Buckets | RandomVectors | Fourier:
+    def code(self, sparsity: int = 1, additive: bool = False) -> Code:
         """Codes get longer with the summands that interfere, and the inputs that can collide."""
         if self.encoding == "buckets":
             return Buckets(additive=additive)

@@ -12,6 +12,8 @@ from iclprobe.trained_models.tasks.retrieval.sparse import SparseRetrieval
 from ..blueprint import Blueprint
 from ..signals import Signal, stack
 
+Code = Buckets | RandomVectors | Fourier
+
 GATE = 40.0
 """The logit that stands for infinity: a key that lacks it gets 4e-18 of the weight."""
 
@@ -23,7 +25,7 @@ class Tokenised(Blueprint):
     m + 2 * examples columns instead of one for each token.
     """
 
-    def __init__(self, task: SparseRetrieval, encoding: Buckets | RandomVectors | Fourier) -> None:
+    def __init__(self, task: SparseRetrieval, encoding: Code) -> None:
         super().__init__(task, encoding)
         self.m, self.examples = task.m, task.examples
         position = torch.arange(task.length)
@@ -78,11 +80,7 @@ class Duplicating(Tokenised):
     """
 
     def __init__(
-        self,
-        task: SparseRetrieval,
-        encoding: Buckets | RandomVectors | Fourier,
-        role: OneSparseRole,
-        shares: torch.Tensor,
+        self, task: SparseRetrieval, encoding: Code, role: OneSparseRole, shares: torch.Tensor
     ) -> None:
         super().__init__(task, encoding)
         self.role, self.shares = role, shares

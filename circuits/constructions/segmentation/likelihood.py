@@ -32,12 +32,11 @@ class Segmenting(Blueprint):
         marked = self.is_lsep + self.is_esep + self.tokens[self.p0.begin]
         keys = SHARPNESS * (self.index + len(self.place) * marked)
         plays = [("latest-delimiter", "tokens")]
-        return stack(
-            *(
-                self.attend(f"latest-{pair}", [(1, keys[pair])], self.is_lsep[pair], plays)
-                for pair in range(keys.width)
-            )
-        )
+        heads = [
+            self.attend(f"latest-{pair}", [(1, keys[pair])], self.is_lsep[pair], plays)
+            for pair in range(keys.width)
+        ]
+        return stack(*heads)
 
     def steps(self) -> tuple[Signal, Signal]:
         """The bits that each token adds, and those of them that end an input.
@@ -67,7 +66,7 @@ class Segmenting(Blueprint):
         period = self.place // self.period
         block = self.position("period", period)
         recent = [(SHARPNESS, block)]
-        chunks = self._sum("example-sum", "prediction", recent, steps, self.period)
+        chunks = self.period * self._mean("example-sum", "prediction", recent, steps)
 
         is_read = (self.place + 1) % self.period == 0
         is_key = self.position("keys", is_read | (self.place == 0))
@@ -76,7 +75,7 @@ class Segmenting(Blueprint):
             (SHARPNESS, is_key),
             (self.position("to-come", to_come), self.position("first", self.place == 0)),
         ]
-        return self._sum("prompt-sum", "query-prediction", so_far, chunks, self.examples) - ends
+        return self.examples * self._mean("prompt-sum", "query-prediction", so_far, chunks) - ends
 
     def best(self, bits: Signal) -> Signal:
         """The number of the pair with the fewest bits. Whole bits leave room to break ties."""
@@ -86,20 +85,14 @@ class Segmenting(Blueprint):
         beaten = self.relu("beaten", ranks[own] - ranks[rival] - 1, F.one_hot(own))
         return self.relu("best", 1 - 2 * beaten) @ pairs
 
-    def _sum(
-        self,
-        role: str,
-        queries: str,
-        scores: Sequence[tuple[object, Signal]],
-        terms: Signal,
-        keys: int,
+    def _mean(
+        self, role: str, queries: str, scores: Sequence[tuple[object, Signal]], terms: Signal
     ) -> Signal:
-        return keys * stack(
-            *(
-                self.attend(f"{role}-{pair}", scores, terms[pair], [(role, queries)])
-                for pair in range(terms.width)
-            )
-        )
+        heads = [
+            self.attend(f"{role}-{pair}", scores, terms[pair], [(role, queries)])
+            for pair in range(terms.width)
+        ]
+        return stack(*heads)
 
 
 class _Segmentation(Construction):
