@@ -113,10 +113,10 @@ class Task(Settings):
         require_known("condition", condition, self.conditions)
         return (condition,)
 
-    def _refuse_long_prompts(self, remedy: str) -> None:
-        if self.length > MAX_TOKENS:
+    def _refuse_long_prompts(self, remedy: str, limit: int = MAX_TOKENS) -> None:
+        if self.length > limit:
             raise ValueError(
-                f"a prompt of {self.length:,} tokens is past the limit of {MAX_TOKENS:,}; {remedy}"
+                f"a prompt of {self.length:,} tokens is past the limit of {limit:,}; {remedy}"
             )
 
     @abstractmethod

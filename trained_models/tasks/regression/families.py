@@ -98,6 +98,15 @@ class SparseRegression(LinearRegression):
         }
 
 
+def _with_soft_labels(task: LinearTask) -> LinearTask:
+    if task.variance * task.d > MAX_LOGIT_VARIANCE * (1 + 1e-9):
+        raise ValueError(
+            f"prior_variance x d is above {MAX_LOGIT_VARIANCE:g}, where the Bayes classifier is "
+            "not approximated well; lower prior_variance"
+        )
+    return task
+
+
 class LogisticClassification(LinearTask):
     """y is 1 with probability sigmoid(w . x), and otherwise 0."""
 
@@ -105,10 +114,7 @@ class LogisticClassification(LinearTask):
 
     conditions: ClassVar = ("classification",)
 
-    @model_validator(mode="after")
-    def _check_prior(self) -> Self:
-        _require_soft_labels(self)
-        return self
+    _check_prior = model_validator(mode="after")(_with_soft_labels)
 
     @property
     def penalty(self) -> float:
@@ -131,14 +137,6 @@ class LogisticClassification(LinearTask):
 
     def specialists(self, batch: Batch) -> dict[str, Tensor]:
         return {"logistic": self.specialist(batch, "classification")}
-
-
-def _require_soft_labels(task: LinearTask) -> None:
-    if task.variance * task.d > MAX_LOGIT_VARIANCE * (1 + 1e-9):
-        raise ValueError(
-            f"prior_variance x d is above {MAX_LOGIT_VARIANCE:g}, where the Bayes classifier is "
-            "not approximated well; lower prior_variance"
-        )
 
 
 class Mixture(LinearTask):
@@ -217,10 +215,7 @@ class TaskMixture(Mixture):
     conditions: ClassVar = ("regression", "classification")
     variable: ClassVar = "task-type"
 
-    @model_validator(mode="after")
-    def _check_prior(self) -> Self:
-        _require_soft_labels(self)
-        return self
+    _check_prior = model_validator(mode="after")(_with_soft_labels)
 
     @property
     def components(self) -> dict[str, LinearRegression | LogisticClassification]:

@@ -39,11 +39,7 @@ class SegmentationTask(Task):
 
     @model_validator(mode="after")
     def _check(self) -> Self:
-        if self.length > MAX_LENGTH:
-            raise ValueError(
-                f"a prompt of {self.length:,} tokens is past the limit of {MAX_LENGTH}; "
-                "lower examples or period"
-            )
+        self._refuse_long_prompts("lower examples or period", MAX_LENGTH)
         return self
 
     @property
