@@ -56,7 +56,7 @@ class RoleScores:
 
     def table(self) -> pd.DataFrame:
         """A row for each head, with a 95% interval on each score."""
-        table = self._table({name: sums.sum(dim=0) for name, sums in self.by_prompt.items()})
+        table = self._table(self.by_prompt, slice(None))
         for score in self.columns:
             estimate = self.interval(score)
             table[f"{score}_low"] = estimate.low.numpy()
@@ -66,27 +66,24 @@ class RoleScores:
     def table_by_example(self) -> pd.DataFrame:
         rows = self.by_example["rows"][:, 0]
         return pd.concat(
-            self._table({name: sums[example] for name, sums in self.by_example.items()}).assign(
-                example=example
-            )
+            self._table(self.by_example, [example]).assign(example=example)
             for example in range(len(rows))
             if rows[example] or not rows.any()
         )
 
     def table_by_group(self, column: str, groups: dict[str, Tensor]) -> pd.DataFrame:
         return pd.concat(
-            self._table(
-                {name: sums[prompts].sum(0) for name, sums in self.by_prompt.items()}
-            ).assign(**{column: group})
+            self._table(self.by_prompt, prompts).assign(**{column: group})
             for group, prompts in groups.items()
         )
 
-    def _table(self, sums: dict[str, Tensor]) -> pd.DataFrame:
+    def _table(self, sums: dict[str, Tensor], chosen: slice | list[int] | Tensor) -> pd.DataFrame:
         table = pd.DataFrame(self.heads, columns=["layer", "head"])
         table.insert(0, "queries", self.role.queries)
         table.insert(0, "role", self.role.name)
         for score in self.columns:
-            table[score] = _ratio(*self._sides(sums, score)).numpy()
+            top, bottom = (side[chosen].sum(dim=0) for side in self._sides(sums, score))
+            table[score] = _ratio(top, bottom).numpy()
         return table
 
     def _sides(self, sums: dict[str, Tensor], score: str) -> tuple[Tensor, Tensor]:

@@ -17,11 +17,10 @@ from iclprobe.trained_models.tasks import Batch, Task
 from .attention import as_scored, as_shares
 from .roles import Role
 
-_PROMPTS = 512
 _MAX_POINTS = 6000
 
 
-def showcase(task: Task, condition: str, seed: int, prompts: int = _PROMPTS) -> tuple[Batch, str]:
+def showcase(task: Task, condition: str, seed: int, prompts: int) -> tuple[Batch, str]:
     """Prompts to draw, and a phrase that says which.
 
     They share one value of the hidden variable, or a mean over them would wash the pattern out.
@@ -72,7 +71,7 @@ def mean_attention(model: Model, batch: Batch) -> Float[Tensor, "head query key"
 
 
 def attention_against_values(
-    model: Model, site: Site, condition: str, seed: int, prompts: int = _PROMPTS
+    model: Model, site: Site, condition: str, seed: int, prompts: int
 ) -> tuple[pd.DataFrame, pd.DataFrame]:
     """A head's mean attention from the site's positions, and single weights with their values.
 

@@ -5,8 +5,7 @@ all the rounds, since a single round holds only part of the hypothesis, in an ar
 """
 
 from dataclasses import replace
-from functools import partial, singledispatch
-from typing import Any
+from functools import partial
 
 import torch
 import torch.nn.functional as F
@@ -56,37 +55,29 @@ def _consistent_inputs(task: SparseRetrieval, batch: Batch) -> Float[Tensor, "ba
     return own_inputs(batch, task.consistent(batch))
 
 
-def _aggregation(queries: str, claim: str, source: str, test: CausalTest) -> Role:
-    return Role(
-        "label-aggregation",
-        queries,
-        claim,
-        source,
-        weights=labels_so_far,
-        test=test,
-        depends_on="position",
-        keeps=latest_label,
-        keeps_name="the latest label",
-    )
-
-
-AGGREGATION_AT_LABELS = _aggregation(
+AGGREGATION_AT_LABELS = Role(
+    "label-aggregation",
     "labels",
     "labels attend to the labels so far",
     "eq. 10",
-    CausalTest("move", "z", "context-labels"),
+    weights=labels_so_far,
+    test=CausalTest("move", "z", "context-labels"),
+    depends_on="position",
+    keeps=latest_label,
+    keeps_name="the latest label",
 )
-AGGREGATION_AT_INPUTS = _aggregation(
-    "inputs",
-    "inputs attend to the earlier labels",
-    "Fig. 3c, 3f",
-    CausalTest("relabel", "z", "query-inputs"),
+AGGREGATION_AT_INPUTS = replace(
+    AGGREGATION_AT_LABELS,
+    queries="inputs",
+    claim="inputs attend to the earlier labels",
+    source="Fig. 3c, 3f",
+    test=CausalTest("relabel", "z", "query-inputs"),
 )
-AGGREGATION_AT_PREDICTION = _aggregation(
-    "prediction",
-    "the prediction attends to the earlier labels",
-    "Fig. 3c, 3f",
-    CausalTest("relabel", "z", "query-prediction"),
+AGGREGATION_AT_PREDICTION = replace(
+    AGGREGATION_AT_INPUTS,
+    queries="prediction",
+    claim="the prediction attends to the earlier labels",
+    test=CausalTest("relabel", "z", "query-prediction"),
 )
 BROADCAST = Role(
     "hypothesis-broadcast",
@@ -170,24 +161,20 @@ def bit_search(task: SparseRetrieval) -> Role:
 
 
 def _own_words(task: TextRetrieval, alone: bool, batch: Batch) -> Float[Tensor, "batch query key"]:
-    same_line = batch.example_of[:, :, None] == batch.example_of[:, None, :]
-    shares = F.pad(task.shares(batch, alone), (1, 2)).flatten(1)
-    return (same_line & rows_that_matter(batch)) * shares[:, None]
+    """A line also has its start before the words, and an equals sign after them."""
+    return own_inputs(batch, F.pad(task.shares(batch, alone), (1, 1)))
 
 
-@singledispatch
-def retrieval_roles(task: Any) -> list[Role]:
+def retrieval_roles(task: SparseRetrieval | TextRetrieval) -> list[Role]:
+    if isinstance(task, TextRetrieval):
+        return _text_roles(task)
+    if isinstance(task, VectorRetrieval):
+        # With x in one token, the inputs are the prediction, and no key stands for a coordinate.
+        roles = [AGGREGATION_AT_LABELS, AGGREGATION_AT_INPUTS, BROADCAST]
+        return [*roles, bit_search(task)] if task.sparsity == 1 else roles
     return [*tokenised_roles(task), *([deflation(task)] if task.sparsity > 1 else [])]
 
 
-@retrieval_roles.register(VectorRetrieval)
-def _vector_roles(task: VectorRetrieval) -> list[Role]:
-    """With x in one token, the inputs are the prediction, and no key stands for a coordinate."""
-    roles = [AGGREGATION_AT_LABELS, AGGREGATION_AT_INPUTS, BROADCAST]
-    return [*roles, bit_search(task)] if task.sparsity == 1 else roles
-
-
-@retrieval_roles.register(TextRetrieval)
 def _text_roles(task: TextRetrieval) -> list[Role]:
     """Uniformity is tested by negating inputs, so it is left out."""
     weights = {
