@@ -13,7 +13,7 @@ from iclprobe.probes.views import MeanPattern
 from .style import SEQUENTIAL, WIDTH, colour_bar, grid, heatmap, panels, prompts_title, styled
 
 
-def _labelled(table: pd.DataFrame) -> pd.DataFrame:
+def labelled(table: pd.DataFrame) -> pd.DataFrame:
     return table.assign(
         name="L" + table["layer"].astype(str) + "H" + table["head"].astype(str),
         label=table["role"] + " (" + table["queries"] + ")",
@@ -23,7 +23,7 @@ def _labelled(table: pd.DataFrame) -> pd.DataFrame:
 @styled
 def heads_by_roles(tables: Mapping[str, pd.DataFrame]) -> Figure:
     """Each head's lift on each role, with a panel for each titled attention table."""
-    grids = {title: grid(_labelled(t), "label", "name", "lift") for title, t in tables.items()}
+    grids = {title: grid(labelled(t), "label", "name", "lift") for title, t in tables.items()}
     columns = min(2, len(grids)) if max(g.shape[1] for g in grids.values()) <= 10 else 1
     rows = -(-len(grids) // columns)
     height = rows * (0.75 + 0.3 * max(len(cells) for cells in grids.values()))
@@ -109,13 +109,13 @@ def _token_map(
 @styled
 def division_of_labour(splits: Mapping[str, pd.DataFrame]) -> Figure:
     """Lift of the heads that hold a role. Each table is split by the column that names it."""
-    labelled = {by: _labelled(table) for by, table in splits.items()}
-    members = next(iter(labelled.values())).drop_duplicates(["condition", "label", "name"])
+    tables = {by: labelled(table) for by, table in splits.items()}
+    members = next(iter(tables.values())).drop_duplicates(["condition", "label", "name"])
     counts = members.groupby("condition", sort=False).size().clip(upper=32)
     height = sum(0.75 + 0.21 * count for count in counts)
     figure, axes = panels(len(counts), len(splits), height, height_ratios=list(counts + 1))
     for row, condition in zip(axes, counts.index, strict=True):
-        for ax, (by, table) in zip(row, labelled.items(), strict=True):
+        for ax, (by, table) in zip(row, tables.items(), strict=True):
             own = table[table["condition"] == condition]
             cells = grid(own.assign(row=own["label"] + "  " + own["name"]), "row", by, "lift")
             cells = cells.sort_index(axis=1) if by == "example" else cells

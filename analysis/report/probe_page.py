@@ -52,7 +52,7 @@ def probe_page(findings: Measurements) -> Page:
     patterns = {c: role_patterns(findings, c) for c in model.task.conditions}
     for role in findings.roles:
         if role.follows:
-            figures[figure_name(role)] = followed_figure(findings, role)
+            figures[figure_name(role)] = _followed(findings, role)
         elif drawn := {c: own[role] for c, own in patterns.items() if len(own[role][1].predicted)}:
             figures[figure_name(role)] = attention.predicted_and_observed(drawn)
     unexplained = _strongest_unexplained(findings)
@@ -107,10 +107,7 @@ def describe(model: Model) -> str:
 
 def ranking(findings: Measurements) -> pd.DataFrame:
     """Each role's heads of highest lift, where the model has too many heads to take in at once."""
-    scores = findings.tables["attention"].dropna(subset="lift")
-    scores = scores.assign(
-        name="L" + scores["layer"].astype(str) + "H" + scores["head"].astype(str)
-    )
+    scores = attention.labelled(findings.tables["attention"].dropna(subset="lift"))
     count = _RANKED_HEADS if _has_many_heads(findings.model) else 0
     claims = scores.groupby(CLAIM, sort=False)
     return pd.concat([scores[:0], *(rows.nlargest(count, "lift") for _, rows in claims)])
@@ -169,9 +166,8 @@ def _division_of_labour(findings: Measurements) -> dict[str, Figure]:
 def _strongest_unexplained(findings: Measurements) -> list[dict[str, Any]]:
     """Each head once, under the task's earliest condition in which it is unexplained."""
     table = findings.tables["unexplained"].drop_duplicates("heads")
-    return table.sort_values("effect", key=abs, ascending=False).to_dict("records")[
-        :_MAX_UNEXPLAINED_FIGURES
-    ]
+    strongest = table.sort_values("effect", key=abs, ascending=False)
+    return strongest.head(_MAX_UNEXPLAINED_FIGURES).to_dict("records")
 
 
 def _sensitivity(findings: Measurements) -> list[dict[str, Any]]:
@@ -194,20 +190,16 @@ def _sensitivity(findings: Measurements) -> list[dict[str, Any]]:
     return found
 
 
-def followed_figure(findings: Measurements, role: Role) -> Figure:
+def _followed(findings: Measurements, role: Role) -> Figure:
+    """The role's heads from the first to the last, or failing those the one with most lift."""
     points = {}
     for condition in findings.model.task.conditions:
         batch, _ = findings.showcase(condition)
-        heads = _shown(findings, condition, role)
-        points[condition] = against_quantities(findings.model, batch, role, heads)
+        heads = findings.groups[condition, role] or _highest_lift(findings, condition, role)
+        places = (round(i * (len(heads) - 1) / (_MAX_HEADS - 1)) for i in range(_MAX_HEADS))
+        shown = tuple(dict.fromkeys(heads[place] for place in places))
+        points[condition] = against_quantities(findings.model, batch, role, shown)
     return attention.against_quantities(points)
-
-
-def _shown(findings: Measurements, condition: str, role: Role) -> Heads:
-    """The role's heads from the first to the last, or failing those the one with most lift."""
-    heads = findings.groups[condition, role] or _highest_lift(findings, condition, role)
-    places = (round(i * (len(heads) - 1) / (_MAX_HEADS - 1)) for i in range(_MAX_HEADS))
-    return tuple(dict.fromkeys(heads[place] for place in places))
 
 
 def _highest_lift(findings: Measurements, condition: str, role: Role) -> Heads:

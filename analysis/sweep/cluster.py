@@ -5,7 +5,7 @@ import pickle
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import CancelledError
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from queue import Empty, SimpleQueue
 from tempfile import TemporaryDirectory
@@ -135,10 +135,8 @@ def _connected(address: str) -> Iterator[Any]:
                 f"no Dask scheduler answers at {address!r}; start one with `dask scheduler`, "
                 "and pass the tcp://HOST:PORT that it prints"
             ) from None
-        try:
+        with closing(client):
             yield client
-        finally:
-            client.close()
 
 
 @contextmanager

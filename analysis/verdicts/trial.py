@@ -174,15 +174,9 @@ class Trial:
         ]
 
 
-def judge(
-    model: Model,
-    roles: Roles = None,
-    prompts: int = 1024,
-    seed: int = 0,
-    thresholds: Thresholds = THRESHOLDS,
-) -> RoleVerdicts:
+def judge(model: Model, roles: Roles = None, prompts: int = 1024, seed: int = 0) -> RoleVerdicts:
     """The verdicts alone, without the rest of a report."""
-    return Trial(model, roles, prompts, seed).judge([thresholds])[0]
+    return Trial(model, roles, prompts, seed).judge([THRESHOLDS])[0]
 
 
 def _check(model: Model, roles: Sequence[Role], prompts: int) -> None:
