@@ -1,12 +1,11 @@
-"""What commands share: arguments, progress and tables. A user's text is never read as markup."""
+"""What commands share: reports, progress and tables. A user's text is never read as markup."""
 
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, TypeVar
 
-import typer
 from rich import box
 from rich.console import Console
 from rich.table import Table
@@ -16,33 +15,9 @@ from iclprobe.trained_models.base.files import expanded, unused_folder
 
 if TYPE_CHECKING:
     from ..plugins import Plugin
+    from ..report.page import Page
 
-ModelName = Annotated[
-    str,
-    typer.Argument(
-        metavar="MODEL", help="A checkpoint folder, a zoo name, or construction:NAME,key=value."
-    ),
-]
-Out = Annotated[
-    Path | None, typer.Option(metavar="DIR", help="Where to write. By default, a new folder.")
-]
-Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace an earlier result in --out.")]
-Prompts = Annotated[int, typer.Option(metavar="N", help="Prompts in each sample.")]
-SizedPrompts = Annotated[
-    int | None,
-    typer.Option(metavar="N", help="Prompts in each sample: 1024, or fewer for a large model."),
-]
-TaskName = Annotated[
-    str | None,
-    typer.Option(
-        metavar="NAME", help="The task, as NAME,key=value. With it, MODEL may be on Hugging Face."
-    ),
-]
-Seed = Annotated[int, typer.Option(metavar="S", help="Seed for all sampling.")]
-PluginFile = Annotated[
-    Path | None, typer.Option(metavar="FILE", help="A Python file with your own theory.")
-]
-Device = Annotated[str, typer.Option(metavar="D", help="auto, cpu, cuda or cuda:N.")]
+Found = TypeVar("Found")
 
 
 def opened(plugin: Path | None) -> "Plugin":
@@ -51,13 +26,6 @@ def opened(plugin: Path | None) -> "Plugin":
     from ..plugins import read_plugin
 
     return read_plugin(plugin and expanded(plugin))
-
-
-def output_folder(out: Path | None, name: str) -> Path:
-    """`--out`, or else a folder under `reports/` that no earlier run has used."""
-    if out is not None:
-        return expanded(out)
-    return unused_folder(Path("reports", re.sub(r"[^\w.]+", "-", name).strip("-.")[:80] or "run"))
 
 
 _STYLES = {"supported": "bold blue", "held": "bold blue", "refuted": "red", "failed": "red"}
@@ -96,3 +64,22 @@ def stages() -> Iterator[Callable[[str], None]]:
         return
     with console.status("Starting") as status:
         yield lambda stage: status.update(Text(printable(stage)))
+
+
+def reported(
+    work: Callable[..., Found],
+    page: Callable[[Found], "Page"],
+    out: Path | None,
+    name: str,
+    overwrite: bool,
+) -> tuple[Found, Path]:
+    """Do `work(on_stage=...)` and write its page: in `out`, or a new folder under `reports/`."""
+    from ..report.page import report_folder
+
+    stem = re.sub(r"[^\w.]+", "-", name).strip("-.")[:80] or "run"
+    folder = unused_folder(Path("reports", stem)) if out is None else expanded(out)
+    with report_folder(folder, overwrite) as stage, stages() as announce:
+        found = work(on_stage=announce)
+        announce("Drawing the report")
+        page(found).write(stage)
+    return found, folder

@@ -9,7 +9,8 @@ import typer
 
 from iclprobe.trained_models.base.files import expanded
 
-from ._shared import Device, Overwrite, PluginFile, opened, say, show_table
+from ._options import Device, Overwrite, PluginFile
+from ._shared import opened, say, show_table
 
 if TYPE_CHECKING:
     from iclprobe.trained_models.network.model import Model

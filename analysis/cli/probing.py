@@ -1,26 +1,29 @@
 """The commands that look into models: `probe`, `compare` and `circuit`."""
 
+from functools import partial
 from typing import Annotated, Any
 
 import typer
 
-from ._shared import (
-    Device,
-    ModelName,
-    Out,
-    Overwrite,
-    PluginFile,
-    Prompts,
-    Seed,
-    SizedPrompts,
-    TaskName,
-    opened,
-    output_folder,
-    say,
-    show_report,
-    show_table,
-    stages,
-)
+from ._options import Device, Out, Overwrite, PluginFile, Seed
+from ._shared import opened, reported, say, show_report, show_table
+
+ModelName = Annotated[
+    str,
+    typer.Argument(
+        metavar="MODEL", help="A checkpoint folder, a zoo name, or construction:NAME,key=value."
+    ),
+]
+SizedPrompts = Annotated[
+    int | None,
+    typer.Option(metavar="N", help="Prompts in each sample: 1024, or fewer for a large model."),
+]
+TaskName = Annotated[
+    str | None,
+    typer.Option(
+        metavar="NAME", help="The task, as NAME,key=value. With it, MODEL may be on Hugging Face."
+    ),
+]
 
 
 def probe(
@@ -43,19 +46,14 @@ def probe(
     from .. import api
     from ..loading import load
     from ..report import sentences
-    from ..report.page import interval, number, report_folder
+    from ..report.page import interval, number
     from ..report.probe_page import probe_page, ranking
     from ..verdicts.findings import CLAIM
 
     own = opened(plugin)
     subject = load(model, device, task=task, theory=own.theories)
-    folder = output_folder(out, subject.name)
-    with report_folder(folder, overwrite) as stage, stages() as announce:
-        found = api.probe(
-            subject, own.roles, prompts=prompts, seed=seed, fit=fit, full=full, on_stage=announce
-        )
-        announce("Drawing the report")
-        probe_page(found).write(stage)
+    work = partial(api.probe, subject, own.roles, prompts=prompts, seed=seed, fit=fit, full=full)
+    found, folder = reported(work, probe_page, out, subject.name, overwrite)
 
     say(sentences.opening(found))
     rows = []
@@ -88,15 +86,11 @@ def compare(
     from .. import api
     from ..loading import load
     from ..report.comparison_page import comparison_page, opening
-    from ..report.page import report_folder
 
     own = opened(plugin)
     subjects = [load(name, device, task=task, theory=own.theories) for name in models]
-    folder = output_folder(out, "compare")
-    with report_folder(folder, overwrite) as stage, stages() as announce:
-        found = api.compare(subjects, own.roles, prompts=prompts, seed=seed, on_stage=announce)
-        announce("Drawing the report")
-        comparison_page(found).write(stage)
+    work = partial(api.compare, subjects, own.roles, prompts=prompts, seed=seed)
+    found, folder = reported(work, comparison_page, out, "compare", overwrite)
 
     say(opening(found))
     show_table(
@@ -127,7 +121,7 @@ def circuit(
         float | None,
         typer.Option(metavar="X", help="Prune edges that are worth less faithfulness than this."),
     ] = None,
-    prompts: Prompts = 256,
+    prompts: Annotated[int, typer.Option(metavar="N", help="Prompts in each sample.")] = 256,
     seed: Seed = 0,
     device: Device = "auto",
     overwrite: Overwrite = False,
@@ -140,7 +134,6 @@ def circuit(
 
     from ..loading import load
     from ..report.circuit_page import circuit_page, opening, remarks
-    from ..report.page import report_folder
     from ..verdicts.circuit_study import study_circuit
 
     own = opened(plugin)
@@ -148,11 +141,8 @@ def circuit(
     require_known("ablation", ablation, [*ABLATIONS, *subject.task.counterfactuals])
     options: dict[str, Any] = {"ablation" if ablation in ABLATIONS else "counterfactual": ablation}
     options |= {"condition": condition} | ({} if threshold is None else {"threshold": threshold})
-    folder = output_folder(out, f"circuit-{subject.name}")
-    with report_folder(folder, overwrite) as stage, stages() as announce:
-        found = study_circuit(subject, own.roles, prompts, seed, announce, **options)
-        announce("Drawing the report")
-        circuit_page(found).write(stage)
+    work = partial(study_circuit, subject, own.roles, prompts, seed, **options)
+    found, folder = reported(work, circuit_page, out, f"circuit-{subject.name}", overwrite)
 
     say(opening(found))
     for remark in remarks(found).values():

@@ -1,23 +1,14 @@
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from ._shared import (
-    Device,
-    Out,
-    Overwrite,
-    PluginFile,
-    Seed,
-    expanded,
-    opened,
-    output_folder,
-    say,
-    show_report,
-    show_table,
-    stages,
-)
+from iclprobe.trained_models.base.files import expanded
+
+from ._options import Device, Out, Overwrite, PluginFile, Seed
+from ._shared import opened, reported, say, show_report, show_table
 from .segment import unescaped
 
 
@@ -65,7 +56,6 @@ def replicate(
 
     from ..replicate import replication
     from ..replicate.experiment import Setup
-    from ..report.page import report_folder
 
     setup = Setup(
         seed,
@@ -77,11 +67,11 @@ def replicate(
         esep=unescaped(esep),
     )
     names = replication.chosen(experiments or (), setup, own)
-    folder = output_folder(out, "replicate")
-    with report_folder(folder, overwrite) as stage, stages() as announce:
-        found = replication.replicate(names, replace(setup, announce=announce), own)
-        announce("Drawing the report")
-        replication.replication_page(found).write(stage)
+
+    def work(on_stage: Callable[[str], None]) -> replication.Replication:
+        return replication.replicate(names, replace(setup, announce=on_stage), own)
+
+    found, folder = reported(work, replication.replication_page, out, "replicate", overwrite)
 
     say(replication.opening(found))
     columns = ("experiment", "claim", "measured", "result")

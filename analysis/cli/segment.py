@@ -1,14 +1,14 @@
 import json
 import re
 import sys
-from collections.abc import Iterator
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from iclprobe.trained_models.base.errors import InputError
 
-from ._shared import Device, expanded, say, show_table, stages
+from ._options import Device
+from ._shared import expanded, say, show_table, stages
 
 if TYPE_CHECKING:
     from iclprobe.probes.segment.prompts import Segmentation
@@ -86,7 +86,11 @@ def _read(file: str) -> str:
 
 def _show(found: "Segmentation") -> None:
     say(f"Label delimiter {found.lsep!r}, example delimiter {found.esep!r}")
-    show_table(("rank", "lsep", "esep", "examples", "log-likelihood"), _ranks(found))
+    ranks = [
+        (rank, repr(row.lsep), repr(row.esep), row.examples, f"{row.log_likelihood:.1f}")
+        for rank, row in enumerate(found.ranking.head(_SHOWN_PAIRS).itertuples(), 1)
+    ]
+    show_table(("rank", "lsep", "esep", "examples", "log-likelihood"), ranks)
     if (hidden := len(found.ranking) - _SHOWN_PAIRS) > 0:
         say(f"... and {hidden} more pairs, which --json lists.")
     if found.margin is None:
@@ -98,8 +102,3 @@ def _show(found: "Segmentation") -> None:
     rows = [(n, x, "(none)" if y is None else y) for n, (x, y) in enumerate(found.examples, 1)]
     show_table(("example", "input", "label"), rows)
     say("No open query." if found.query is None else f"Query: {found.query}")
-
-
-def _ranks(found: "Segmentation") -> Iterator[tuple[Any, ...]]:
-    for rank, row in enumerate(found.ranking.head(_SHOWN_PAIRS).itertuples(), 1):
-        yield rank, repr(row.lsep), repr(row.esep), row.examples, f"{row.log_likelihood:.1f}"

@@ -6,7 +6,8 @@ import typer
 
 from iclprobe.trained_models.base.files import expanded
 
-from ._shared import Device, PluginFile, opened, say, show_report, show_table, stages
+from ._options import Device, PluginFile
+from ._shared import opened, say, show_report, show_table, stages
 
 if TYPE_CHECKING:
     from ..sweep.grid import GridRun
