@@ -79,24 +79,16 @@ def _progress(recipe: "Recipe") -> Iterator[Callable[[int, list[dict[str, Any]]]
 
 
 def _summarise(model: "Model") -> None:
-    from iclprobe.trained_models.training.evaluation import (
-        PLATEAU,
-        behaviour,
-        describe_learning,
-        share_learned,
-    )
+    from iclprobe.trained_models.training import evaluation
 
-    table = behaviour(model, seed=1)
-    shares, ideal = share_learned(table), model.task.ideal_name
+    table = evaluation.behaviour(model, seed=1)
+    shares, ideal = evaluation.share_learned(table), model.task.ideal_name
+    states = [evaluation.describe_learning(share, ideal) for share in shares]
     last = table[table["example"] == table["example"].max()]
-    show_table(
-        ("prompts", "loss at the last example", ideal, "state"),
-        [
-            (r.condition, f"{r.loss:.4f}", f"{r.ideal_loss:.4f}", describe_learning(share, ideal))
-            for r, share in zip(last.itertuples(), shares, strict=True)
-        ],
-    )
-    if shares[list(model.task.training_conditions)].min() < PLATEAU:
+    losses = (last[name].map("{:.4f}".format) for name in ("loss", "ideal_loss"))
+    rows = zip(last["condition"], *losses, states, strict=True)
+    show_table(("prompts", "loss at the last example", ideal, "state"), rows)
+    if shares[list(model.task.training_conditions)].min() < evaluation.PLATEAU:
         say("This run is still on the plateau, and its attention means little. Train for longer.")
 
 
