@@ -6,7 +6,8 @@ import typer
 
 from iclprobe.trained_models.base.files import expanded
 
-from ._shared import Device, PluginFile, opened, say, show_report, show_table, stages
+from ._options import Device, PluginFile
+from ._shared import opened, say, show_report, show_table, stages
 
 if TYPE_CHECKING:
     from ..sweep.grid import GridRun
@@ -78,7 +79,7 @@ def _list(states: "list[tuple[GridRun, str]]", folder: Path) -> None:
 
 def _summarise(found: "Sweep") -> None:
     from ..report.page import number
-    from ..sweep.sweep_page import claims, opening
+    from ..sweep.results import claims, opening
 
     show_table(
         ("run", "status", "distance to the ideal", "fails the gate on"),
