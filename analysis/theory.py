@@ -157,10 +157,10 @@ def chosen_roles(task: Task, roles: Roles) -> list[Any]:
         if own and not isinstance(own, Iterable):
             raise InputError(f"{theory.name}'s roles: got a {type(own).__name__}; return a list")
         (inherited if theory in BUILT_IN.values() else added).extend(own or ())
-    if added:  # A subclass may have changed so much that these stand in for its parent's.
-        labels = {getattr(role, "label", None) for role in added}
-        inherited = [role for role in inherited if role.label not in labels and _fits(task, role)]
-    return inherited + added
+    if type(task) not in TASKS.values():  # A subclass may have dropped what some of them need.
+        inherited = [role for role in inherited if _fits(task, role)]
+    labels = {getattr(role, "label", None) for role in added}
+    return [role for role in inherited if role.label not in labels] + added
 
 
 def _fits(task: Task, role: Role) -> bool:

@@ -152,10 +152,8 @@ def _pruned(
     back each other up, neither scores alone, and one of them must stay.
     """
     model, wiring = sample.model, Wiring(sample.model, by_score)
-    held, chunk = (
-        min(chunk_size(model, _SEARCH_MEMORY), len(sample.batch)),
-        chunk_size(model, sample.memory),
-    )
+    held = min(chunk_size(model, _SEARCH_MEMORY), len(sample.batch))
+    chunk = chunk_size(model, sample.memory)
     parts = [slice(start, min(start + chunk, held)) for start in range(0, held, chunk)]
     runs = [CircuitRun(wiring, FastRun(model, sample.batch, part), sample.values) for part in parts]
 

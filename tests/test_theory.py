@@ -205,3 +205,14 @@ assert "sparse-retrieval" in TASKS and not {"matplotlib", "seaborn"} & set(sys.m
 )
 def test_each_entry_point_installs_the_papers_in_a_new_process_and_draws_nothing(entry):
     subprocess.run([sys.executable, "-c", f"import sys; {entry}{INSTALLED}"], check=True)
+
+
+def test_a_subclass_without_a_counterfactual_keeps_the_roles_that_it_can_test():
+    class OnlyRelabel(iclprobe.tasks.SparseRetrieval):
+        name: str = "only-relabel"
+        counterfactuals: ClassVar = {"relabel": "changes the hypothesis"}
+
+    every = iclprobe.roles_for(iclprobe.tasks.SparseRetrieval())
+    expected = [role.label for role in every if role.test.counterfactual == "relabel"]
+    assert [role.label for role in iclprobe.roles_for(OnlyRelabel())] == expected
+    assert 0 < len(expected) < len(every)

@@ -154,10 +154,8 @@ class FastRun(Run):
         ordered = sorted(plans, key=lambda plan: (plan.plain == self.depth, plan.start, plan.plain))
         for (_, start), group in groupby(ordered, lambda p: (p.plain == self.depth, p.start)):
             floats = (self.stop - start) * per_row + 2 * self.stop * shape.n_heads * shape.d_head
-            size, alike = (
-                max(1, room // (len(self.batch) * floats * self.model.dtype.itemsize)),
-                list(group),
-            )
+            size = max(1, room // (len(self.batch) * floats * self.model.dtype.itemsize))
+            alike = list(group)
             yield from (alike[at : at + size] for at in range(0, len(alike), size))
 
     def _stacked(self, stack: Sequence[_Plan], past: Cache) -> Float[Tensor, "plan batch 1 model"]:
