@@ -1,11 +1,11 @@
 import os
 
 import pytest
+import shape_check
 import torch
-from jaxtyping import install_import_hook
 
 # Checks the shapes in signatures. It must come before the first import of the package.
-install_import_hook("iclprobe", "shape_check.checker")
+shape_check.install()
 
 from iclprobe.tasks import SparseRetrieval  # noqa: E402
 from iclprobe.trained_models.network.architecture import Architecture  # noqa: E402

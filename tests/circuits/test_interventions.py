@@ -58,7 +58,9 @@ def seen_by_brute_force(model, base, donor, queries, components):
 
 
 @both_engines
-@pytest.mark.parametrize("components", ["k", "v", "kv"])
+@pytest.mark.parametrize(
+    "components", ["kv", *(pytest.param(one, marks=pytest.mark.slow) for one in "kv")]
+)
 def test_chosen_queries_alone_see_other_keys_and_values(any_model, engine, components):
     base, donor = prompts(any_model)
     sites = [Site("z", layer, None, "query-inputs") for layer in range(any_model.shape.n_layers)]

@@ -11,6 +11,7 @@ from iclprobe import InputError
 from iclprobe.tasks import LinearRegression
 from iclprobe.trained_models.base.seeds import stream
 from iclprobe.trained_models.network.forward import Network, keys_of
+from iclprobe.trained_models.training.learner import Learner
 from iclprobe.trained_models.training.recipe import Recipe
 
 ROTARY = {"positional_embedding_type": "rotary"}
@@ -36,6 +37,7 @@ def recipe(attention="softmax", **parts):
     }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("part", PARTS.values(), ids=PARTS)
 def test_each_part_learns_in_context_and_opens_again(part, tmp_path):
     model = iclprobe.train(recipe(**part), tmp_path)
@@ -46,6 +48,21 @@ def test_each_part_learns_in_context_and_opens_again(part, tmp_path):
     assert torch.equal(opened.predict(batch), model.predict(batch))
     settings = dict(opened.shape) | {"attention": opened.config.attention}
     assert part.items() <= settings.items()
+
+
+def test_a_wrong_shape_is_noticed_while_the_tests_run(random_model):
+    with pytest.raises(TypeError, match="features"):
+        random_model().network.embed(torch.zeros(12, 1, dtype=torch.float64))
+
+
+@pytest.mark.parametrize("part", PARTS.values(), ids=PARTS)
+def test_a_step_moves_every_weight_of_each_part(part):
+    learner = Learner(Recipe.parse(recipe(**part), ""), torch.device("cpu"))
+    before = {name: weight.detach().clone() for name, weight in learner.weights().items()}
+    for _ in range(2):  # SOAP's first step only sets it up.
+        learner.advance()
+    still = [name for name, weight in learner.weights().items() if weight.equal(before[name])]
+    assert [name for name in still if not name.endswith("b_K")] == []  # A softmax ignores b_K.
 
 
 def test_a_recipe_can_ask_for_no_norm():
