@@ -218,10 +218,9 @@ def test_the_rule_for_optimisers(steps, lead, answer):
 
 @pytest.mark.lens
 @pytest.mark.slow
-def test_a_model_under_plain_hooks_gives_the_same_tables(monkeypatch):
+def test_a_model_under_plain_hooks_gives_the_same_tables():
     fused = load(RIDGE)
-    monkeypatch.setattr("iclprobe.trained_models.loading.wrapping.TOLERANCE", -1.0)
-    hooked = wrap(fused.hooked(), fused.task)
+    hooked = wrap(fused.hooked(), fused.task, engine="hooks")
     assert not hooked.is_fused
     tables = study_algorithm(hooked, prompts=256)
     for name in ("answers", "steps", "w_swaps"):
