@@ -14,6 +14,7 @@ from iclprobe.trained_models.network.model import Model
 from iclprobe.trained_models.tasks import Batch
 
 from .fast import FastRun
+from .native import in_whole_vectors
 from .run import HookedRun, Intervention, Run, Source
 
 Engine = Callable[[Model, Batch, slice], Run]
@@ -48,7 +49,7 @@ def changes_under(
         run = engine(model, batch, prompts)
         return run.under(interventions) - run.prediction[:, None]
 
-    return model.in_chunks(len(batch), moved, size)
+    return model.in_chunks(len(batch), moved, size or in_whole_vectors(model, model.chunk_size))
 
 
 def ablated(model: Model, reference: Batch, ablation: str) -> Source:

@@ -128,6 +128,12 @@ def accelerator(model: Model) -> Accelerator | None:
     return _packed[model]
 
 
+def in_whole_vectors(model: Model, prompts: int) -> int:
+    """The nearest count of prompts that leaves none of the accelerator's lanes idle."""
+    lanes = _LANES if accelerator(model) else 1
+    return (prompts + lanes // 2) // lanes * lanes or prompts
+
+
 def accelerator_record(model: Model) -> dict[str, object]:
     """For `run.json`: whether it has run this model in this process, and if not, why."""
     if model in _packed and _packed[model].has_run:
