@@ -1,0 +1,1 @@
+"""iclprobe's own verdicts, tried on models whose circuit is known."""
