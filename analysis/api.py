@@ -20,6 +20,7 @@ from iclprobe.trained_models.network.model import Model
 from .theory import Roles
 from .verdicts.budget import Budget
 from .verdicts.findings import CLAIM, Lineup, Measurements, assess, measure
+from .verdicts.trial import as_judged
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -67,7 +68,8 @@ class Findings(Measurements, _Reported):
     def _summary(self) -> tuple[str, pd.DataFrame]:
         from .report.sentences import opening
 
-        return opening(self), self.verdicts[[*CLAIM, "heads", "effect", "low", "high", "verdict"]]
+        shown = [*CLAIM, "heads", "value", "low", "high", "verdict", "reason"]
+        return opening(self), as_judged(self.verdicts)[shown]
 
 
 class Comparison(Lineup, _Reported):

@@ -17,7 +17,7 @@ from iclprobe.trained_models.network.sites import Site, name_sites
 from iclprobe.trained_models.tasks import Batch, Task
 
 from .arguments import Group, Sites, as_groups
-from .pairs import Pairs
+from .pairs import Pairs, unexplained
 from .patching import changes
 
 
@@ -60,7 +60,7 @@ def shares(
     for index, name in enumerate(parts):
         others = design[:, torch.arange(design.shape[1]) != index]
         both = torch.cat([design[:, index, None], moved], dim=1)
-        part, rest = (both - others @ (torch.linalg.pinv(others) @ both)).tensor_split([1], dim=1)
+        part, rest = unexplained(both, others).tensor_split([1], dim=1)
         share = ratio_interval(rest * part, part**2, alpha)
         columns |= {name: share.value, f"{name}_low": share.low, f"{name}_high": share.high}
     return pd.DataFrame({name: column.numpy() for name, column in columns.items()})

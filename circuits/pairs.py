@@ -10,8 +10,11 @@ from jaxtyping import Float
 from torch import Tensor
 
 from iclprobe.trained_models.base.errors import require_known
-from iclprobe.trained_models.base.intervals import ratio_interval
+from iclprobe.trained_models.base.intervals import Estimate, ratio_interval
 from iclprobe.trained_models.tasks import Batch, Task
+
+_LEAST_NEWS = 0.05
+"""With less of its variance left by the old answer, the new one is as good as fixed by it."""
 
 
 @dataclass(frozen=True)
@@ -63,3 +66,46 @@ class Pairs:
                 "pairs": int(gap.count_nonzero()),
             }
         )
+
+    @cached_property
+    def news(self) -> Float[Tensor, " batch"] | None:
+        """The part of the new ideal answer that cannot be had by losing or negating the old one.
+
+        None if there is no such part, as where a counterfactual flips a choice of two.
+        """
+        new, blind = (f(self.other)[:, -1] for f in (self.task.ideal, self.task.context_free))
+        news = unexplained(new, self._without_news)
+        return news if news.square().sum() > _LEAST_NEWS * (new - blind).square().sum() else None
+
+    @cached_property
+    def _without_news(self) -> Float[Tensor, "batch regressor"]:
+        """What a broken model can still give: the old answer, one that ignores context, a bias."""
+        old = self.task.ideal(self.base)[:, -1]
+        blind = [self.task.context_free(batch)[:, -1] for batch in (self.base, self.other)]
+        return torch.stack([old, *blind, torch.ones_like(old)], dim=1)
+
+    def transfer(self, moved: Float[Tensor, " batch"]) -> float:
+        """The share of the new answer that a patch brings in. With no `news`, its effect."""
+        wanted = self.gap if self.news is None else self.news
+        return float(wanted @ moved / wanted.square().sum())
+
+    def transfer_interval(
+        self, moved: Float[Tensor, " batch"], erased: Float[Tensor, " batch"], alpha: float
+    ) -> Estimate[float]:
+        """`erased` is how the prediction moves when the same site is mean-ablated.
+
+        With no `news`, that tells carrying from destroying: ablating a carrier has half the
+        effect of patching it, and a site that only breaks the answer does so either way.
+        """
+        if self.news is not None:
+            brought = unexplained(moved, self._without_news) * self.news
+            return ratio_interval(brought, self.news**2, alpha).at()
+        both = torch.stack([moved, 2 * (moved - erased)], dim=1) * self.gap[:, None]
+        found = ratio_interval(both, self.gap[:, None] ** 2, alpha)
+        # The contrast only takes credit away, and never turns a patch that does nothing negative.
+        return Estimate(*(float(min(own, beyond.clamp(min=0))) for own, beyond in found))
+
+
+def unexplained(values: Tensor, by: Float[Tensor, "batch regressor"]) -> Tensor:
+    """What a least-squares fit leaves of `values`."""
+    return values - by @ (torch.linalg.pinv(by) @ values)

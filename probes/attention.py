@@ -26,7 +26,6 @@ _RATIOS = {
     "lift": ("above_null", "room"),
     "overlap": ("overlap", "rows"),
     "uniformity": ("uniformity", "ambiguous"),
-    "self": ("self", "rows"),
 }
 _FIT_RATIOS = {"fit": ("fit", "spread"), "null": ("null", "spread"), "lift": _RATIOS["lift"]}
 SCORES = ("mass", "null", "lift", "overlap", "uniformity")
@@ -40,8 +39,7 @@ class RoleScores:
     heads: Sequence[Head]
     by_prompt: dict[str, Float[Tensor, "batch head"]]
     by_example: dict[str, Float[Tensor, "example head"]]
-    rival_overlaps: dict[Role, Float[Tensor, " head"]]
-    """On this role's rows, the overlap with each other role that predicts all those rows too."""
+    fit: Fit | None
 
     @property
     def columns(self) -> tuple[str, ...]:
@@ -102,10 +100,6 @@ def score_heads(model: Model, batch: Batch, roles: Sequence[Role]) -> dict[Role,
     by_prompt: dict[Role, dict[str, Tensor]] = {role: defaultdict(blank) for role in roles}
     by_example: dict[Role, dict[str, Tensor]] = {role: {} for role in roles}
     fits = fit_heads(model, batch, list(roles))
-    rivals = {
-        role: {r: torch.zeros(()) for r in roles if r.name != role.name and r not in fits}
-        for role in roles
-    }
 
     rolled = batch.rolled()
     for start in range(0, len(batch), size):
@@ -125,38 +119,34 @@ def score_heads(model: Model, batch: Batch, roles: Sequence[Role]) -> dict[Role,
                 by_prompt[role][name][prompts] = term.sum(dim=-1)
                 sums = torch.einsum("bhq,bqe->eh", term, in_example)
                 by_example[role][name] = by_example[role].get(name, 0) + sums
-            rows = terms[role]["rows"]
-            rivals[role] = {
-                rival: total + (terms[rival]["overlap"] * rows).sum(dim=(0, 2))
-                for rival, total in rivals[role].items()
-                if (terms[rival]["rows"] >= rows).all()
-            }
+    return {
+        role: RoleScores(role, model.shape.heads, dict(sums), by_example[role], fits.get(role))
+        for role, sums in by_prompt.items()
+    }
 
-    def finish(role: Role) -> RoleScores:
-        sums = dict(by_prompt[role])
-        overlaps = {rival: total / sums["rows"].sum(dim=0) for rival, total in rivals[role].items()}
-        return RoleScores(role, model.shape.heads, sums, by_example[role], overlaps)
 
-    return {role: finish(role) for role in roles}
+def visible_keys(model: Model) -> Float[Tensor, "query key"]:
+    every = torch.ones(model.task.length, model.task.length, dtype=torch.float64)
+    return every.tril() if model.shape.causal else every
 
 
 def as_shares(model: Model, patterns: Float[Tensor, "... query key"]) -> Tensor:
     """Each weight's size as a share of its row. A silent row has no share on any key."""
-    return patterns if model.config.attention == "softmax" else _normalised(patterns.abs())
+    return patterns if model.config.attention == "softmax" else normalised(patterns.abs())
 
 
 def as_scored(role: Role, patterns: Float[Tensor, "... query key"]) -> Tensor:
     """Attention as `role` sees it: without the diagonal and renormalised, if it ignores self."""
     if not role.ignores_self:
         return patterns
-    return _normalised(patterns * (1 - torch.eye(patterns.shape[-1])))
+    return normalised(patterns * (1 - torch.eye(patterns.shape[-1])))
 
 
 def overlap_within(
     weights: Float[Tensor, "... key"], predicted: Float[Tensor, "... key"]
 ) -> Tensor:
     """The overlap with `predicted` after renormalising `weights` on its keys."""
-    return torch.minimum(_normalised(weights * (predicted > 0)), predicted).sum(dim=-1)
+    return torch.minimum(normalised(weights * (predicted > 0)), predicted).sum(dim=-1)
 
 
 def _row_terms(
@@ -176,9 +166,7 @@ def _row_terms(
     if role.depends_on == "content":
         null = (observed * (role.predicted(other)[:, None, used] > 0)).sum(dim=-1)
     else:
-        visible = torch.ones(patterns.shape[-2:], dtype=torch.float64)
-        uniform = _normalised(visible.tril() if model.shape.causal else visible)
-        null = (as_scored(role, uniform)[used] * keys).sum(dim=-1)
+        null = (as_scored(role, normalised(visible_keys(model)))[used] * keys).sum(dim=-1)
     ambiguous = keys.sum(dim=-1) >= 2
     terms = {
         "rows": torch.ones_like(mass),
@@ -189,7 +177,6 @@ def _row_terms(
         "overlap": torch.minimum(observed, predicted).sum(dim=-1),
         "ambiguous": ambiguous,
         "uniformity": ambiguous * overlap_within(observed, predicted),
-        "self": patterns.diagonal(dim1=-2, dim2=-1)[..., used],
     }
     return _on_all_rows({name: term * keys.any(dim=-1) for name, term in terms.items()}, used)
 
@@ -208,7 +195,7 @@ def _on_all_rows(terms: dict[str, Tensor], used: Bool[Tensor, " query"]) -> dict
     return dict(zip(terms, spread, strict=True))
 
 
-def _normalised(weights: Tensor) -> Tensor:
+def normalised(weights: Tensor) -> Tensor:
     total = weights.sum(dim=-1, keepdim=True)
     return weights / total.where(total > 0, 1.0)
 

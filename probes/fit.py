@@ -7,7 +7,7 @@ a fixed direction agrees with any one prompt's quantity by chance, but with a si
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Self
 
 import pandas as pd
@@ -93,6 +93,16 @@ class Fit:
         deviations = torch.einsum("hp,bprk->bhrk", self.own, rows.parts(self.role, batch))
         mean = rows.weights * rows.keys[:, None] - rows.centred(rows.weights)
         return (mean + deviations) / rows.keys.sum(dim=-1, keepdim=True)[:, None].clamp(min=1)
+
+    def of(self, heads: list[int]) -> Self:
+        return replace(self, own=self.own[heads], null=self.null[heads])
+
+    def imposed(self, batch: Batch, patterns: Float[Tensor, "batch head query key"]) -> Tensor:
+        """The patterns, with the fitted weights at the role's keys."""
+        rows, found = Rows.of(self.role, batch, patterns), patterns.clone()
+        fitted = self.fitted(rows, batch).to(patterns)
+        found[:, :, rows.used] = fitted.where(rows.keys[:, None], patterns[:, :, rows.used])
+        return found
 
 
 def fit_heads(model: Model, batch: Batch, roles: Sequence[Role]) -> dict[Role, Fit]:

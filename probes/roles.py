@@ -1,7 +1,8 @@
 """A role: one claim of a theory about what some heads attend to, and how to test it."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, replace
+from functools import cached_property
 from typing import Literal
 
 import torch
@@ -20,6 +21,13 @@ class CausalTest:
     counterfactual: str
     component: Literal["pattern", "z"]
     positions: str
+    _: KW_ONLY
+    also: tuple[str, ...] = ()
+    """More counterfactuals, each of which must transfer too. They pin down what is carried."""
+
+    @property
+    def counterfactuals(self) -> tuple[str, ...]:
+        return tuple(dict.fromkeys((self.counterfactual, *self.also)))
 
 
 @dataclass(frozen=True)
@@ -46,6 +54,9 @@ class Role:
     follows: Callable[[Batch], Mapping[str, Tensor]] | None = None
     """Signed quantities by name, each [batch, query or 1, key], for a role that predicts how
     attention varies across the keys that `weights` marks. It is scored by `fit`, not by `mass`."""
+    picks: bool = False
+    """Whether the heads may pick among the keys in a way that the theory does not predict. The
+    shares are then not tested, so a role with too many keys can be supported."""
 
     def __post_init__(self) -> None:
         if self.follows and (self.ignores_self or self.claims_uniformity or self.keeps):
@@ -69,6 +80,17 @@ class Role:
         weights = weights * batch.mask(self.queries)[..., None]
         total = weights.sum(dim=-1, keepdim=True)
         return weights / total.where(total > 0, 1.0)
+
+    def keys(self, batch: Batch) -> Bool[Tensor, "batch query key"]:
+        return self.predicted(batch) > 0
+
+    @cached_property
+    def as_patched(self) -> "Role":
+        """The role on those of its rows that its test patches. A verdict rests on these alone."""
+        return replace(self, weights=self._patched_weights)
+
+    def _patched_weights(self, batch: Batch) -> Float[Tensor, "batch query key"]:
+        return self.predicted(batch) * batch.mask(self.test.positions)[..., None]
 
     def quantities(self, batch: Batch) -> dict[str, Float[Tensor, "batch query key"]]:
         """What the attention follows, by name."""
@@ -104,7 +126,10 @@ def check_roles(task: Task, roles: Sequence[Role]) -> None:
 
 
 def _check_role(task: Task, batch: Batch, role: Role) -> None:
-    require_known("counterfactual", role.test.counterfactual, task.counterfactuals)
+    if not isinstance(role.test.also, tuple):
+        raise InputError(f"also is {role.test.also!r:.60}; give a tuple of names, with its comma")
+    for counterfactual in role.test.counterfactuals:
+        require_known("counterfactual", counterfactual, task.counterfactuals)
     require_known("component", role.test.component, ("pattern", "z"))
     require_known("depends_on", role.depends_on, ("content", "position"))
     for name in (role.queries, role.test.positions):

@@ -1,6 +1,6 @@
 """Attention laid out for the eye: mean patterns, single prompts, and attention against values."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 import pandas as pd
@@ -38,29 +38,28 @@ class MeanPattern:
     """Queries by keys, both labelled by token, at the rows that a role scores."""
 
     predicted: pd.DataFrame
-    observed: pd.DataFrame
+    observed: dict[str, pd.DataFrame]
+    """For each head, by its title. A mean over heads can show a pattern that none of them has."""
 
 
 def mean_patterns(
-    model: Model, batch: Batch, wanted: Sequence[tuple[Role, Sequence[Head]]]
-) -> list[MeanPattern]:
-    """For each role, its prediction and the mean attention of the given heads."""
-    sums = torch.zeros(len(wanted), 2, model.task.length, model.task.length, dtype=torch.float64)
+    model: Model, batch: Batch, wanted: Mapping[Role, Mapping[str, Head]]
+) -> dict[Role, MeanPattern]:
+    """For each role, its prediction and the mean attention of each of the titled heads."""
+    sums = dict.fromkeys(wanted, torch.zeros(()))
     for chunk in batch.chunks(model.chunk_size):
         patterns = as_shares(model, attention_patterns(model, chunk))
-        for index, (role, heads) in enumerate(wanted):
+        for role, heads in wanted.items():
             predicted = role.predicted(chunk)
-            observed = torch.stack([as_scored(role, patterns[:, *head]) for head in heads]).mean(0)
-            sums[index, 0] += predicted.sum(dim=0)
-            sums[index, 1] += (observed * predicted.any(dim=-1, keepdim=True)).sum(dim=0)
-    names, found = model.task.token_names(), []
-    for pair in sums:
-        counts = pair[0].sum(dim=-1, keepdim=True)
+            scored = predicted.any(dim=-1, keepdim=True)
+            observed = [as_scored(role, patterns[:, *head]) * scored for head in heads.values()]
+            sums[role] = sums[role] + torch.stack([x.sum(dim=0) for x in (predicted, *observed)])
+    names, found = model.task.token_names(), {}
+    for role, totals in sums.items():
+        counts = totals[0].sum(dim=-1, keepdim=True)
         rows = counts[:, 0].numpy() > 0
-        tables = (
-            pd.DataFrame((x / counts).numpy(), index=names, columns=names)[rows] for x in pair
-        )
-        found.append(MeanPattern(*tables))
+        expected, *seen = (pd.DataFrame((x / counts).numpy(), names, names)[rows] for x in totals)
+        found[role] = MeanPattern(expected, dict(zip(wanted[role], seen, strict=True)))
     return found
 
 

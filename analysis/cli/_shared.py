@@ -28,7 +28,11 @@ def opened(plugin: Path | None) -> "Plugin":
     return read_plugin(plugin and expanded(plugin))
 
 
-_STYLES = {"supported": "bold blue", "held": "bold blue", "refuted": "red", "failed": "red"}
+_STYLES = {
+    **dict.fromkeys(("supported", "held"), "bold blue"),
+    **dict.fromkeys(("refuted", "failed"), "red"),
+    "redundant": "green",
+}
 
 
 def printable(text: object) -> str:

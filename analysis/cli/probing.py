@@ -49,6 +49,7 @@ def probe(
     from ..report.page import interval, number
     from ..report.probe_page import probe_page, ranking
     from ..verdicts.findings import CLAIM
+    from ..verdicts.trial import as_judged
 
     own = opened(plugin)
     subject = load(model, device, task=task, theory=own.theories)
@@ -57,11 +58,11 @@ def probe(
 
     say(sentences.opening(found))
     rows = []
-    for row in found.verdicts.itertuples():
+    for row in as_judged(found.verdicts).itertuples():
         claim = f"{row.role} ({row.queries})" if row.measure == "effect" else row.role
-        effect = interval(row.effect, row.low, row.high)
-        rows.append((row.condition, claim, row.heads, effect, row.verdict))
-    show_table(("prompts", "claim", "heads", "effect", "verdict"), rows)
+        value = interval(row.value, row.low, row.high)
+        rows.append((row.condition, claim, row.heads, value, row.verdict))
+    show_table(("prompts", "claim", "heads", "transfer or overlap", "verdict"), rows)
     for (condition, role, queries), best in ranking(found).groupby(CLAIM, sort=False):
         lifts = ", ".join(f"{row.name} {number(row.lift)}" for row in best.itertuples())
         say(f"Highest lift on {role} ({queries}) {sentences.on([condition])}: {lifts}")

@@ -12,6 +12,8 @@ from iclprobe.probes.views import MeanPattern
 
 from .style import SEQUENTIAL, WIDTH, colour_bar, grid, heatmap, panels, prompts_title, styled
 
+_DIFFERENCE = "observed − predicted"
+
 
 def labelled(table: pd.DataFrame) -> pd.DataFrame:
     return table.assign(
@@ -42,23 +44,29 @@ def heads_by_roles(tables: Mapping[str, pd.DataFrame]) -> Figure:
 
 
 @styled
-def predicted_and_observed(patterns: Mapping[str, tuple[str, MeanPattern]]) -> Figure:
-    """A row for each condition: predicted, observed in the named heads, and their difference."""
-    tallest = max(len(pattern.predicted) for _, pattern in patterns.values())
-    figure, axes = panels(len(patterns), 3, len(patterns) * (0.6 + 0.1 * min(tallest, 32)) + 1.0)
-    for row, (condition, (heads, pattern)) in zip(axes, patterns.items(), strict=True):
-        drawn = {
-            f"predicted, {prompts_title(condition)}": pattern.predicted,
-            f"observed in {heads}": pattern.observed,
-            "observed − predicted": pattern.observed - pattern.predicted,
-        }
-        for ax, (title, cells) in zip(row, drawn.items(), strict=True):
-            ticks = "x" * (ax in axes[-1]) + "y" * (ax is row[0])
-            _token_map(ax, cells, title, signed=ax is row[2], ticks=ticks)
-        row[0].set_ylabel("query")
-    options = {"location": "bottom", "pad": 0.02}
-    colour_bar(figure, axes[:, :2], "attention", shrink=0.3, aspect=25, **options)
-    colour_bar(figure, axes[:, 2], "difference", shrink=0.62, aspect=25, **options)
+def predicted_and_observed(patterns: Mapping[str, MeanPattern]) -> Figure:
+    """For each condition, the prediction and each head. A lone head has its difference too."""
+    maps: list[tuple[str, pd.DataFrame] | None] = []
+    for condition, pattern in patterns.items():
+        maps.append((f"predicted, {prompts_title(condition)}", pattern.predicted))
+        maps += [(f"observed in {head}", cells) for head, cells in pattern.observed.items()]
+        if len(pattern.observed) == 1:
+            maps.append((_DIFFERENCE, next(iter(pattern.observed.values())) - pattern.predicted))
+        maps += [None] * (-len(maps) % 3)
+    tallest = max(len(pattern.predicted) for pattern in patterns.values())
+    rows = len(maps) // 3
+    figure, axes = panels(rows, 3, rows * (0.9 + 0.1 * min(tallest, 32)) + 0.7)
+    scales = {}
+    for index, (ax, drawn) in enumerate(zip(axes.flat, maps, strict=True)):
+        ax.set_visible(drawn is not None)
+        if drawn:
+            title, cells = drawn
+            _token_map(ax, cells, title, title == _DIFFERENCE, ticks="x" if index % 3 else "xy")
+            ax.set_ylabel("" if index % 3 else "query")
+            scales["difference" if title == _DIFFERENCE else "attention"] = ax
+    for (name, own), columns in zip(scales.items(), (axes[:, :2], axes[:, 2:]), strict=False):
+        place = {"location": "bottom", "pad": 0.02, "shrink": 0.6 / columns.shape[1], "aspect": 25}
+        colour_bar(figure, columns, name, of=own, **place)
     return figure
 
 

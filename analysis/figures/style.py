@@ -19,6 +19,7 @@ PALETTE = sns.color_palette("colorblind")
 SEQUENTIAL, DIVERGING, GREY = "Blues", "RdBu_r", "#6b7280"
 VERDICT_COLOURS = {
     "supported": "#0173b2",
+    "redundant": "#02805e",
     "minor": "#9ccbe8",
     "pattern-only": "#f2d27a",
     "inconclusive": "#dcdfe4",
@@ -101,10 +102,12 @@ def heatmap(
     ax.tick_params(length=0, left=False, bottom=False)
 
 
-def colour_bar(figure: Figure, axes: Any, label: str, **options: Any) -> None:
-    """One bar for heatmaps that share a scale."""
+def colour_bar(
+    figure: Figure, axes: Any, label: str, of: Axes | None = None, **options: Any
+) -> None:
+    """One bar beside heatmaps that share a scale: that `of` one of them, or else of the first."""
     every = list(getattr(axes, "flat", axes))
-    bar = figure.colorbar(every[0].collections[0], ax=every, label=label, **options)
+    bar = figure.colorbar((of or every[0]).collections[0], ax=every, label=label, **options)
     bar.ax.spines[:].set_visible(False)
 
 

@@ -111,14 +111,15 @@ def head_roles(findings: CircuitFindings) -> list[tuple[Head, str]]:
     """Each head with the roles that it is shown to play, on the kinds of prompt that were used."""
     verdicts = findings.judgement.verdicts.set_index(["condition", "role", "queries"])["verdict"]
     given: dict[tuple[Head, str], set[str]] = {}
-    for (condition, role), heads in findings.judgement.groups.items():
-        for head in heads if condition in findings.discovery.conditions else ():
+    for (condition, role), group in findings.judgement.groups.items():
+        for head in group.heads if condition in findings.discovery.conditions else ():
             verdict = verdicts[condition, role.name, role.queries]
             given.setdefault((head, role.name), set()).add(verdict)
+    endings = {"supported": "", "redundant": " (redundant)", "minor": " (minor)"}
     return [
-        (head, role if "supported" in found else f"{role} (minor)")
+        (head, role + next(ending for verdict, ending in endings.items() if verdict in found))
         for (head, role), found in given.items()
-        if found & {"supported", "minor"}
+        if found & set(endings)
     ]
 
 

@@ -15,11 +15,13 @@ from iclprobe.trained_models.training.evaluation import share_learned
 from ..figures import attention, curves
 from ..figures.style import prompts_title
 from ..verdicts.findings import CLAIM, Lineup, Measurements
+from ..verdicts.rule import REASONS
+from ..verdicts.trial import as_judged
 from . import sentences
 from .page import Page, provenance
 from .probe_page import describe, figure_name, role_patterns
 
-_MAX_DRAWN = 8
+_MAX_DRAWN, _MAX_HEADS = 8, 2
 _LABEL_WIDTH = 26
 
 
@@ -46,11 +48,12 @@ def comparison_page(comparison: Lineup, command: str = "compare") -> Page:
     roles: dict[str, Role] = {}
     for name, found in drawn.items():
         # Each task's last condition is the one that leaves the most open.
-        for role, (heads, pattern) in role_patterns(found, found.model.task.conditions[-1]).items():
+        condition = found.model.task.conditions[-1]
+        for role, pattern in role_patterns(found, condition, _MAX_HEADS).items():
             own, roles[figure_name(role)] = maps[figure_name(role)], role
             if not any(pattern.predicted.equals(other) for other in own.values()):
                 own["predicted" if same_task else f"predicted for\n{name}"] = pattern.predicted
-            own[f"{name}\n{heads}"] = pattern.observed
+            own |= {f"{name}\n{head}": cells for head, cells in pattern.observed.items()}
     figures |= {
         name: attention.side_by_side(own)
         for name, own in maps.items()
@@ -65,7 +68,9 @@ def comparison_page(comparison: Lineup, command: str = "compare") -> Page:
         "opening": opening(comparison),
         "models": [_summary(name, found) for name, found in every.items()],
         "claims": _claims(comparison),
+        "reasons": REASONS,
         "drawn": len(drawn),
+        "heads_drawn": _MAX_HEADS,
         "same_task": same_task,
         "conditions": conditions,
         "pattern_prompts": prompts_title(first.model.task.conditions[-1]),
@@ -117,7 +122,7 @@ def _claims(comparison: Lineup) -> list[Mapping[str, Any]]:
     """For each claim, its row of every model's verdicts, or None where it was not judged."""
     rows = {
         (*(row[key] for key in CLAIM), row["model"]): row
-        for row in comparison.table("verdicts").to_dict("records")
+        for row in as_judged(comparison.table("verdicts")).to_dict("records")
     }
     return [
         dict(zip(CLAIM, claim, strict=True))

@@ -11,7 +11,7 @@ from iclprobe.probes.fit import against_quantities
 from iclprobe.probes.roles import Role
 from iclprobe.probes.views import MeanPattern, attention_against_values, mean_patterns
 from iclprobe.trained_models.network.model import Model
-from iclprobe.trained_models.network.sites import Site, name_heads
+from iclprobe.trained_models.network.sites import Head, Site, name_heads, parse_heads
 from iclprobe.trained_models.tasks.specs import describe_task
 
 from ..figures import attention, curves, maps
@@ -25,7 +25,7 @@ from .page import Page, provenance
 from .picker import picker_data
 from .sentences import counted
 
-_MAX_UNEXPLAINED_FIGURES, _MAX_HEADS = 3, 4
+_MAX_UNEXPLAINED_FIGURES, _MAX_HEADS, _MAX_PATTERNS = 3, 4, 5
 _MAX_HEADS_IN_A_ROW, _RANKED_HEADS = 32, 8
 
 
@@ -49,11 +49,11 @@ def probe_page(findings: Measurements) -> Page:
     linear = tables.get("linear", pd.DataFrame(columns=["variable", "control"]))
     for variable, rows in linear[linear["control"] == "none"].groupby("variable", sort=False):
         figures[f"linear-{variable}"] = maps.by_layer_and_region(rows, "r2", "R²")
-    patterns = {c: role_patterns(findings, c) for c in model.task.conditions}
+    patterns = {c: role_patterns(findings, c, _MAX_PATTERNS) for c in model.task.conditions}
     for role in findings.roles:
         if role.follows:
             figures[figure_name(role)] = _followed(findings, role)
-        elif drawn := {c: own[role] for c, own in patterns.items() if len(own[role][1].predicted)}:
+        elif drawn := {c: own[role] for c, own in patterns.items() if len(own[role].predicted)}:
             figures[figure_name(role)] = attention.predicted_and_observed(drawn)
     unexplained = _strongest_unexplained(findings)
     for row in unexplained:
@@ -83,6 +83,8 @@ def probe_page(findings: Measurements) -> Page:
         "remarks": sentences.remarks(findings),
         "behaviour": sentences.behaviour_sentence(findings),
         "role_figures": {role: figure_name(role) for role in findings.roles},
+        "tested_once": [r.label for r in findings.roles if len(r.test.counterfactuals) == 1],
+        "heads_drawn": _MAX_PATTERNS,
         "showcases": {c: findings.showcase(c)[1] for c in patterns},
         "unexplained": unexplained,
         "picker": picker_data(findings),
@@ -130,20 +132,31 @@ def figure_name(role: Role) -> str:
     return "pattern-" + re.sub(r"\W+", "-", f"{role.name}-{role.queries}")
 
 
-def role_patterns(findings: Measurements, condition: str) -> dict[Role, tuple[str, MeanPattern]]:
-    """Each role's group, or failing that its nearest head, with a title for those heads."""
-    chosen: dict[Role, tuple[str, Heads]] = {}
+def role_patterns(findings: Measurements, condition: str, most: int) -> dict[Role, MeanPattern]:
+    """Up to `most` of each role's heads, or failing those its nearest head."""
+    chosen = {}
     for role in (role for role in findings.roles if not role.follows):
-        if heads := findings.groups[condition, role]:
-            chosen[role] = (name_heads(heads) if len(heads) <= 4 else f"{len(heads)} heads", heads)
-            continue
-        heads = _highest_lift(findings, condition, role)
-        chosen[role] = (f"{name_heads(heads)} (no group; highest lift)", heads)
-    batch, _ = findings.showcase(condition)
-    patterns = mean_patterns(
-        findings.model, batch, [(r, heads) for r, (_, heads) in chosen.items()]
-    )
-    return {role: (chosen[role][0], p) for role, p in zip(chosen, patterns, strict=True)}
+        nearest = _highest_lift(findings, condition, role)
+        own = list(_titled_members(findings, condition, role).items())[:most]
+        chosen[role] = dict(own) or {f"{name_heads(nearest)} (no group; highest lift)": nearest[0]}
+    return mean_patterns(findings.model, findings.showcase(condition)[0], chosen)
+
+
+def _titled_members(findings: Measurements, condition: str, role: Role) -> dict[str, Head]:
+    """The largest transfer first, of either sign, where each head's was measured."""
+    if "heads" not in findings.tables:
+        return {name_heads([head]): head for head in findings.groups[condition, role]}
+    rows = _rows_of(findings.tables["heads"], condition, role)
+    return {
+        row.heads + " (opposing)" * (row.part == "opposing"): parse_heads(row.heads)[0]
+        for row in rows.sort_values(
+            "transfer", key=abs, ascending=False, kind="stable"
+        ).itertuples()
+    }
+
+
+def _rows_of(table: pd.DataFrame, condition: str, role: Role) -> pd.DataFrame:
+    return table[(table[CLAIM] == [condition, role.name, role.queries]).all(axis=1)]
 
 
 def _division_of_labour(findings: Measurements) -> dict[str, Figure]:
@@ -203,8 +216,6 @@ def _followed(findings: Measurements, role: Role) -> Figure:
 
 
 def _highest_lift(findings: Measurements, condition: str, role: Role) -> Heads:
-    scores = findings.tables["attention"].query(
-        "condition == @condition and role == @role.name and queries == @role.queries"
-    )
+    scores = _rows_of(findings.tables["attention"], condition, role)
     best = scores.loc[scores["lift"].fillna(0 if role.follows is None else -1).idxmax()]
     return ((int(best["layer"]), int(best["head"])),)

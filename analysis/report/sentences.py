@@ -1,6 +1,6 @@
 """A probe's results in plain sentences, generated from its tables."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import pandas as pd
@@ -10,10 +10,12 @@ from iclprobe.trained_models.training.evaluation import PLATEAU, share_learned
 
 from ..verdicts.budget import USUAL_PROMPTS
 from ..verdicts.findings import Measurements
-from ..verdicts.rule import THRESHOLDS
+from ..verdicts.rule import PLAYED, REASONS, THRESHOLDS
+from ..verdicts.trial import with_ends
 from .page import interval, number, spoken
 
 Row = dict[str, Any]
+_MAX_NAMED = 12
 
 
 def listed(words: Iterable[str]) -> str:
@@ -64,8 +66,9 @@ def economies(findings: Measurements) -> list[str]:
     return [
         f"Each sample has {budget.prompts} prompts, where a small model gets {USUAL_PROMPTS:,}."
         * (budget.prompts < USUAL_PROMPTS),
-        "Groups are not pruned: all heads with a pattern are patched together, and some of them "
-        "may add nothing.",
+        "Groups are not pruned: the heads with a pattern are patched together, less those that "
+        "oppose the answer, and some of them may add nothing. No second route is looked for, so a "
+        "role that a stronger route hides is not found.",
         mapped[budget.map],
         "Ablation is by resampling only, and the thresholds that choose the groups are not moved.",
     ]
@@ -103,18 +106,21 @@ def _learning(findings: Measurements, failed: Sequence[str]) -> str:
 
 
 def _tally(findings: Measurements, conditions: Sequence[str]) -> str:
-    verdicts = findings.verdicts
-    supported = verdicts[verdicts["verdict"] == "supported"].groupby(["role", "queries"])
-    where = {key: list(rows["condition"]) for key, rows in supported}
-    names = [
-        role.label + ("" if len(own) == len(findings.model.task.conditions) else f" {on(own)}")
-        for role in findings.roles
-        if (own := where.get((role.name, role.queries)))
-    ]
-    if not names:
-        return f"None of the theory's roles is supported {on(conditions)}."
-    roles = counted(len(findings.roles), "role")
-    return f"Of the theory's {roles}, the evidence supports {listed(names)}."
+    def labels(verdict: str) -> list[str]:
+        rows = findings.verdicts[findings.verdicts["verdict"] == verdict]
+        where = {key: list(own["condition"]) for key, own in rows.groupby(["role", "queries"])}
+        return [
+            role.label + f" {on(own)}" * (len(own) < len(findings.model.task.conditions))
+            for role in findings.roles
+            if (own := where.get((role.name, role.queries)))
+        ]
+
+    supported, redundant = map(labels, PLAYED)
+    roles = f"Of the theory's {counted(len(findings.roles), 'role')}"
+    parts = [f"{roles}, the evidence supports {listed(supported)}."] if supported else []
+    if redundant:
+        parts.append(f"The model plays {listed(redundant)}, but has another route that suffices.")
+    return " ".join(parts) or f"None of the theory's roles is supported {on(conditions)}."
 
 
 def claims(findings: Measurements) -> list[Row]:
@@ -129,64 +135,78 @@ def claims(findings: Measurements) -> list[Row]:
         }
         for name, (title, claim) in wordings.items():
             if own := rows[rows["role"] == name].to_dict("records"):
-                results = [row | {"sentence": _result(findings, row)} for row in own]
+                results = [row | {"sentence": _result(row)} for row in own]
                 words = {"title": title or name, "claim": claim, "source": role.source}
                 found.append(words | {"results": results})
     return found
 
 
-def _result(findings: Measurements, row: Row) -> str:
-    value = interval(row["effect"], row["low"], row["high"])
+def _result(row: Row) -> str:
     if row["measure"] != "effect":
-        many = len(row["heads"].split()) > 1
-        who = f"the less even of {listed(row['heads'].split())}" if many else row["heads"]
-        who = who.replace("less", "least") if len(row["heads"].split()) > 2 else who
+        heads = row["heads"].split()
+        who = f"the {'less' if len(heads) == 2 else 'least'} even of {_named(heads)}"
         return (
-            f"{who or 'the output'} overlaps the predicted shares by {value}, where "
+            f"{who if len(heads) > 1 else row['heads'] or 'the output'} overlaps the predicted "
+            f"shares by {interval(row['effect'], row['low'], row['high'])}, where "
             f"{THRESHOLDS.uniform} is needed."
         )
     if not row["heads"]:
-        return _no_group(findings, row)
-    heads = row["heads"].split()
-    shown = f"{listed(heads)} {'show' if len(heads) > 1 else 'shows'} the pattern"
-    patching = f"patching {'them' if len(heads) > 1 else 'it'}"
-    sentence = {
-        "supported": f"{shown}, and {patching} has an effect of {value}.",
-        "minor": f"{shown}, and {patching} has a small effect, {value}.",
-        "pattern-only": f"{shown}, but {patching} has next to no effect, {value}.",
-        "inconclusive": f"{shown}, but the effect of {value} does not decide.",
-    }[row["verdict"]]
-    if row["verdict"] == "inconclusive" and row["low"] > THRESHOLDS.supported:
-        reason = "these prompts never offer more than one key to pool"
-        if row["condition"] in unlearned_conditions(findings):
-            reason = "the model fails the gate"
-        sentence = f"{shown} with an effect of {value}, but {reason}."
-    if row["high"] < -THRESHOLDS.minor:
-        sentence = f"{shown}, but {patching} works against the ideal change, {value}."
-    if row["dropped"]:
-        sentence += f" The pattern in {listed(row['dropped'].split())} adds nothing."
-    return sentence
+        return _no_group(row)
+    asides = {
+        "opposing": "With the pattern but against the answer: {}.",
+        "dropped": "With the pattern but adding next to nothing: {}.",
+    }
+    notes = (text.format(_named(row[name].split())) for name, text in asides.items() if row[name])
+    return " ".join([_tested(row), *notes])
 
 
-def _no_group(findings: Measurements, row: Row) -> str:
-    scores = findings.tables["attention"]
-    keys = ["condition", "role", "queries"]
-    best = scores.loc[(scores[keys] == pd.Series(row)[keys]).all(axis=1), "lift"].max()
-    if pd.isna(best):
-        return "there is no room above the null to score the pattern."
-    if row["verdict"] == "inconclusive":
-        return (
-            f"a head is too near the lift of {THRESHOLDS.lift} to say whether it shows the pattern."
-        )
-    if row["with_pattern"]:
-        heads = listed(row["with_pattern"].split())
+def _tested(row: Row) -> str:
+    transfer, imposed, ablated = (
+        interval(*(row[column] for column in with_ends(name)))
+        for name in ("transfer", "imposed", "ablated")
+    )
+    s = "s" * (len(row["heads"].split()) == 1)
+    shown = f"{_named(row['heads'].split())} show{s} the pattern"
+    carried = f"transfer{s} {transfer} of the new answer under {row['weakest']}"
+    kept = f"with the predicted pattern put in, the model keeps {imposed} of what it can do"
+    if row["other_route"]:
+        carried += f", with the other route ({_named(row['other_route'].split())}) ablated"
+    match row["reason"]:
+        case "other-route" if not row["other_route"]:
+            return f"{shown} and {carried}, but when ablated, the model still keeps {ablated}."
+        case "nothing" if row["transfer_high"] < -THRESHOLDS.minor:
+            return f"{shown}, but work{s} against the answer: {transfer} under {row['weakest']}."
+        case "nothing" | "small":
+            return f"{shown}, but through its keys {carried.replace(' ', ' only ', 1)}."
+        case "not-enough":
+            return f"{shown} and {carried}, but that pattern is not enough: {kept}."
+        case "undecided" if row["transfer_low"] > THRESHOLDS.supported:
+            return f"{shown} and {carried}; but {kept}, which does not decide."
+        case "undecided":
+            return f"{shown} and {carried}, which does not decide."
+        case "gate" | "one-key":
+            return f"{shown} and {carried}, but {REASONS[row['reason']]}."
+    return f"{shown} and {carried}."
+
+
+def _no_group(row: Row) -> str:
+    if row["reason"] == "rival":
+        heads = _named(row["with_pattern"].split())
         return f"the weight on these keys in {heads} fits another pattern better."
-    return f"no head shows the pattern; the highest lift is {number(best)}."
+    if row["reason"] != "no-lift":
+        return f"{REASONS[row['reason']]}."
+    return f"no head shows the pattern; on the patched rows, the highest lift is {number(row['lift'])}."
+
+
+def _named(heads: Sequence[str]) -> str:
+    if len(heads) <= _MAX_NAMED:
+        return listed(heads)
+    return f"{len(heads)} heads from {heads[0]} to {heads[-1]}"
 
 
 def remarks(findings: Measurements) -> list[str]:
     """What a reader should know beside the verdicts."""
-    found = []
+    found = [*_outside(findings), *_disagreements(findings)]
     for head, rows in findings.tables["unexplained"].groupby("heads", sort=False):
         row = rows.loc[rows["effect"].abs().idxmax()]
         found.append(
@@ -211,6 +231,27 @@ def remarks(findings: Measurements) -> list[str]:
             f"{number(row['loss'], 3)}, {reading}."
         )
     return found
+
+
+def _outside(findings: Measurements) -> Iterator[str]:
+    for condition, rows in findings.tables["outside"].groupby("condition", sort=False):
+        row = rows.loc[rows["effect"].abs().idxmax()]
+        if abs(row["effect"]) >= THRESHOLDS.unexplained:
+            yield (
+                f"The roles leave something out {on([condition])}: patching the "
+                f"{counted(len(row['heads'].split()), 'head')} outside them, all together, has an "
+                f"effect of {interval(row['effect'], row['low'], row['high'])} under "
+                f"{row['counterfactual']}."
+            )
+
+
+def _disagreements(findings: Measurements) -> Iterator[str]:
+    heads = findings.tables["heads"]
+    for (role, queries), rows in heads[heads["disagree"]].groupby(["role", "queries"], sort=False):
+        yield (
+            f"Patching and ablation disagree about {_named(list(rows['heads'].unique()))} in "
+            f"{role} ({queries}), {on(rows['condition'].unique())}; see the heads one by one."
+        )
 
 
 def behaviour_sentence(findings: Measurements) -> str:

@@ -8,15 +8,16 @@ import pandas as pd
 from iclprobe.circuits.engine import Ablation, changes_under
 from iclprobe.circuits.engine.interventions import Confine
 from iclprobe.circuits.patching import ablation_losses, loss_rises, patch_effects
-from iclprobe.probes.roles import CausalTest, Role
+from iclprobe.probes.roles import Role
 from iclprobe.trained_models.network.model import Model
 from iclprobe.trained_models.network.sites import Site, name_heads
 
-from .evidence import Heads, Patch, Sample, sites_of
+from .evidence import Heads, Sample, Whole, outputs_of, sites_of
 
 COLUMNS = {
     "patching": ("counterfactual", "site", "effect", "low", "high"),
     "unexplained": ("heads", "counterfactual", "site", "effect", "low", "high", "pairs"),
+    "outside": ("heads", "counterfactual", "effect", "low", "high", "pairs"),
 }
 """Beside `condition`, what these tables have even when they are empty."""
 
@@ -63,19 +64,28 @@ def unexplained_heads(
     singles = patching.dropna(subset="head").sort_values(
         "effect", key=abs, ascending=False, kind="stable"
     )
-    strongest: dict[Patch, str] = {}
-    for best in singles.drop_duplicates(["layer", "head"]).itertuples():
-        head = (int(best.layer), int(best.head))
-        if head not in explained and max(best.high, -best.low) >= threshold:
-            test = CausalTest(best.counterfactual, best.component, best.positions)
-            strongest[test, (head,)] = best.site
-    fresh.prepare(strongest)
+    strongest = {
+        Whole((Site.parse(best.site),), best.counterfactual): (head, best.site)
+        for best in singles.drop_duplicates(["layer", "head"]).itertuples()
+        if (head := (int(best.layer), int(best.head))) not in explained
+        and max(best.high, -best.low) >= threshold
+    }
+    fresh.prepare((patch,) for patch in strongest)
     rows = [
-        {**found, "heads": name_heads(heads), "site": site}
-        for (test, heads), site in strongest.items()
-        if abs((found := fresh.estimate(test, heads, alpha=0.05))["effect"]) >= threshold
+        {**found, "heads": name_heads([head]), "site": site}
+        for patch, (head, site) in strongest.items()
+        if abs((found := fresh.effect(patch, 0.05))["effect"]) >= threshold
     ]
     return pd.DataFrame(rows, columns=["condition", *COLUMNS["unexplained"]])
+
+
+def heads_outside(sample: Sample, explained: Heads) -> pd.DataFrame:
+    """All the heads with no role, patched together: many may share a step and be small alone."""
+    others = [head for head in sample.model.shape.heads if head not in explained]
+    patches = [Whole(outputs_of(others), name) for name in sample.pairs if others]
+    sample.prepare((patch,) for patch in patches)
+    rows = [{**sample.effect(patch, 0.05), "heads": name_heads(others)} for patch in patches]
+    return pd.DataFrame(rows, columns=["condition", *COLUMNS["outside"]])
 
 
 def ablations(

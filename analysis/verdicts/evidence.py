@@ -1,27 +1,70 @@
 """One sample of prompts, and what has been measured on it."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
 from functools import cache, cached_property, partial
 
 import pandas as pd
+import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from iclprobe.circuits.engine import changes_under, interventions
+from iclprobe.circuits.engine import ablated, changes_under
+from iclprobe.circuits.engine.interventions import FromKeys, Impose, Patch, Together
+from iclprobe.circuits.engine.run import Intervention, Source
 from iclprobe.circuits.pairs import Pairs
 from iclprobe.probes.attention import RoleScores, output_uniformity, score_heads
 from iclprobe.probes.roles import CausalTest, Role
-from iclprobe.trained_models.base.intervals import Estimate
+from iclprobe.probes.weighed import Weighed, as_predicted, weigh
+from iclprobe.trained_models.base.intervals import Estimate, ratio_interval
 from iclprobe.trained_models.base.seeds import stream
 from iclprobe.trained_models.network.model import Model
 from iclprobe.trained_models.network.sites import Head, Site
 
 Heads = tuple[Head, ...]
-Patch = tuple[CausalTest, Heads]
+Sites = tuple[Site, ...]
 
 
-def sites_of(test: CausalTest, heads: Heads) -> list[Site]:
-    return [Site(test.component, layer, head, test.positions) for layer, head in heads]
+def sites_of(test: CausalTest, heads: Heads) -> Sites:
+    return tuple(Site(test.component, layer, head, test.positions) for layer, head in heads)
+
+
+def outputs_of(heads: Iterable[Head]) -> Sites:
+    return tuple(Site("z", *head) for head in heads)
+
+
+@dataclass(frozen=True)
+class Whole:
+    """The sites are patched from a counterfactual or, with none, mean-ablated."""
+
+    sites: Sites
+    counterfactual: str | None = None
+
+
+@dataclass(frozen=True)
+class Through:
+    """What the heads take from the role's keys is patched from a counterfactual."""
+
+    role: Role
+    heads: Heads
+    counterfactual: str
+
+
+@dataclass(frozen=True)
+class Imposed:
+    """The role's predicted pattern stands in the heads' place."""
+
+    role: Role
+    heads: Heads
+
+
+Edit = Whole | Through | Imposed
+Edits = tuple[Edit, ...]
+"""Made together, in one run."""
+
+
+def throughs(role: Role, heads: Heads) -> list[Through]:
+    return [Through(role, heads, name) for name in role.test.counterfactuals]
 
 
 class Sample:
@@ -45,39 +88,102 @@ class Sample:
             )
             for name in task.counterfactuals
         }
-        self._changes: dict[Patch, Tensor] = {}
+        self._changes: dict[Edits, Tensor] = {(): torch.zeros(prompts, dtype=torch.float64)}
         # Judging under other thresholds asks for the same intervals again.
-        self.estimate = cache(self._estimate)
-        self.head_uniformity = cache(self._head_uniformity)
+        self.effect, self.transfers = cache(self._effect), cache(self._transfers)
+        self.kept, self.head_uniformity = cache(self._kept), cache(self._head_uniformity)
         self.output_uniformity = cache(partial(output_uniformity, model, self.batch))
+        self._components = cache(self._claimed_components)
 
     @cached_property
     def scores(self) -> dict[Role, RoleScores]:
         return score_heads(self.model, self.batch, self.roles)
 
     @cached_property
+    def weighed(self) -> dict[Role, Weighed]:
+        """For the roles that pick out keys."""
+        roles = {role.as_patched: role for role in self.roles if not role.follows}
+        partners = {name: pairs.other for name, pairs in self.pairs.items()}
+        found = weigh(self.model, self.batch, partners, list(roles))
+        return {role: found[patched] for patched, role in roles.items()}
+
+    @cached_property
+    def fitted(self) -> dict[Role, RoleScores]:
+        """For the roles that follow a quantity."""
+        roles = {role.as_patched: role for role in self.roles if role.follows}
+        found = score_heads(self.model, self.batch, list(roles)) if roles else {}
+        return {role: found[patched] for patched, role in roles.items()}
+
+    @cached_property
+    def lifts(self) -> dict[Role, Estimate]:
+        """Of every head, on the rows that are patched."""
+        return {
+            role: self.fitted[role].interval("lift") if role.follows else self.weighed[role].lift
+            for role in self.roles
+        }
+
+    @cached_property
     def intact(self) -> Float[Tensor, "batch 1"]:
         """The last prediction, with nothing patched."""
         return self.model.predict(self.batch)[:, -1:]
 
-    def prepare(self, patches: Iterable[Patch]) -> None:
-        """Run many patches at once, which shares the unpatched runs among them."""
-        if new := [patch for patch in dict.fromkeys(patches) if patch not in self._changes]:
-            patched = [
-                interventions.Patch(sites_of(test, heads), self.pairs[test.counterfactual].other)
-                for test, heads in new
-            ]
-            moved = changes_under(self.model, self.batch, patched)
-            self._changes |= zip(new, moved.split(1, dim=1), strict=True)
+    def prepare(self, runs: Iterable[Edits]) -> None:
+        """Make many runs at once, which shares the unpatched ones among them."""
+        if new := [edits for edits in dict.fromkeys(runs) if edits not in self._changes]:
+            interventions = [Together([*map(self._intervention, edits)]) for edits in new]
+            moved = changes_under(self.model, self.batch, interventions)
+            self._changes |= zip(new, moved.unbind(dim=1), strict=True)
 
-    def effect(self, test: CausalTest, heads: Heads) -> float:
-        self.prepare([(test, heads)])
-        return float(self.pairs[test.counterfactual].effect(self._changes[test, heads]))
+    def moved(self, edits: Edits, given: Edits = ()) -> Float[Tensor, " batch"]:
+        """How `edits` move the last prediction, in a model that already has those `given`."""
+        self.prepare([(*given, *edits), given])
+        return self._changes[*given, *edits] - self._changes[given]
 
-    def _estimate(self, test: CausalTest, heads: Heads, alpha: float) -> pd.Series:
-        """The effect with its interval, as a row of `Pairs.effects`."""
-        self.prepare([(test, heads)])
-        return self.pairs[test.counterfactual].effects(self._changes[test, heads], alpha).iloc[0]
+    def _effect(self, patch: Whole, alpha: float) -> pd.Series:
+        """With its interval, as a row of `Pairs.effects`."""
+        assert patch.counterfactual is not None
+        return (
+            self.pairs[patch.counterfactual].effects(self.moved((patch,))[:, None], alpha).iloc[0]
+        )
+
+    def transfer_runs(self, role: Role, heads: Heads, given: Edits = ()) -> Iterator[Edits]:
+        """Those that `transfers` needs."""
+        yield given
+        for patch in throughs(role, heads):
+            yield from ((*given, patch), (*given, *self._erasing(patch)))
+
+    def _transfers(
+        self, role: Role, heads: Heads, given: Edits, alpha: float
+    ) -> dict[str, Estimate[float]]:
+        """Under each of the role's counterfactuals."""
+        return {
+            patch.counterfactual: self.pairs[patch.counterfactual].transfer_interval(
+                self.moved((patch,), given), self.moved(self._erasing(patch), given), alpha
+            )
+            for patch in throughs(role, heads)
+        }
+
+    def _erasing(self, patch: Through) -> Edits:
+        has_news = self.pairs[patch.counterfactual].news is not None
+        return () if has_news else (Whole(sites_of(patch.role.test, patch.heads)),)
+
+    @cached_property
+    def _answers(self) -> tuple[Float[Tensor, " batch"], Float[Tensor, " batch"]]:
+        """The ideal last prediction, and how far it is from the one that ignores the context."""
+        ideal = self.model.task.ideal(self.batch)[:, -1]
+        return ideal, ideal - self.model.task.context_free(self.batch)[:, -1]
+
+    def _kept(self, edits: Edits, alpha: float = 0.05) -> Estimate[float]:
+        """1, less the squared error that `edits` add, in units of the context-free predictor's."""
+        ideal, learned = self._answers
+        error = self.intact[:, 0] - ideal
+        added = (error + self.moved(edits)) ** 2 - error**2
+        return ratio_interval(learned**2 - added, learned**2, alpha).at()
+
+    def lost(self, edits: Edits) -> Estimate[float]:
+        """The share of the answer that `edits` take away: a slope, on the scale of a transfer."""
+        _, learned = self._answers
+        return ratio_interval(-self.moved(edits) * learned, learned**2).at()
 
     def _head_uniformity(self, role: Role, alpha: float) -> Estimate:
         return self.scores[role].interval("uniformity", alpha)
@@ -88,6 +194,43 @@ class Sample:
             pairs.effects(self.model.predict(pairs.other)[:, -1:] - self.intact)
             for pairs in self.pairs.values()
         )
+
+    @cached_property
+    def means(self) -> Source:
+        return ablated(self.model, self.batch, "mean")
+
+    def _intervention(self, edit: Edit) -> Intervention:
+        match edit:
+            case Whole(sites, None):
+                return Patch(sites, self.means)
+            case Whole(sites, str(name)):
+                return Patch(sites, self.pairs[name].other)
+            case Through(role, heads, name):
+                sites = tuple(Site("z", *head, role.test.positions) for head in heads)
+                resting = self.means if self.model.config.attention == "softmax" else None
+                components = self._components(role, name)
+                return FromKeys(sites, role.keys, self.pairs[name].other, components, resting)
+        assert isinstance(edit, Imposed)
+        role, sites = (
+            edit.role,
+            tuple(Site("pattern", *h, edit.role.test.positions) for h in edit.heads),
+        )
+        if not role.follows:
+            return Impose(sites, partial(as_predicted, self.model, role.as_patched))
+        fit = self.fitted[role].fit
+        assert fit is not None
+        return Impose(sites, fit.of([self.model.shape.heads.index(h) for h in edit.heads]).imposed)
+
+    def _claimed_components(self, role: Role, counterfactual: str) -> tuple[str, ...]:
+        """Where the theory says that the pattern stays as it is, the answer must be in the values."""
+        chunks = (
+            b.chunks(self.model.chunk_size) for b in (self.batch, self.pairs[counterfactual].other)
+        )
+        predicted = role.as_patched.predicted
+        stays = not role.follows and all(
+            torch.equal(predicted(a), predicted(b)) for a, b in zip(*chunks, strict=True)
+        )
+        return ("pattern",) * (not stays) + ("v",) * (role.test.component == "z")
 
 
 def joined_tables(

@@ -21,22 +21,24 @@ from iclprobe.trained_models.tasks import Batch, Task
 from iclprobe.trained_models.training.evaluation import behaviour
 
 from ..theory import Roles, Study, named, theories_in
-from . import causal
+from . import causal, members
 from .budget import Budget, Map
 from .evidence import Heads, Sample, joined_tables
-from .rule import THRESHOLDS, lacks_keys
-from .trial import RoleVerdicts, Trial
+from .rule import THRESHOLDS
+from .trial import RoleVerdicts, Trial, lacks_keys
 
 # The report shows the verdicts with each of these thresholds moved, one at a time.
 _ALTERNATIVES = {
     "lift": (0.1, 0.4, 0.6),
+    "rival": (0.05, 0.3),
     "adds": (0.02, 0.1),
     "supported": (0.3, 0.7, 0.9),
+    "kept": (0.6, 0.9),
     "gate": (0.9, 0.95),
     "uniform": (0.6, 0.95),
 }
 _MAX_FITTED_PROMPTS, _SUBSPACE_RANK = 4096, 4
-_CHANGE_GROUPS = ("lift", "adds")
+_CHANGE_GROUPS = ("lift", "rival", "adds")
 """Moving one of these needs new patches."""
 
 
@@ -83,7 +85,7 @@ def assess(
 ) -> Measurements:
     """The behaviour, attention scores and verdicts alone: what a comparison needs."""
     budget = Budget.of(model, prompts)
-    trial = Trial(model, roles, budget.prompts, seed, prunes=budget.is_full)
+    trial = Trial(model, roles, budget.prompts, seed, full=budget.is_full)
     return _assessment(trial, trial.judge([THRESHOLDS])[0], budget, seed)
 
 
@@ -101,7 +103,7 @@ def measure(
     studies = named("studies", theories_in(roles), task)
     if fits := fit and has_variables(task):
         model.require_fused()
-    trial = Trial(model, roles, budget.prompts, seed, prunes=budget.is_full)
+    trial = Trial(model, roles, budget.prompts, seed, full=budget.is_full)
     on_stage("Scoring attention and testing each role")
     moved = [
         (name, value)
@@ -114,7 +116,7 @@ def measure(
     )
     findings = _assessment(trial, judgement, budget, seed)
     parts: dict[str, list[pd.DataFrame]] = {
-        name: [] for name in ("patching", "unexplained", "ablation", "knockout")
+        name: [] for name in ("heads", "outside", "patching", "unexplained", "ablation", "knockout")
     }
     parts["thresholds"] = [
         other.verdicts.assign(threshold=name, value=value)
@@ -122,24 +124,25 @@ def measure(
     ]
     for condition, fresh in trial.testing.items():
         on_stage(f"Patching and ablating on {condition} prompts")
-        groups = {
-            r: heads for (c, r), heads in judgement.groups.items() if c == condition and heads
-        }
+        chosen = [g for (c, _), g in judgement.groups.items() if c == condition and g.heads]
+        groups = {group.role: group.heads for group in chosen}
+        explained = _heads_with_a_role(judgement, condition)
+        reference = trial.choosing[condition]
+        parts["heads"].append(members.each_head(fresh, chosen, reference.lifts, THRESHOLDS.apart))
+        parts["outside"].append(causal.heads_outside(fresh, explained))
         if budget.map != "none":
             mapped = Sample(model, (), condition, budget.map_prompts, seed, "map")
             patching = causal.patching_map(mapped, budget.is_full)
-            explained = _heads_with_a_role(judgement, condition)
             parts["patching"].append(patching)
             parts["unexplained"].append(
                 causal.unexplained_heads(patching, fresh, explained, THRESHOLDS.unexplained)
             )
         if groups:
-            reference = trial.choosing[condition]
             parts["ablation"].append(causal.ablations(fresh, reference, groups, budget.is_full))
         if confinable := {
             role: heads
             for role, heads in groups.items()
-            if role.keeps and not (model.config.is_signed or lacks_keys(role, fresh.scores[role]))
+            if role.keeps and not (model.config.is_signed or lacks_keys(role, fresh))
         }:
             parts["knockout"].append(causal.knockouts(fresh, confinable))
     if task.can_join and budget.map != "none":
@@ -198,8 +201,10 @@ def _assessment(trial: Trial, judgement: RoleVerdicts, budget: Budget, seed: int
 
 
 def _heads_with_a_role(judgement: RoleVerdicts, condition: str) -> Heads:
-    """A pattern with no effect explains nothing, so those groups do not count."""
-    rows = judgement.verdicts.query("condition == @condition and verdict != 'pattern-only'")
+    """A pattern that has no effect, or is not enough, explains nothing."""
+    rows = judgement.verdicts.query(
+        "condition == @condition and verdict not in ('pattern-only', 'refuted')"
+    )
     return parse_heads(" ".join(rows["heads"]))
 
 

@@ -1,40 +1,58 @@
 """Joining pattern evidence and causal evidence into verdicts."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import partial
+from itertools import product
 from typing import Any
 
 import pandas as pd
 
 from iclprobe.probes.roles import Role, check_roles
 from iclprobe.trained_models.base.errors import InputError, require_count
-from iclprobe.trained_models.base.intervals import MAX_PROMPTS, MIN_PROMPTS
+from iclprobe.trained_models.base.intervals import (
+    MAX_PROMPTS,
+    MIN_PROMPTS,
+    RELIABLE_PROMPTS,
+    Estimate,
+)
 from iclprobe.trained_models.base.seeds import stream
 from iclprobe.trained_models.network.model import Model
 from iclprobe.trained_models.network.sites import name_heads, name_sites
 
 from ..theory import Roles, chosen_roles
-from .evidence import Heads, Sample, sites_of
-from .rule import THRESHOLDS, Thresholds, candidates, heads_with_lift, lacks_keys, pruned, subgroups
+from .evidence import Edits, Heads, Sample, Whole, sites_of
+from .groups import Group, Shortlist, choose
+from .rule import PLAYED, THRESHOLDS, Thresholds
 
-# Each head's scores are kept for each prompt, for the bootstrap: about 1 KB in all.
+# Each head's scores are kept for each prompt, for the intervals: about 1 KB in all.
 _MAX_PROMPTS_TIMES_HEADS = 1_000_000
 _MIN_AMBIGUOUS_PROMPTS = 10
+
+
+def with_ends(name: str) -> tuple[str, str, str]:
+    """The columns of an estimate."""
+    return name, f"{name}_low", f"{name}_high"
+
+
+def ends(name: str, estimate: Estimate[float]) -> dict[str, float]:
+    return dict(zip(with_ends(name), estimate, strict=True))
+
+
+_TEXT = ("with_pattern", "dropped", "reason", "opposing", "other_route", "weakest")
 _COLUMNS = (
     *("condition", "role", "queries", "heads", "counterfactual", "site"),
-    *("effect", "low", "high", "verdict", "measure", "pairs", "with_pattern", "dropped"),
+    *("effect", "low", "high", "verdict", "measure", "pairs", *_TEXT, "lift"),
+    *(column for name in ("transfer", "imposed", "ablated") for column in with_ends(name)),
 )
 
 
 @dataclass(frozen=True)
 class RoleVerdicts:
     verdicts: pd.DataFrame
-    """A row for each condition and claim. `measure` says what `effect` holds, `with_pattern`
-    lists the heads with enough lift, and `dropped` those pruned for adding nothing."""
+    """A row for each condition and claim. docs/verdicts.md has the columns."""
     gates: pd.DataFrame
-    groups: dict[tuple[str, Role], Heads]
-    """The heads that were tested, by condition and role."""
+    groups: dict[tuple[str, Role], Group]
+    """By condition and role."""
 
 
 class Trial:
@@ -46,15 +64,21 @@ class Trial:
         roles: Roles = None,
         prompts: int = 1024,
         seed: int = 0,
-        prunes: bool = True,
+        full: bool = True,
     ) -> None:
-        self.model, self.prunes, task = model, prunes, model.task
+        self.model, self.full, task = model, full, model.task
         self.roles = chosen_roles(task, roles)
         _check(model, self.roles, prompts)
         self.choosing, self.testing = (
             {c: Sample(model, self.roles, c, prompts, seed, purpose) for c in task.conditions}
             for purpose in ("choose", "test")
         )
+        # Choosing takes many patches, and needs no intervals from them.
+        few = max(RELIABLE_PROMPTS, prompts // 4)
+        self.trying = {
+            c: Sample(model, (), c, few, seed, "choose") if few < prompts else sample
+            for c, sample in self.choosing.items()
+        }
 
     def _whole_prompt_effects(self) -> pd.DataFrame:
         effects = pd.concat(
@@ -70,38 +94,27 @@ class Trial:
     def judge(self, variants: Sequence[Thresholds]) -> list[RoleVerdicts]:
         """A judgement under each set of thresholds. Each patch is run once for all of them."""
         gates = self._whole_prompt_effects()
-        groups: list[dict[tuple[str, Role], Heads]] = [{} for _ in variants]
+        groups: list[dict[tuple[str, Role], Group]] = [{} for _ in variants]
         for condition, sample in self.choosing.items():
-            offered = {
-                (index, role): candidates(role, sample.scores, thresholds.lift)
-                for index, thresholds in enumerate(variants)
-                for role in self.roles
-            }
-            sample.prepare(
-                (role.test, part)
-                for (_, role), heads in offered.items()
-                if self.prunes
-                for part in subgroups(heads)
-            )
-            for (index, role), heads in offered.items():
-                effect = partial(sample.effect, role.test)
-                kept = pruned(heads, effect, variants[index]) if self.prunes else heads
-                groups[index][condition, role] = kept
-            self.testing[condition].prepare(
-                (role.test, heads)
-                for chosen in groups
-                for role in self.roles
-                if (heads := chosen[condition, role])
-            )
+            wanted = list(product(range(len(variants)), self.roles))
+            shortlists = [Shortlist(sample, role, variants[index]) for index, role in wanted]
+            chosen = choose(shortlists, self.trying[condition], self.full)
+            for (index, role), group in zip(wanted, chosen, strict=True):
+                groups[index][condition, role] = group
+            fresh = self.testing[condition]
+            fresh.prepare(edits for group in chosen for edits in _runs(group, fresh))
         return [self._judgement(gates, *pair) for pair in zip(groups, variants, strict=True)]
 
     def corrected_alpha(self, thresholds: Thresholds) -> float:
-        """Bonferroni's correction, over every claim that could be judged."""
+        """Bonferroni's correction, over every claim that could be judged.
+
+        A claim's own tests need none among them, since it must pass them all.
+        """
         claims = sum(1 + 2 * role.claims_uniformity for role in self.roles)
         return thresholds.alpha / (claims * len(self.testing))
 
     def _judgement(
-        self, gates: pd.DataFrame, groups: dict[tuple[str, Role], Heads], thresholds: Thresholds
+        self, gates: pd.DataFrame, groups: dict[tuple[str, Role], Group], thresholds: Thresholds
     ) -> RoleVerdicts:
         gates = gates.assign(
             passed=gates["effect"].map(thresholds.passes_gate)
@@ -109,41 +122,64 @@ class Trial:
         )
         learned = gates.groupby("condition")["passed"].all()
         rows = []
-        for (condition, role), heads in groups.items():
-            row = self._role_row(condition, role, heads, thresholds, bool(learned[condition]))
+        for (condition, role), group in groups.items():
+            row = {
+                "condition": condition,
+                "role": role.name,
+                "queries": role.queries,
+                "counterfactual": role.test.counterfactual,
+                "site": name_sites(sites_of(role.test, group.heads)),
+                "measure": "effect",
+                "lift": pd.Series(self.choosing[condition].lifts[role].value).max(),
+            }
+            for name in ("heads", "with_pattern", "dropped", "opposing", "other_route"):
+                row[name] = name_heads(getattr(group, name))
+            if group.heads:
+                row |= self._tested(condition, group, thresholds, bool(learned[condition]))
+            else:
+                row["verdict"], row["reason"] = self._without_heads(condition, group, thresholds)
             rows.append(row)
             has_shares = role.claims_uniformity and not self.model.config.is_signed
-            if has_shares and row["verdict"] == "supported":
-                rows += self._uniformity_rows(condition, role, heads, thresholds)
+            if has_shares and row["verdict"] in PLAYED:
+                rows += self._uniformity_rows(condition, role, group.heads, thresholds)
         verdicts = pd.DataFrame(rows, columns=_COLUMNS).astype({"pairs": "Int64"})
-        text = ["heads", "counterfactual", "site", "with_pattern", "dropped"]
+        text = ["heads", "counterfactual", "site", *_TEXT]
         return RoleVerdicts(verdicts.fillna(dict.fromkeys(text, "")), gates, groups)
 
-    def _role_row(
-        self, condition: str, role: Role, heads: Heads, thresholds: Thresholds, learned: bool
+    def _without_heads(
+        self, condition: str, group: Group, thresholds: Thresholds
+    ) -> tuple[str, str]:
+        lifts = self.choosing[condition].lifts[group.role]
+        if lifts.value.isnan().all():
+            return "inconclusive", "unscored"
+        if group.with_pattern:
+            return "refuted", "rival"
+        if (lifts.high >= thresholds.lift).any():
+            return "inconclusive", "near-lift"
+        return "refuted", "no-lift"
+
+    def _tested(
+        self, condition: str, group: Group, thresholds: Thresholds, learned: bool
     ) -> dict[str, Any]:
-        scores = self.choosing[condition].scores
-        offered = candidates(role, scores, thresholds.lift)
-        row = {
-            "condition": condition,
-            "role": role.name,
-            "queries": role.queries,
-            "heads": name_heads(heads),
-            "counterfactual": role.test.counterfactual,
-            "site": name_sites(sites_of(role.test, heads)),
-            "measure": "effect",
-            "with_pattern": name_heads(heads_with_lift(scores[role], thresholds.lift)),
-            "dropped": name_heads(head for head in offered if head not in heads),
+        sample, alpha, role = self.testing[condition], self.corrected_alpha(thresholds), group.role
+        transfers = sample.transfers(role, group.heads, group.given, alpha)
+        found = {
+            "transfer": least(transfers.values()),
+            "imposed": sample.kept(group.imposed, alpha),
+            "ablated": sample.kept(group.ablated, alpha),
         }
-        if not heads:
-            # With no row to score, or no room above the null, the pattern was never looked for.
-            unscored = scores[role].mean("lift").isnan().all()
-            close = candidates(role, scores, thresholds.lift, at_best=True)
-            return row | {"verdict": "inconclusive" if unscored or close else "refuted"}
-        found = self.testing[condition].estimate(role.test, heads, self.corrected_alpha(thresholds))
-        supportable = learned and not lacks_keys(role, scores[role])
-        verdict = thresholds.on_effect(found["low"], found["high"], supportable)
-        return row | found.to_dict() | {"verdict": verdict}
+        is_spare = bool(group.other_route) or found["ablated"].low >= thresholds.kept
+        obstacle = "one-key" * lacks_keys(role, sample) if learned else "gate"
+        verdict, reason = thresholds.on_group(
+            found["transfer"], found["imposed"], is_spare, obstacle
+        )
+        return {
+            **sample.effect(_whole(group), alpha),
+            **{column: x for name, own in found.items() for column, x in ends(name, own).items()},
+            "weakest": min(transfers, key=lambda name: transfers[name].value),
+            "verdict": verdict,
+            "reason": reason,
+        }
 
     def _uniformity_rows(
         self, condition: str, role: Role, heads: Heads, thresholds: Thresholds
@@ -177,6 +213,37 @@ class Trial:
 def judge(model: Model, roles: Roles = None, prompts: int = 1024, seed: int = 0) -> RoleVerdicts:
     """The verdicts alone, without the rest of a report."""
     return Trial(model, roles, prompts, seed).judge([THRESHOLDS])[0]
+
+
+def as_judged(verdicts: pd.DataFrame) -> pd.DataFrame:
+    """With the `value`, `low` and `high` that each verdict rests on: a transfer, or an overlap."""
+    is_role, names = verdicts["measure"] == "effect", ("effect", "low", "high")
+    found = [
+        verdicts[transfer].where(is_role, verdicts[overlap])
+        for transfer, overlap in zip(with_ends("transfer"), names, strict=True)
+    ]
+    return verdicts.assign(**dict(zip(Estimate._fields, found, strict=True)))
+
+
+def least(estimates: Iterable[Estimate[float]]) -> Estimate[float]:
+    """Its low end is above a threshold if all are, and its high end under one if any is."""
+    return Estimate(*map(min, zip(*estimates, strict=True)))
+
+
+def lacks_keys(role: Role, sample: Sample) -> bool:
+    """Whether a role that pools several keys never has more than one, as in very short prompts."""
+    chunks = sample.batch.chunks(sample.model.chunk_size)
+    return bool(role.keeps) and not any((role.keys(c).sum(dim=-1) > 1).any() for c in chunks)
+
+
+def _whole(group: Group) -> Whole:
+    return Whole(sites_of(group.role.test, group.heads), group.role.test.counterfactual)
+
+
+def _runs(group: Group, sample: Sample) -> Iterator[Edits]:
+    if group.heads:
+        yield from ((_whole(group),), group.imposed, group.ablated)
+        yield from sample.transfer_runs(group.role, group.heads, group.given)
 
 
 def _check(model: Model, roles: Sequence[Role], prompts: int) -> None:

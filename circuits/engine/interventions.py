@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from functools import partial
 
 import torch
+import torch.nn.functional as F
 from jaxtyping import Bool, Float
 from torch import Tensor
 
@@ -142,28 +143,56 @@ class SeenFrom:
 class FromKeys:
     """At each head site, the part of the output that comes from `keys` is the donor's.
 
-    The donor's part is what it takes from its own `keys`, by its own attention.
+    The keys are those of either prompt. `components` says what the donor gives there: its
+    `pattern`, its values `v`, or both. With `resting`, attention that the keys gain or lose is
+    made up at the other keys, by their shares in that pattern. A row then keeps its sum, so that a
+    constant in all of a softmax head's values changes nothing.
     """
 
     sites: Sequence[Site]
     keys: Keys
     donor: Batch
+    components: Sequence[str] = ("pattern", "v")
+    resting: Source | None = None
 
     def __call__(self, run: Run) -> Iterator[Change]:
-        own = _pairs(self.keys, run)
-        theirs = self.keys(self.donor[run.prompts])[:, None].to(own.device)
+        keys = run.once((self.keys, id(self.donor)), partial(self._either, run))
         for (layer, _), where in _masks(self.sites, run).items():
-            pattern, v = (run.value(self.donor, (layer, name)) for name in ("pattern", "v"))
-            edit = partial(self._edit, where[..., None], own, theirs, pattern, v)
+            where = where & keys.any(dim=-1)
+            given = {name: run.value(self.donor, (layer, name)) for name in self.components}
+            if self.resting is not None and "pattern" in given:
+                given["resting"] = run.value(self.resting, (layer, "pattern"))
+            edit = partial(self._edit, where[..., None], keys, given)
             yield Change((layer, "z"), edit, positions_of(where), where, ("pattern", "v"))
+
+    def _either(self, run: Run) -> Tensor:
+        return _pairs(lambda batch: self.keys(batch) | self.keys(self.donor[run.prompts]), run)
 
     @staticmethod
     def _edit(
-        where: Tensor, own: Tensor, theirs: Tensor, pattern: Tensor, v: Tensor, z: Tensor, at: Layer
+        where: Tensor, keys: Tensor, given: Mapping[str, Tensor], z: Tensor, at: Layer
     ) -> Tensor:
-        given = (at.cut(pattern, "pattern") * at.cut(theirs, "pattern")) @ at.cut(v, "v")
-        taken = (at["pattern"] * at.cut(own, "pattern")) @ at["v"]
-        return z + at.cut(where, "z") * (given - taken)
+        pattern, v = (at.cut(given[n], n) if n in given else at[n] for n in ("pattern", "v"))
+        keys = at.cut(keys, "pattern")
+        theirs, own = pattern * keys, at["pattern"] * keys
+        if "resting" in given:
+            rest = F.normalize(at.cut(given["resting"], "pattern") * ~keys, p=1, dim=-1, eps=1e-30)
+            own = own + (theirs - own).sum(dim=-1, keepdim=True) * rest
+        return z + at.cut(where, "z") * (theirs @ v - own @ at["v"])
+
+
+@dataclass(frozen=True, eq=False)
+class Impose:
+    """Each site's head attends as `rewrite` says, which sees them all as they are unedited."""
+
+    sites: Sequence[Site]
+    rewrite: Callable[[Batch, Float[Tensor, "batch site query key"]], Tensor]
+
+    def __call__(self, run: Run) -> Iterator[Change]:
+        seen = [run.activation(require_node(s, run.model))[:, s.head] for s in self.sites]
+        patterns = self.rewrite(run.batch, torch.stack(seen, dim=1).cpu()).to(seen[0])
+        for site, own in zip(self.sites, patterns.split(1, dim=1), strict=True):
+            yield from Patch([site], partial(lambda own, key: own, own))(run)
 
 
 @dataclass(frozen=True, eq=False)

@@ -100,6 +100,7 @@ def tokenised_roles(task: SparseRetrieval) -> list[Role]:
         test=CausalTest("move", "pattern", "context-labels"),
         depends_on="content",
         ignores_self=True,
+        picks=task.sparsity > 1,
     )
     consistent_set = Role(
         "consistent-set",
@@ -145,6 +146,7 @@ def deflation(task: SparseRetrieval) -> Role:
         weights=partial(_itself_and_summands, task),
         test=CausalTest("relabel", "z", "context-labels"),
         depends_on="content",
+        picks=True,
     )
 
 
@@ -166,13 +168,25 @@ def _own_words(task: TextRetrieval, alone: bool, batch: Batch) -> Float[Tensor, 
 
 
 def retrieval_roles(task: SparseRetrieval | TextRetrieval) -> list[Role]:
+    """Only what holds the hypothesis passes both counterfactuals.
+
+    A label's raw value passes `relabel` alone, and a context's inputs `move` alone. Deflation is
+    said to carry a label's value, so it has the first test only.
+    """
+    both = tuple(name for name in ("relabel", "move") if name in task.counterfactuals)
+    roles = [replace(role, test=replace(role.test, also=both)) for role in _hypothesis_roles(task)]
+    is_tokenised = not isinstance(task, TextRetrieval | VectorRetrieval)
+    return [*roles, deflation(task)] if is_tokenised and task.sparsity > 1 else roles
+
+
+def _hypothesis_roles(task: SparseRetrieval | TextRetrieval) -> list[Role]:
     if isinstance(task, TextRetrieval):
         return _text_roles(task)
     if isinstance(task, VectorRetrieval):
         # With x in one token, the inputs are the prediction, and no key stands for a coordinate.
         roles = [AGGREGATION_AT_LABELS, AGGREGATION_AT_INPUTS, BROADCAST]
         return [*roles, bit_search(task)] if task.sparsity == 1 else roles
-    return [*tokenised_roles(task), *([deflation(task)] if task.sparsity > 1 else [])]
+    return tokenised_roles(task)
 
 
 def _text_roles(task: TextRetrieval) -> list[Role]:

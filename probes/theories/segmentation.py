@@ -26,9 +26,8 @@ def _previous_token(task: SegmentationTask, batch: Batch) -> Bool[Tensor, "batch
 
 
 def _own_period(task: SegmentationTask, batch: Batch) -> Bool[Tensor, "batch query key"]:
-    """The first period is left out: there, it is all that a query can see."""
     period = torch.arange(task.length) // task.period
-    return ((period[:, None] == period) & (period > 0)).tril().expand(len(batch), -1, -1)
+    return (period[:, None] == period).tril().expand(len(batch), -1, -1)
 
 
 def _label_delimiters(task: SegmentationTask, batch: Batch) -> Bool[Tensor, "batch query key"]:

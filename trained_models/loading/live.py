@@ -182,6 +182,9 @@ class HookedModel(Model):
             raise InputError(f"{self.name} is your own live model; move it, and wrap it again")
         return self
 
+    def head_writers(self, layer: int) -> Float[Tensor, "head d_head model"]:
+        return self.live.module.blocks[layer].attn.W_O.detach()
+
     def hooked(self) -> Any:
         """The model that was wrapped, and not a copy."""
         return self.live.module

@@ -76,6 +76,10 @@ class Model:
         """How a wrapped or imported model got here, in a sentence or two."""
         return str((self.config.training or {}).get("origin", ""))
 
+    def head_writers(self, layer: int) -> Float[Tensor, "head d_head model"]:
+        """The layer's `W_O`, which a model that runs under hooks only has too."""
+        return self.weights[f"blocks.{layer}.attn.W_O"]
+
     def require_fused(self) -> None:
         """Refuse at once where the first use of the weights would."""
         len(self.weights)

@@ -13,12 +13,12 @@ from torch import Tensor
 from ...figures.curves import shared_legend
 from ...figures.style import GREY, MARKERS, PALETTE, VERDICT_COLOURS, panels, prompts_title, styled
 
-_DARK = ("supported", "refuted")
+_DARK = ("supported", "redundant", "refuted")
 
 
 @styled
 def roles_along_training(roles: pd.DataFrame, learning: pd.DataFrame) -> Figure:
-    """A column for each condition, with the learning, the lifts and the effects by step."""
+    """A column for each condition, with the learning, the lifts and the transfers by step."""
     conditions = learning["condition"].unique()
     figure, axes = panels(3, len(conditions), 7.0, sharex=True, sharey="row")
     for column, condition in zip(axes.T, conditions, strict=True):
@@ -31,14 +31,14 @@ def roles_along_training(roles: pd.DataFrame, learning: pd.DataFrame) -> Figure:
             colour = PALETTE[index % len(PALETTE)]
             look = {"color": colour, "marker": MARKERS[index % len(MARKERS)], "ms": 3}
             middle.plot(rows["step"], rows["lift"], label=f"{role} ({queries})", **look)
-            bottom.plot(rows["step"], rows["effect"], **look)
+            bottom.plot(rows["step"], rows["value"], **look)
             bottom.fill_between(rows["step"], rows["low"], rows["high"], fc=colour, alpha=0.15)
         start = curve["step"][curve["learned"] < 0.1].max()
         end = curve["step"].shift(-1).ffill()[curve["learned"] < 0.9].max()
         for ax in column:
             ax.axvspan(start, end, color="#eceef1", lw=0, zorder=0)
         bottom.set_xlabel("training step")
-    for ax, label in zip(axes[:, 0], ("way to Bayes", "best lift", "effect"), strict=True):
+    for ax, label in zip(axes[:, 0], ("way to Bayes", "best lift", "transfer"), strict=True):
         ax.set_ylabel(label)
     figure.legend(*axes[1, 0].get_legend_handles_labels(), loc="outside lower center", ncols=3)
     return figure
@@ -56,9 +56,9 @@ def verdicts_by_run(verdicts: pd.DataFrame) -> Figure:
             x, y = runs.index(row.model), claims.index(row.label)
             cell = Rectangle((x - 0.5, y - 0.5), 1, 1, fc=VERDICT_COLOURS[row.verdict], ec="white")
             ax.add_patch(cell)
-            if not pd.isna(row.effect):
+            if not pd.isna(row.value):
                 ink = "white" if row.verdict in _DARK else "black"
-                ax.text(x, y, f"{row.effect:z.2f}", ha="center", va="center", c=ink, size=7.5)
+                ax.text(x, y, f"{row.value:z.2f}", ha="center", va="center", c=ink, size=7.5)
         ax.set(title=prompts_title(condition), xlim=(-0.5, len(runs) - 0.5))
         ax.set_xticks(range(len(runs)), runs, rotation=40, ha="right", rotation_mode="anchor")
         ax.set_yticks(range(len(claims)), claims)
@@ -67,31 +67,6 @@ def verdicts_by_run(verdicts: pd.DataFrame) -> Figure:
         ax.spines[:].set_visible(False)
     key = [Patch(color=colour, label=verdict) for verdict, colour in VERDICT_COLOURS.items()]
     figure.legend(handles=key, loc="outside lower center", ncols=len(key))
-    return figure
-
-
-_TITLES = {"power": "every true claim found", "false": "any false claim or head accepted"}
-
-
-@styled
-def rates_by_family(table: pd.DataFrame) -> Figure:
-    families = list(table["family"].unique())
-    figure, axes = panels(1, 2, 1.2 + 0.26 * len(families), sharey=True)
-    for ax, (rate, title) in zip(axes[0], _TITLES.items(), strict=True):
-        methods = table[table["rate"] == rate].groupby("method", sort=False)
-        for index, (method, rows) in enumerate(methods):
-            ax.errorbar(
-                rows["value"],
-                rows["family"].map(families.index) + 0.3 * index - 0.15,
-                xerr=[rows["value"] - rows["low"], rows["high"] - rows["value"]],
-                fmt="os"[index],
-                color=PALETTE[index],
-                label=method,
-            )
-        ax.set(title=title, xlabel="share of models", xlim=(-0.04, 1.04))
-    axes[0, 0].set_yticks(range(len(families)), families)
-    axes[0, 0].invert_yaxis()
-    figure.legend(*axes[0, 1].get_legend_handles_labels(), loc="outside lower center", ncols=2)
     return figure
 
 

@@ -19,6 +19,7 @@ from ...replicate import stored
 from ...replicate.experiment import Claim, Exhibit, Setup, Writeup, judged
 from ...verdicts.findings import CLAIM, assess
 from ...verdicts.rule import THRESHOLDS
+from ...verdicts.trial import as_judged
 from .figures import roles_along_training
 
 NAME, PROMPTS = "formation", 256
@@ -90,7 +91,7 @@ def run(setup: Setup) -> Writeup:
         method=(
             f"One model is trained for {steps[-1]:,} steps without a curriculum, and {len(steps)} "
             "of its checkpoints are judged as iclprobe probe would, on the same prompts. A role's "
-            "pattern has appeared once it has a head from there on, and its effect once that "
+            "pattern has appeared once it has a head from there on, and its transfer once that "
             f"stays above {THRESHOLDS.supported}. The loss has fallen once the last example's "
             f"stays {PLATEAU:.0%} of the way to Bayes."
         ),
@@ -98,7 +99,7 @@ def run(setup: Setup) -> Writeup:
             *stored.origin(NAME, setup, found),
             "The paper does not look along training, so these claims are ours. They describe one "
             "run. Their intervals come from the spacing of the checkpoints, not from sampling.",
-            "An effect is a share of the ideal change, so it can hardly be large before the loss "
+            "A transfer is a share of the ideal answer, so it can hardly be large before the loss "
             "falls. A pattern can, which is why the claims are about patterns.",
         ],
         claims=list(timing(roles, learning)),
@@ -106,7 +107,7 @@ def run(setup: Setup) -> Writeup:
             "roles": Exhibit(
                 roles_along_training(roles, learning),
                 "Above, the way from ignoring the context to Bayes. In the middle, each role's "
-                "best lift over the heads. Below, the effect of its heads, where it has any. The "
+                "best lift over the heads. Below, the transfer of its heads, where it has any. The "
                 "grey band runs from the last checkpoint under 10% of the way to the first that "
                 "stays over 90%, or to the end.",
             ),
@@ -120,7 +121,7 @@ def run(setup: Setup) -> Writeup:
 
 
 def _roles(found: stored.StoredTables) -> pd.DataFrame:
-    verdicts = found.tables["verdicts"].query("measure == 'effect'")
+    verdicts = as_judged(found.tables["verdicts"]).query("measure == 'effect'")
     lifts = found.tables["best"][["step", *CLAIM, "lift"]]
     roles = verdicts.merge(lifts, how="left", on=["step", *CLAIM])
     return roles.assign(pattern=roles["heads"].notna())
@@ -153,7 +154,7 @@ def _onsets(roles: pd.DataFrame, learning: pd.DataFrame) -> pd.DataFrame:
             events[f"loss is {share:.0%} of the way to Bayes", condition] = learned >= share
     for (condition, role, queries), rows in roles.set_index("step").groupby(CLAIM, sort=False):
         events[f"{role} ({queries}): pattern", condition] = rows["pattern"]
-        events[f"{role} ({queries}): effect", condition] = rows["effect"] > THRESHOLDS.supported
+        events[f"{role} ({queries}): transfer", condition] = rows["value"] > THRESHOLDS.supported
     steps = pd.Series({key: onset(present)[1] for key, present in events.items()})
     table = steps.replace(inf, nan).unstack(sort=False).rename(columns=prompts_title)
     return table.astype("Int64").rename_axis("event").reset_index()

@@ -14,6 +14,8 @@ from ...replicate.experiment import Exhibit, Setup, Writeup, judged
 from ...report.sentences import counted, listed
 from ...sweep.running import run_sweep
 from ...verdicts.findings import CLAIM
+from ...verdicts.rule import PLAYED
+from ...verdicts.trial import as_judged
 from .figures import verdicts_by_run
 
 NAME, MOST = "universality", 0.5
@@ -37,7 +39,7 @@ def shares(verdicts: pd.DataFrame, runs: pd.DataFrame) -> pd.DataFrame:
     usual = runs.loc[runs["shape"] == runs["shape"].iloc[0], "model"]
     rows = []
     for claim, own in verdicts.groupby(CLAIM, sort=False):
-        supported, seeds = own["verdict"] == "supported", own["model"].isin(usual)
+        supported, seeds = own["verdict"].isin(PLAYED), own["model"].isin(usual)
         counts = [f"{supported[part].sum()} of {part.sum()}" for part in (seeds, ~seeds)]
         rows.append((*claim, *counts, len(own), *proportion(int(supported.sum()), len(own))))
     columns = [*CLAIM, "default_shape", "other_shapes", "judged", "share", "low", "high"]
@@ -65,7 +67,8 @@ def run(setup: Setup) -> Writeup:
         method=(
             f"{counted(len(runs), 'model')}, each judged as iclprobe probe "
             f"would: {trained}. "
-            "A share is of the runs in which the claim was judged, with an exact interval; "
+            "A share is of the runs in which the claim was judged, with an exact interval, and a "
+            "redundant role counts as supported; "
             "uniformity is judged only where consistent-set is supported."
         ),
         remarks=remarks,
@@ -82,8 +85,8 @@ def run(setup: Setup) -> Writeup:
         ],
         exhibits={
             "runs-by-claims": Exhibit(
-                verdicts_by_run(verdicts),
-                "Each run's verdicts, with the effect or, for uniformity, the overlap. L, H and D "
+                verdicts_by_run(as_judged(verdicts)),
+                "Each run's verdicts, with the transfer or, for uniformity, the overlap. L, H and D "
                 "in a name are layers, heads and width. Blank cells were not judged.",
             ),
             "shares": Exhibit(table.drop(columns="judged"), "The runs that support each claim."),

@@ -1,0 +1,219 @@
+"""Choosing the heads that are tested for a role. They are then tested on other prompts."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from itertools import chain, zip_longest
+
+from iclprobe.probes.roles import Role
+from iclprobe.trained_models.network.sites import Head
+
+from .evidence import Edits, Heads, Imposed, Sample, Whole, outputs_of, sites_of, throughs
+from .rule import Thresholds
+
+Carried = Callable[[Heads], float]
+
+
+@dataclass(frozen=True)
+class Group:
+    role: Role
+    with_pattern: Heads
+    heads: Heads = ()
+    opposing: Heads = ()
+    """They have the pattern, and work against the answer."""
+    dropped: Heads = ()
+    """They have the pattern, and add nothing."""
+    other_route: Heads = ()
+    """They carry the answer too, and hide the group's part until they are ablated."""
+    sharing: Heads = ()
+    """Those dropped or opposing that divide the predicted keys with the group's own heads."""
+
+    @property
+    def given(self) -> Edits:
+        return _ablating(self.other_route)
+
+    @property
+    def imposed(self) -> Edits:
+        """With the other route ablated, or any pattern would do."""
+        pattern = Imposed(self.role, _joined(self.heads, self.sharing))
+        return self.given if self.role.picks else (*self.given, pattern)
+
+    @property
+    def ablated(self) -> Edits:
+        """With the opposing heads, since a pair that cancels is as spare as a head that is idle."""
+        return (Whole(sites_of(self.role.test, _joined(self.heads, self.opposing))),)
+
+
+class Shortlist:
+    """The heads whose attention fits a role, before any is patched."""
+
+    def __init__(self, sample: Sample, role: Role, thresholds: Thresholds) -> None:
+        self.sample, self.role, self.thresholds = sample, role, thresholds
+        lifts = zip(sample.model.shape.heads, sample.lifts[role].value, strict=True)
+        self.with_pattern = tuple(head for head, lift in lifts if lift >= thresholds.lift)
+        self.offered = self.with_pattern if role.follows else self._described(self.with_pattern)
+
+    def is_outdone(self, heads: Heads) -> bool:
+        """Whether a simple rival describes the heads' summed attention better than the role."""
+        if self.role.follows:
+            return False
+        rival = self.sample.weighed[self.role].rival(heads)
+        return rival > self._fit(heads) + self.thresholds.rival
+
+    def _described(self, heads: Heads) -> Heads:
+        """Less each head that a rival describes better, unless it completes the others' pattern."""
+        own = self.sample.weighed[self.role]
+        for head in sorted(heads, key=lambda head: own.overlap([head])):
+            rest = _without(heads, head)
+            completes = rest and self._fit(heads) > self._fit(rest) + 1e-6
+            if self._is_claimed(head) or (self.is_outdone((head,)) and not completes):
+                heads = rest
+        return heads
+
+    def _fit(self, heads: Heads) -> float:
+        own = self.sample.weighed[self.role]
+        # Where an even spread is a claim of its own, it has its own verdict.
+        is_loose = self.role.picks or self.role.claims_uniformity
+        return own.mass(heads) if is_loose else own.overlap(heads)
+
+    def _is_claimed(self, head: Head) -> bool:
+        """Roles that pick their keys are too loose to keep out each other's heads."""
+        weighed, index = self.sample.weighed, self.sample.model.shape.heads.index(head)
+        return self.role.picks and any(
+            role.picks
+            and (role.queries, role.test.positions) == (self.role.queries, self.role.test.positions)
+            and other.lift.value[index] >= self.thresholds.lift
+            and other.overlap([head]) > weighed[self.role].overlap([head])
+            for role, other in weighed.items()
+        )
+
+
+def choose(shortlists: Sequence[Shortlist], sample: Sample, full: bool) -> list[Group]:
+    """A group from each, by patches on `sample`. Unless `full`, heads are only tried alone."""
+    choices = [_Choice(shortlist, sample, full) for shortlist in shortlists]
+    # In step, so that they share the unpatched runs.
+    for runs in zip_longest(*(choice.steps() for choice in choices), fillvalue=()):
+        sample.prepare(chain(*runs))
+    return [choice.group for choice in choices]
+
+
+class _Choice:
+    def __init__(self, shortlist: Shortlist, sample: Sample, full: bool) -> None:
+        self.shortlist, self.sample, self.full = shortlist, sample, full
+        self.role, self.thresholds = shortlist.role, shortlist.thresholds
+        self.group = Group(self.role, shortlist.with_pattern, shortlist.offered)
+
+    def steps(self) -> Iterator[Iterable[Edits]]:
+        """Narrows `group`. Before each step, it yields the runs that the step needs."""
+        if not (offered := self.group.heads):
+            return
+        if self.full:
+            yield [self.group.ablated, *self._runs(offered)]
+            yield from self._find_other_route()
+        yield self._runs(offered)
+        opposing = opposed(offered, self._carried, self.thresholds, self.full)
+        heads = _without(offered, *opposing)
+        if self.full:
+            yield self._runs(heads)
+            heads = pruned(heads, self._carried, self.thresholds)
+        others = _without(offered, *heads)
+        self.group = replace(
+            self.group,
+            heads=heads,
+            opposing=opposing,
+            dropped=_without(others, *opposing),
+            sharing=tuple(head for head in others if self.shortlist.is_outdone((head,))),
+        )
+        if self.shortlist.is_outdone(heads):
+            self.group = Group(self.role, self.group.with_pattern)
+
+    def _runs(self, heads: Heads) -> Iterator[Edits]:
+        parts = [(head,) for head in heads if len(heads) > 1]
+        parts += [heads, *(_without(heads, head) for head in heads)] if self.full else []
+        for part in filter(None, parts):
+            yield from ((*self.group.given, patch) for patch in throughs(self.role, part))
+
+    def _carried(self, heads: Heads) -> float:
+        """The transfer under the counterfactual on which it is the least in size."""
+        pairs, moved = self.sample.pairs, partial(self.sample.moved, given=self.group.given)
+        found = (pairs[p.counterfactual].transfer(moved((p,))) for p in throughs(self.role, heads))
+        return min(found, key=abs)
+
+    def _is_spare(self, ablation: Edits) -> bool:
+        return self.sample.kept(ablation).value >= self.thresholds.kept
+
+    def _find_other_route(self) -> Iterator[Iterable[Edits]]:
+        """Heads without which the model still works, and does so through the offered ones.
+
+        The candidates add to the group's own patch. A head before or after the group, on its own
+        route, adds nothing.
+        """
+        sample, thresholds, plain = self.sample, self.thresholds, self.group
+        if not self._is_spare(plain.ablated) or self._carried(plain.heads) >= thresholds.gate:
+            return
+        own = throughs(self.role, plain.heads)[0]
+        others = _without(sample.model.shape.heads, *plain.heads)
+        patches = {head: Whole(outputs_of([head]), own.counterfactual) for head in others}
+        yield [(own, patch) for patch in patches.values()]
+        effect = sample.pairs[own.counterfactual].effect
+        adds = {h: float(effect(sample.moved((p,), (own,))[:, None])) for h, p in patches.items()}
+        tried = sorted((h for h in others if adds[h] >= thresholds.adds), key=lambda h: -adds[h])
+        yield [_ablating((head,)) for head in tried]
+        route: Heads = ()
+        for head in (head for head in tried if self._is_spare(_ablating((head,)))):
+            yield [_ablating(wider := _joined(route, (head,)))]
+            route = wider if self._is_spare(_ablating(wider)) else route
+        self.group = replace(plain, other_route=route)
+        yield [(*self.group.given, patch) for patch in throughs(self.role, plain.heads)]
+        if not self._carried(plain.heads) > thresholds.supported:
+            self.group = plain
+
+
+def opposed(heads: Heads, carried: Carried, thresholds: Thresholds, full: bool = True) -> Heads:
+    """The heads that work against the answer, on average alone and on top of the rest.
+
+    They are set apart only if the rest then carry no less: where heads work only together, each
+    alone can push the answer either way.
+    """
+    if len(heads) < 2:
+        return ()
+    found = tuple(
+        head
+        for head in heads
+        if (sum(_adds(head, heads, carried)) / 2 if full else carried((head,))) <= -thresholds.adds
+    )
+    rest = _without(heads, *found)
+    return found if found and rest and (not full or carried(rest) >= carried(heads)) else ()
+
+
+def pruned(heads: Heads, carried: Carried, thresholds: Thresholds) -> Heads:
+    """Where the group carries something, drop each head that adds little both alone and on top.
+
+    The weakest go first, and only while the group keeps what it carries: heads that each add
+    little can add much together.
+    """
+    if len(heads) < 2 or not carried(heads) >= thresholds.minor:
+        return heads
+    adds = {head: max(map(abs, _adds(head, heads, carried))) for head in heads}
+    kept = heads
+    for head in sorted((h for h in heads if adds[h] < thresholds.adds), key=adds.__getitem__):
+        rest = _without(kept, head)
+        if rest and abs(carried(heads) - carried(rest)) < thresholds.adds:
+            kept = rest
+    return kept
+
+
+def _adds(head: Head, heads: Heads, carried: Carried) -> tuple[float, float]:
+    return carried((head,)), carried(heads) - carried(_without(heads, head))
+
+
+def _ablating(heads: Heads) -> Edits:
+    return (Whole(outputs_of(heads)),) if heads else ()
+
+
+def _without(heads: Heads, *left_out: Head) -> Heads:
+    return tuple(head for head in heads if head not in left_out)
+
+
+def _joined(heads: Heads, others: Heads) -> Heads:
+    return tuple(sorted((*heads, *others)))

@@ -1,0 +1,178 @@
+"""Attention weighed by what it moves, on the rows that a role's test patches.
+
+A head parks spare attention on a *sink*: a key whose value the counterfactuals leave as it was.
+That hides the pattern of a head that does its job with the rest, so it is discounted here.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from iclprobe.trained_models.base.intervals import Estimate, ratio_interval
+from iclprobe.trained_models.network.forward import keys_of
+from iclprobe.trained_models.network.hooks import attention_patterns, read_hooked
+from iclprobe.trained_models.network.model import Model
+from iclprobe.trained_models.network.sites import Head
+from iclprobe.trained_models.tasks import Batch
+
+from .attention import as_shares, normalised, visible_keys
+from .roles import Role
+
+_VALUE_PROMPTS, _KEPT_PROMPTS, _KEPT_WEIGHTS = 64, 256, 2**23
+_LEAST_WEIGHT = 0.01
+"""Of a sink. At 0, a trace of attention on the role's keys would be the whole pattern."""
+_ROUNDING = 1e-4
+"""A value that changes by this share of the head's usual size has not changed."""
+
+
+@dataclass(frozen=True)
+class Weighed:
+    """One role. Rows are pooled, so a head that rests on most prompts is judged where it works."""
+
+    heads: Sequence[Head]
+    above_null: Float[Tensor, "batch head"]
+    room: Float[Tensor, "batch head"]
+    attention: Float[Tensor, "kept head row key"]
+    predicted: Float[Tensor, "kept row key"]
+
+    @cached_property
+    def lift(self) -> Estimate:
+        return ratio_interval(self.above_null, self.room)
+
+    def overlap(self, heads: Sequence[Head]) -> float:
+        """Of the heads' summed attention with the predicted shares."""
+        summed = self._summed(heads)
+        wanted = summed.sum(dim=-1, keepdim=True) * self.predicted
+        return float(torch.minimum(summed, wanted).sum() / summed.sum())
+
+    def mass(self, heads: Sequence[Head]) -> float:
+        summed = self._summed(heads)
+        return float((summed * (self.predicted > 0)).sum() / summed.sum())
+
+    def rival(self, heads: Sequence[Head]) -> float:
+        """The overlap of the best simple rival: in each row, an even spread over any of the keys.
+
+        The best single key is one such rival. So is the true pattern, if the role has keys too
+        many or too few.
+        """
+        rising = self._summed(heads).sort(dim=-1).values
+        counts = torch.arange(rising.shape[-1], 0, -1)
+        even = rising.sum(dim=-1, keepdim=True) / counts
+        # Of the `counts` largest weights, those under `even` count whole, and the others as `even`.
+        first = rising.shape[-1] - counts
+        capped = torch.searchsorted(rising, even).maximum(first)
+        below = torch.nn.functional.pad(rising.cumsum(dim=-1), (1, 0))
+        overlaps = below.gather(-1, capped) - below[..., :-1] + even * (rising.shape[-1] - capped)
+        return float(overlaps.amax(dim=-1).sum() / rising.sum())
+
+    def _summed(self, heads: Sequence[Head]) -> Float[Tensor, "kept row key"]:
+        return self.attention[:, [self.heads.index(head) for head in heads]].sum(dim=1)
+
+
+def weigh(
+    model: Model, batch: Batch, partners: Mapping[str, Batch], roles: Sequence[Role]
+) -> dict[Role, Weighed]:
+    """`partners` has each counterfactual's prompts."""
+    weights = _key_weights(model, batch[:_VALUE_PROMPTS], partners, roles)
+    size, heads, rolled = model.chunk_size, model.shape.heads, batch.rolled()
+    cells = {role: _cells(model, role, batch) for role in roles}
+    sums = {role: torch.zeros(2, len(batch), len(heads), dtype=torch.float64) for role in roles}
+    kept: dict[Role, list[tuple[Tensor, Tensor]]] = {role: [] for role in roles}
+    for start in range(0, len(batch) if roles else 0, size):
+        prompts = slice(start, start + size)
+        shares = as_shares(model, attention_patterns(model, batch[prompts])).flatten(1, 2)
+        for role in roles:
+            rows = cells[role].any(dim=-1)
+            seen = _seen(model, role)[rows]
+            predicted = _visible(model, role, batch[prompts])[:, rows]
+            factors = weights[role][:, None].where(~cells[role][rows], 1.0)
+            attention = _discounted(shares[:, :, rows], seen, factors)
+            attention *= predicted.any(dim=-1)[:, None, :, None]
+            keys, total = (predicted > 0)[:, None], attention.sum(dim=-1)
+            if role.depends_on == "content":
+                null = (attention * role.keys(rolled[prompts])[:, None, rows]).sum(dim=-1)
+            else:
+                null = total * (normalised(seen) * keys).sum(dim=-1)
+            mass = (attention * keys).sum(dim=-1)
+            sums[role][:, prompts] = torch.stack([mass - null, total - null]).sum(dim=-1)
+            if start < _KEPT_PROMPTS and start * attention[0].numel() < _KEPT_WEIGHTS:
+                kept[role].append((attention, predicted.to(attention)))
+    return {
+        role: Weighed(heads, *sums[role], *map(torch.cat, zip(*kept[role], strict=True)))
+        for role in roles
+    }
+
+
+def as_predicted(
+    model: Model, role: Role, batch: Batch, patterns: Float[Tensor, "batch head query key"]
+) -> Float[Tensor, "batch head query key"]:
+    """The heads' attention, moved among the role's keys until its sum has the predicted shares.
+
+    Heads that divide the keys among them, and add up to the prediction, are left as they are.
+    """
+    predicted = _visible(model, role, batch)[:, None].to(patterns)
+    on_keys = patterns * (predicted > 0)
+    mass = on_keys.sum(dim=-1, keepdim=True)
+    lacking = mass.sum(dim=1, keepdim=True) * predicted - on_keys.sum(dim=1, keepdim=True)
+    return patterns + normalised(mass.abs().transpose(1, -1)).transpose(1, -1) * lacking
+
+
+def _visible(model: Model, role: Role, batch: Batch) -> Float[Tensor, "batch query key"]:
+    return normalised(role.predicted(batch) * visible_keys(model))
+
+
+def _seen(model: Model, role: Role) -> Float[Tensor, "query key"]:
+    return visible_keys(model).fill_diagonal_(not role.ignores_self)
+
+
+def _cells(model: Model, role: Role, batch: Batch) -> Tensor:
+    """The pairs of a query and a key that the role predicts in any prompt."""
+    found = [_visible(model, role, chunk).any(dim=0) for chunk in batch.chunks(model.chunk_size)]
+    return torch.stack(found).any(dim=0)
+
+
+def _discounted(shares: Tensor, seen: Tensor, factors: Tensor) -> Tensor:
+    """Only a key's attention above the row's median is discounted: an even head has no sink."""
+    median = shares.where(seen > 0, torch.nan).nanmedian(dim=-1, keepdim=True).values.nan_to_num()
+    return (shares - (shares - median).relu() * (1 - factors.to(shares))) * (seen > 0)
+
+
+def _key_weights(
+    model: Model, batch: Batch, partners: Mapping[str, Batch], roles: Sequence[Role]
+) -> dict[Role, Float[Tensor, "head key"]]:
+    """How far the counterfactuals move each key's value, beside what the role says is moved."""
+    moved = {role: torch.zeros(()) for role in roles}
+    claimed, size = dict(moved), torch.zeros(())
+    for start in range(0, len(batch) if roles else 0, model.chunk_size):
+        prompts = slice(start, min(start + model.chunk_size, len(batch)))
+        own = _written(model, batch[prompts])
+        size = size + own.square().sum(dim=(0, -1)).mean(dim=-1, keepdim=True)
+        for name, partner in partners.items():
+            if not (tested := [role for role in roles if name in role.test.counterfactuals]):
+                continue
+            theirs = _written(model, partner[prompts])
+            for role in tested:
+                before, after = (role.predicted(b[prompts])[:, None] for b in (batch, partner))
+                gaps = (after.to(own) @ theirs - before.to(own) @ own).square().sum(dim=(0, -1))
+                rows = max(1, int(before.any(dim=-1).any(dim=0).sum()))
+                claimed[role] = claimed[role] + gaps.sum(dim=-1, keepdim=True) / rows
+                moved[role] = moved[role] + (theirs - own).square().sum(dim=(0, -1))
+    floor = _ROUNDING**2 * size + torch.finfo(torch.float32).tiny
+    return {
+        role: ((moved[role] + floor) / (claimed[role] + floor)).sqrt().clamp(_LEAST_WEIGHT, 1)
+        for role in roles
+    }
+
+
+def _written(model: Model, batch: Batch) -> Float[Tensor, "batch head key size"]:
+    """Each value, in a basis in which its length is that of what it writes to the stream."""
+    values = read_hooked(model, batch, keys_of(model.shape, ["v"]))
+    found = []
+    for (layer, _), v in sorted(values.items()):
+        basis = torch.linalg.qr(model.head_writers(layer).mT.cpu().float(), mode="r").R
+        found.append(v.cpu().float() @ basis.mT)
+    return torch.cat(found, dim=1)
