@@ -84,11 +84,10 @@ def self_carried_retrieval(plan: Tokenised) -> Signal:
     return direct_retrieval(plan, stay(plan, "carry", misses(plan)))
 
 
-def mlp_retrieval(plan: Tokenised) -> Signal:
-    """Plays none of the roles: heads only take plain averages, and MLPs compare and select.
+def compared_in_mlps(plan: Tokenised) -> tuple[Signal, Signal]:
+    """The prediction's inputs, and a misfit: 0 for a consistent coordinate, and else 1 or more.
 
     Each value moves to columns of its own slot, so the mean over an example holds all of it.
-    It predicts the lowest consistent input.
     """
     m, length = plan.m, plan.task.length
     slot = stack(plan.coordinate, plan.is_label)
@@ -96,8 +95,16 @@ def mlp_retrieval(plan: Tokenised) -> Signal:
     gathered = plan.attend("gather", [(GATE * plan.example, plan.example)], spread)
     gap = (m + 1) * (gathered[:m] - gathered[m])
     distance = plan.relu("distance", select(gap, plan.coordinate.sum()), signs(m).abs())
-    pooled = plan.attend("pool", [], distance)
-    consistent = plan.relu("consistent", 1 - pooled * (length / TOLERANCE))
+    return m * gathered[:m], plan.attend("pool", [], distance) * (length / TOLERANCE)
+
+
+def mlp_retrieval(plan: Tokenised) -> Signal:
+    """Plays none of the roles: heads only take plain averages, and MLPs compare and select.
+
+    It predicts the lowest consistent input.
+    """
+    inputs, misfit = compared_in_mlps(plan)
+    consistent = plan.relu("consistent", 1 - misfit)
     # Only an exact 0 opens a gate, so the rounding in `consistent` is cut off first.
     excluded = plan.relu("excluded", 2 * all_but_first(consistent) - 1)
-    return plan.relu("answer", select(m * gathered[:m], excluded), signs(m).sum(dim=1))
+    return plan.relu("answer", select(inputs, excluded), signs(plan.m).sum(dim=1))

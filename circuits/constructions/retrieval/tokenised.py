@@ -50,15 +50,25 @@ class Tokenised(Blueprint):
         At a label, `excluded` is 0 for each coordinate of the hypothesis and 1 or more for the
         rest. Where no input is selected, as in the first example, all of them are averaged.
         """
+        return self.retrieve(self.selected(self.broadcast(excluded)))
+
+    def broadcast(self, excluded: Signal) -> Signal:
+        """At each input, what the latest label holds."""
         previous = self.input_of @ torch.ones(self.examples - 1).diag(-1)
-        hypothesis = self.attend(
+        return self.attend(
             "broadcast",
             [(GATE * previous, self.label_of)],
             excluded,
             plays=[("hypothesis-broadcast", "inputs")],
         )
-        own_entry = self.coordinate - hypothesis - self.input_of[0]
-        selected = self.relu("selected", own_entry, torch.ones(self.m))
+
+    def selected(self, excluded: Signal) -> Signal:
+        """1 at the inputs whose own coordinate is not excluded, and 0 at every other token."""
+        own_entry = self.coordinate - excluded - self.input_of[0]
+        return self.relu("selected", own_entry, torch.ones(self.m))
+
+    def retrieve(self, selected: Signal) -> Signal:
+        """At each input, the mean of its own example's selected inputs."""
         return self.attend(
             "retrieve",
             [(GATE * self.input_of, self.input_of), (GATE / 2, selected)],
