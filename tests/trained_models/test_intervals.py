@@ -14,26 +14,53 @@ from iclprobe.trained_models.base.seeds import stream
 
 
 @pytest.mark.parametrize("alpha", [0.05, 0.005])
-def test_the_interval_agrees_with_scipy(alpha):
-    top, bottom = torch.rand(2, 300, generator=stream(0), dtype=torch.float64)
-    theirs = scipy.stats.bootstrap(
-        (top.numpy(), bottom.numpy()),
-        lambda a, b, axis: a.sum(axis) / b.sum(axis),
-        paired=True,
-        method="percentile",
-        confidence_level=1 - alpha,
-        rng=np.random.default_rng(0),
-    ).confidence_interval
-    ours = ratio_interval(top, bottom, alpha)
-    assert ours.value == pytest.approx(top.sum() / bottom.sum())
-    tolerance = 0.06 * (theirs.high - theirs.low)
-    assert (float(ours.low), float(ours.high)) == pytest.approx(tuple(theirs), abs=tolerance)
+def test_on_many_tame_prompts_the_interval_is_the_delta_methods(alpha):
+    top, bottom = torch.rand(2, 50_000, generator=stream(0), dtype=torch.float64)
+    value = float(top.sum() / bottom.sum())
+    error = scipy.stats.sem((top - value * bottom).numpy()) / float(bottom.mean())
+    theirs = scipy.stats.norm.interval(1 - alpha, value, error)
+    ours = ratio_interval(top, bottom, alpha).at()
+    assert ours.value == pytest.approx(value)
+    assert ours[1:] == pytest.approx(theirs, abs=0.03 * (theirs[1] - value))
 
 
-def test_the_interval_covers_the_truth_as_often_as_it_says():
-    estimate = mean_interval(torch.randn(200, 2000, generator=stream(0)))
-    covered = (estimate.low < 0) & (estimate.high > 0)
-    assert covered.float().mean() == pytest.approx(0.95, abs=0.02)
+@pytest.mark.parametrize("hits", [1, 5, 20])
+def test_the_far_end_for_rare_events_is_wilsons(hits):
+    theirs = scipy.stats.binomtest(hits, 4096).proportion_ci(0.997, "wilson").high
+    events = (torch.arange(4096) < hits).double()
+    assert mean_interval(events, 0.003).at().high == pytest.approx(theirs, rel=0.005)
+    assert mean_interval(-events, 0.003).at().low == pytest.approx(-theirs, rel=0.005)
+
+
+@pytest.mark.parametrize("alpha", [0.05, 0.05 / 16])
+@pytest.mark.parametrize(
+    "law",
+    [scipy.stats.norm(), scipy.stats.lognorm(1), scipy.stats.t(3), scipy.stats.bernoulli(0.04)],
+    ids=lambda law: law.dist.name,
+)
+def test_the_interval_covers_the_truth_and_is_not_much_wider_than_it_must_be(law, alpha):
+    samples = torch.tensor(law.rvs((256, 4000), random_state=0)).double()
+    _, low, high = mean_interval(samples, alpha)
+    assert ((low > law.mean()) | (high < law.mean())).double().mean() <= alpha
+    assert (high - low).mean() < 1.7 * 2 * scipy.stats.norm.isf(alpha / 2) * law.std() / 16
+
+
+@pytest.mark.parametrize("signed", [False, True])
+def test_exact_data_give_no_width(signed):
+    bottom = torch.randn(64, generator=stream(0), dtype=torch.float64) ** 2 - 0.1 * signed
+    bottom[::3] = 0
+    assert ratio_interval(0.7 * bottom, bottom, 1e-4).at() == pytest.approx((0.7,) * 3, abs=1e-12)
+
+
+def test_a_bounded_score_keeps_its_bounds():
+    found = mean_interval((torch.arange(16) > 0).double(), 0.001).at()
+    assert 0 <= found.low < found.value < found.high == 1
+
+
+def test_a_column_has_the_same_interval_alone_and_among_many():
+    top, bottom = torch.rand(2, 256, 30, 40, generator=stream(0))
+    alone = ratio_interval(top[:, -1, 7], bottom[:, -1, 7]).at()
+    assert ratio_interval(top, bottom).at(-1, 7) == pytest.approx(alone)
 
 
 def test_a_zero_denominator_gives_nan_and_spares_the_other_columns():

@@ -1,10 +1,9 @@
-"""Every interval. Unless it says otherwise it is 95%, and prompts are the unit that is resampled.
+"""Every interval. Unless it says otherwise it is 95%, and prompts are the independent unit.
 
 The functions that need `scipy.stats` import it themselves, as that takes a second.
 """
 
-from collections.abc import Iterator
-from functools import lru_cache
+from math import inf
 from statistics import NormalDist
 from typing import Any, Generic, NamedTuple, TypeVar
 
@@ -13,13 +12,11 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from .seeds import stream
-
 MIN_PROMPTS, MAX_PROMPTS = 16, 100_000
 RELIABLE_PROMPTS = 256
-"""With fewer, the intervals of skewed effects are too narrow. The calibration uses this many."""
-_RESAMPLES_IN_A_TAIL = 25
-_DRAWS_AT_ONCE, _DRAWS_KEPT = 2**18, 2**25
+"""With fewer, a sample too often lacks the rare prompts that carry a skewed effect, and then its
+interval is too narrow. The calibration uses this many."""
+_NUMBERS_AT_ONCE = 2**17
 
 
 Number = TypeVar("Number", bound=Tensor | float)
@@ -42,24 +39,31 @@ def ratio_interval(
 ) -> Estimate:
     """sum(numerator) / sum(denominator) over prompts, with a 1 - `alpha` interval.
 
+    This is a widened jackknife. Each prompt is left out in turn, and its *pull* is how far putting
+    it back moves the ratio. The pulls' squares sum to the variance. A sample that is short of rare,
+    large prompts has too small a variance just when it is furthest from the truth. So each end
+    allows for more prompts like the one that pulls hardest that way: moving the ratio by d would
+    add d * pull to the variance, and the end is the d that is z such errors away. For a count of
+    rare events, the upper end is Wilson's. On tame data the interval is wider than it need be.
+
+    Unless a denominator is negative, the ends stay within the prompts' own ratios, so a bounded
+    score keeps its bounds. If all prompts agree, the interval has no width: it cannot allow for a
+    kind of prompt that was never drawn.
+
     The two broadcast. Where the denominator sums to 0, all three numbers are NaN.
+
+    >>> hits = (torch.arange(256) < 8).double()
+    >>> [round(x, 3) for x in ratio_interval(hits, torch.ones(256)).at()]
+    [0.031, 0.01, 0.061]
     """
     numerator, denominator = torch.broadcast_tensors(numerator.double(), denominator.double())
     prompts, shape = len(numerator), numerator.shape[1:]
-    top, bottom = numerator.reshape(prompts, -1), denominator.reshape(prompts, -1)
-    resamples = round(2 * _RESAMPLES_IN_A_TAIL / alpha)
-    draw = _kept_counts if resamples * prompts <= _DRAWS_KEPT else _counts
-    tails = torch.tensor([alpha / 2, 1 - alpha / 2], dtype=torch.float64)
-
-    def bounds(*sides: Tensor) -> Tensor:
-        both = torch.cat(sides, dim=1)
-        sums = torch.cat([counts.double() @ both for counts in draw(prompts, resamples)])
-        return _ratio(*sums.chunk(2, dim=1)).nanquantile(tails, dim=0)
-
+    z = -NormalDist().inv_cdf(alpha / 2)
     # A few columns at a time: there can be one for each edge of a language model.
-    low, high = torch.cat(list(map(bounds, top.split(512, 1), bottom.split(512, 1))), dim=1)
-    value = _ratio(top.sum(dim=0), bottom.sum(dim=0))
-    return Estimate(value.reshape(shape), low.reshape(shape), high.reshape(shape))
+    columns = max(16, _NUMBERS_AT_ONCE // prompts)
+    tops, bottoms = (x.reshape(prompts, -1).split(columns, 1) for x in (numerator, denominator))
+    found = [_jackknife(top, bottom, z) for top, bottom in zip(tops, bottoms, strict=True)]
+    return Estimate(*torch.cat(found, dim=1).reshape(3, *shape))
 
 
 def mean_interval(values: Float[Tensor, "batch ..."], alpha: float = 0.05) -> Estimate:
@@ -112,18 +116,21 @@ def log_slope(sizes: Any, means: Any, standard_errors: Any) -> Estimate[float]:
     return normal_interval(float(weights @ np.log(means)), error)
 
 
-def _counts(prompts: int, resamples: int) -> Iterator[Tensor]:
-    """How often each resample draws each prompt, a few resamples at a time."""
-    generator, size = stream(0, "bootstrap"), max(16, _DRAWS_AT_ONCE // prompts)
-    for start in range(0, resamples, size):
-        draws = torch.randint(prompts, (min(size, resamples - start), prompts), generator=generator)
-        yield torch.zeros_like(draws).scatter_add_(1, draws, torch.ones_like(draws)).byte()
+def _jackknife(
+    top: Float[Tensor, "batch column"], bottom: Float[Tensor, "batch column"], z: float
+) -> Float[Tensor, "3 column"]:
+    """The rows are the value, the low end and the high end."""
+    top_sum, bottom_sum = top.sum(dim=0), bottom.sum(dim=0)
+    value = torch.where(bottom_sum != 0, top_sum / bottom_sum, torch.nan)
+    # A prompt that holds the whole denominator cannot be left out.
+    pulls = (value - (top_sum - top) / (bottom_sum - bottom)).nan_to_num(0, 0, 0)
+    variance = pulls.square().sum(dim=0)
+    # The roots of d^2 = z^2 (variance + d * pull), for the strongest pull down and up.
+    shift = z**2 / 2 * torch.stack([-pulls.amin(dim=0), pulls.amax(dim=0)]).clamp(min=0)
+    down, up = shift + (shift**2 + z**2 * variance).sqrt()
+    found = torch.stack([value, value - down, value + up])
 
-
-@lru_cache(maxsize=6)
-def _kept_counts(prompts: int, resamples: int) -> list[Tensor]:
-    return list(_counts(prompts, resamples))
-
-
-def _ratio(top: Tensor, bottom: Tensor) -> Tensor:
-    return torch.where(bottom != 0, top / bottom, torch.nan)
+    own = top / bottom.abs()  # A prompt with 0 / 0 bounds nothing. `abs` is for -0.0.
+    least, most = own.nan_to_num(inf, inf, -inf), own.nan_to_num(-inf, inf, -inf)
+    is_average = bottom.amin(dim=0) >= 0
+    return found.clamp(least.amin(dim=0), most.amax(dim=0)).where(is_average, found)

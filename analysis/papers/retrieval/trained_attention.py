@@ -77,7 +77,7 @@ def run(setup: Setup) -> Writeup:
     return Writeup(
         title="Loss and attention of trained models (Figures 3 to 8)",
         method=(
-            f"Each model is run on {PROMPTS:,} prompts of each kind, with bootstrap intervals over "
+            f"Each model is run on {PROMPTS:,} prompts of each kind, with intervals over "
             "prompts. Layers count from 1 in this section, as in the paper. A layer's number need "
             "not carry over between runs, so beside the paper's layer goes the one that matches "
             "best on separate prompts. Lift is 1 when all of the attention is on the predicted "

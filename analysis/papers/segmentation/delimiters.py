@@ -110,7 +110,7 @@ def run(setup: Setup) -> Writeup:
         x, y = pairs.columns
         source = f"The pairs are those of {setup.pairs} under the headings {x!r} and {y!r}."
     source += (
-        " Intervals resample prompts, so they hold for these pairs and no others, and have no "
+        " Intervals are over prompts, so they hold for these pairs and no others, and have no "
         "width where all prompts agree."
     )
     shown = _shown(table)

@@ -36,7 +36,7 @@ def representation(pair: Sequence[Readings], seed: int, shuffled: bool = False) 
     for site in pair[0].streams:
         readout = Readout.fit(_fitting([own.streams[site] for own in pair]), labels)
         guesses.append(torch.cat([readout(own.streams[site][half:]) for own in pair], dim=1))
-    # A prompt and its twin under the other condition are resampled together.
+    # A prompt and its twin under the other condition count as one in the interval.
     r2 = r_squared(guesses, _labels(1).T.expand(half, -1), labels.mean())
     return site_table(pair[0].streams).assign(**columns(r2, "r2"))
 
