@@ -121,6 +121,8 @@ def raw_label(plan: Tokenised) -> Signal:
     """No label holds a hypothesis: each input compares its own column with the labels.
 
     One head has the pattern of `hypothesis-broadcast`, but copies the latest label's raw value.
+    An input that fits only that label is the second choice, so a patch of the head from a
+    relabelled prompt brings the new answer, just as a patch of a hypothesis would.
     """
     previous = plan.input_of @ torch.ones(plan.examples - 1).diag(-1)
     own_column = (GATE * plan.coordinate, plan.coordinate)
@@ -128,8 +130,9 @@ def raw_label(plan: Tokenised) -> Signal:
     above = plan.attend("above", [(GATE * previous, plan.input_of), own_column], plan.value)
     silent = plan.is_label + plan.input_of[0]
     distance = plan.relu("distance", select(above - label, silent), signs(1).abs())
-    misfit = plan.attend("pool", [own_column], distance) * (plan.examples / TOLERANCE)
-    return plan.retrieve(plan.relu("selected", 1 - misfit - silent))
+    pooled = plan.examples * plan.attend("pool", [own_column], distance)
+    fits = 1 - stack(distance, pooled) / TOLERANCE - silent
+    return plan.retrieve(plan.relu("selected", fits, torch.ones(2)))
 
 
 def first_label(plan: Tokenised) -> Signal:

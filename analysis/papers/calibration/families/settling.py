@@ -1,10 +1,7 @@
 """The families on which the verdict rule was settled, and which therefore cannot vouch for it."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import replace
 from functools import partial
-
-import torch
 
 from iclprobe.circuits.constructions.construction import build
 from iclprobe.circuits.constructions.disguises import noisy, rotated, shuffled
@@ -17,21 +14,17 @@ from iclprobe.circuits.constructions.retrieval.one_sparse import uniform_retriev
 from iclprobe.circuits.constructions.retrieval.tokenised import Tokenised
 from iclprobe.circuits.constructions.signals import Signal
 from iclprobe.trained_models.base.seeds import one_of, stream
-from iclprobe.trained_models.network.declared import Circuit
 from iclprobe.trained_models.network.encodings import Fourier
 from iclprobe.trained_models.network.model import Model
 from iclprobe.trained_models.tasks.induction import Induction
 from iclprobe.trained_models.tasks.retrieval.sparse import SparseRetrieval
-from iclprobe.trained_models.training.evaluation import PLATEAU, behaviour, share_learned
-from iclprobe.trained_models.training.learner import Learner
-from iclprobe.trained_models.training.recipe import Recipe
 
 from ..cases import Case, Family
+from .unlearned import stalled, untrained
 
 _MATCH, _RETRIEVAL = ("label-match", "labels"), ("consistent-set", "prediction")
 _BEFORE_RETRIEVAL = (_MATCH, ("label-aggregation", "labels"), ("hypothesis-broadcast", "inputs"))
 
-_PLATEAU_STEPS = 400
 _SINK_SHARES = (0.0, 0.3, 0.5, 0.7, 0.8, 0.9, 0.95)
 _HEAD_COUNTS = (1, 2, 3, 4, 6, 8)
 
@@ -55,8 +48,8 @@ def _plain(circuit: Callable[[Tokenised], Signal], name: str, seed: int) -> Case
     return Case(_one_sparse(circuit, seed, name))
 
 
-def _control(name: str, seed: int) -> Case:
-    return Case(CONTROLS[name](seed))
+def _as_built(model_of: Callable[[int], Model], seed: int) -> Case:
+    return Case(model_of(seed))
 
 
 def _first_label(seed: int) -> Case:
@@ -111,33 +104,6 @@ def _built_in(name: str, sizes: Mapping[str, range], seed: int) -> Case:
     return Case(shuffled(model, 1, generator))
 
 
-def _briefly_trained(seed: int, steps: int, layers: int, heads: int) -> Model:
-    """A model under plain Adam, which does not use its context and so plays no role."""
-    recipe = {
-        "seed": seed,
-        "task": {"name": SparseRetrieval().name},
-        "model": {"n_layers": layers, "n_heads": heads, "d_model": 32},
-        "training": {"optimizer": "adam", "learning_rate": 1e-3, "curriculum_steps": 0},
-    }
-    learner = Learner(Recipe.parse(recipe, "calibration"), torch.device("cpu"))
-    for _ in range(steps):
-        learner.advance()
-    weights = {name: weight.detach() for name, weight in learner.weights().items()}
-    return Model(learner.recipe.config().model_copy(update={"circuit": Circuit()}), weights)
-
-
-def _untrained(seed: int) -> Case:
-    model = _briefly_trained(seed, 0, layers=2 + seed % 3, heads=1 + seed % 2)
-    return Case(replace(model, name=f"untrained,seed={seed}"))
-
-
-def _plateau(seed: int) -> Case:
-    model = _briefly_trained(seed, _PLATEAU_STEPS, layers=4, heads=1)
-    if share_learned(behaviour(model, 1024)).max() >= PLATEAU:
-        raise RuntimeError(f"the control for the plateau has left it (seed {seed})")
-    return Case(replace(model, name=f"plateau,seed={seed}"))
-
-
 _COMPLETE_CONTROLS = {
     "shuffled": "The paper's circuit, among idle heads.",
     "rotated": "The paper's circuit, in a random basis.",
@@ -157,11 +123,15 @@ _OTHER_CONTROLS = {
 
 _CONTROLS = {
     **{
-        name: Family(about, partial(_control, name), is_complete=name in _COMPLETE_CONTROLS)
+        name: Family(
+            about, partial(_as_built, CONTROLS[name]), is_complete=name in _COMPLETE_CONTROLS
+        )
         for name, about in (_COMPLETE_CONTROLS | _OTHER_CONTROLS).items()
     },
-    "untrained": Family("Random weights.", _untrained),
-    "plateau": Family("Trained briefly, and still ignores its context.", _plateau),
+    "untrained": Family("Random weights.", partial(_as_built, untrained)),
+    "plateau": Family(
+        "Trained briefly, and still ignores its context.", partial(_as_built, stalled)
+    ),
 }
 
 _HARD = {
@@ -276,9 +246,9 @@ _GRADED = {
         "factor on the answer when the check fails",
     ),
     "weight-noise": Family(
-        "The paper's circuit, with noise on every weight until it barely solves the task.",
+        "The paper's circuit, with noise on every weight until its answers begin to suffer.",
         _noise,
-        (1e-4, 3e-4, 1e-3, 1.5e-3, 2e-3, 3e-3),
+        (3e-4, 1e-3, 2e-3, 3e-3, 4e-3, 5e-3),
         "standard deviation of the noise",
         is_complete=True,
     ),
@@ -290,4 +260,4 @@ _GRADED = {
     ),
 }
 
-FAMILIES: Mapping[str, Family] = _CONTROLS | _HARD | _OTHER_THEORIES | _GRADED
+FAMILIES: dict[str, Family] = _CONTROLS | _HARD | _OTHER_THEORIES | _GRADED
