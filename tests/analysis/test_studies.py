@@ -37,7 +37,7 @@ def sentences(model, tables):
 
 
 def test_ridge_holds_step_l_at_layer_l_with_its_own_step_size():
-    tables = studied(RIDGE)
+    tables = studied(RIDGE, 512)
     assert answers(tables) == {"optimiser": {"gradient-descent"}, "w": {"used"}}
     steps = tables["steps"].query("optimiser == 'gradient-descent'")
     assert steps["layer"].tolist() == [1, 2, 3, 4, 5]
@@ -50,7 +50,7 @@ def test_ridge_holds_step_l_at_layer_l_with_its_own_step_size():
 
 
 def test_ridge_uses_only_the_querys_w_though_every_token_holds_it():
-    tables = studied(RIDGE)
+    tables = studied(RIDGE, 512)
     r2 = tables["w_probes"].set_index(["control", "positions", "layer"])["r2"].sort_index()
     assert min(r2["none", "context", 4], r2["none", "query", 4]) > 0.9
     assert max(r2["shuffled-labels"].max(), r2["none", "query", 0]) < 0.05

@@ -25,7 +25,7 @@ def decoy():
 
 @pytest.fixture(scope="module")
 def found(decoy):
-    return discover_circuit(decoy, prompts=32)
+    return discover_circuit(decoy, prompts=128)
 
 
 @pytest.mark.parametrize("name", retrieval.CATALOGUE)
@@ -99,9 +99,9 @@ def test_of_two_edges_that_back_each_other_up_one_stays_and_the_gap_shows(double
 
 def test_minimality_names_an_idle_edge_and_completeness_a_missing_one(decoy):
     declared, idle = list(decoy.config.circuit.edges), Edge.parse("L3H1.z -> readout")
-    table = minimality(sample(decoy), [*declared[:4], idle, *declared[4:]])
+    table = minimality(sample(decoy, prompts=128), [*declared[:4], idle, *declared[4:]])
     assert list(table.query("not needed")["source"]) == ["L3H1.z"]
-    assert completeness(sample(decoy), declared[1:], stream(0))["low"][0] > 0.1
+    assert completeness(sample(decoy, prompts=128), declared[1:], stream(0))["low"][0] > 0.1
 
 
 @pytest.mark.slow
