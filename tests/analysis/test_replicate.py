@@ -5,6 +5,7 @@ import re
 import shutil
 from dataclasses import asdict
 
+import held
 import pandas as pd
 import pytest
 
@@ -149,6 +150,19 @@ def test_the_shipped_tables_are_of_the_shipped_recipes():
         assert record["thresholds"] == asdict(THRESHOLDS)
 
 
+def test_every_experiment_has_its_results_pinned():
+    assert {*held.pinned()["experiment"], "calibration"} == set(EXPERIMENTS)
+
+
+def test_the_claims_of_the_shipped_trainings_go_as_pinned():
+    names = ["formation", "universality", "pretraining"]
+    claims = replicate(names).claims
+    held.assert_pinned(claims, names)
+    for changed in (claims.assign(held=~claims["held"]), claims.assign(held=None), claims[1:]):
+        with pytest.raises(AssertionError, match=r"held\.py formation"):
+            held.assert_pinned(changed, names)
+
+
 @pytest.mark.slow
 def test_the_papers_experiments_run_in_full(tmp_path):
     names = [name for name in EXPERIMENTS if name != "calibration"]
@@ -156,6 +170,7 @@ def test_the_papers_experiments_run_in_full(tmp_path):
     claims = pd.read_csv(tmp_path / "tables/claims.csv")
     assert list(claims["experiment"].unique()) == names
     assert claims["claim"].is_unique
+    held.assert_pinned(claims, names)
     assert ((claims["low"] <= claims["measured"]) & (claims["measured"] <= claims["high"])).all()
     page = (tmp_path / "report.html").read_text(encoding="utf-8")
     assert page.count("<img") == len(list((tmp_path / "figures").glob("*.png")))
