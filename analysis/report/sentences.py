@@ -143,10 +143,11 @@ def claims(findings: Measurements) -> list[Row]:
 
 def _result(row: Row) -> str:
     if row["measure"] != "effect":
-        heads = row["heads"].split()
-        who = f"the {'less' if len(heads) == 2 else 'least'} even of {_named(heads)}"
+        heads, who = row["heads"].split(), row["heads"] or "the output"
+        if len(heads) > 1:
+            who = f"the {'less' if len(heads) == 2 else 'least'} even of {_named(heads)}"
         return (
-            f"{who if len(heads) > 1 else row['heads'] or 'the output'} overlaps the predicted "
+            f"{who} overlaps the predicted "
             f"shares by {interval(row['effect'], row['low'], row['high'])}, where "
             f"{THRESHOLDS.uniform} is needed."
         )
@@ -195,7 +196,7 @@ def _no_group(row: Row) -> str:
         return f"the weight on these keys in {heads} fits another pattern better."
     if row["reason"] != "no-lift":
         return f"{REASONS[row['reason']]}."
-    return f"no head shows the pattern; on the patched rows, the highest lift is {number(row['lift'])}."
+    return f"no head shows the pattern; the highest weighed lift is {number(row['lift'])}."
 
 
 def _named(heads: Sequence[str]) -> str:

@@ -174,16 +174,20 @@ class Sample:
         return ideal, ideal - self.model.task.context_free(self.batch)[:, -1]
 
     def _kept(self, edits: Edits, alpha: float = 0.05) -> Estimate[float]:
-        """1, less the squared error that `edits` add, in units of the context-free predictor's."""
-        ideal, learned = self._answers
-        error = self.intact[:, 0] - ideal
-        added = (error + self.moved(edits)) ** 2 - error**2
-        return ratio_interval(learned**2 - added, learned**2, alpha).at()
+        """1, less the larger of two harms: the share of the answer lost, and the error added.
 
-    def lost(self, edits: Edits) -> Estimate[float]:
+        The second is squared, in units of the error of the predictor that ignores the context.
+        """
+        ideal, learned = self._answers
+        error, lost = self.intact[:, 0] - ideal, self.lost(edits, alpha)
+        added = (error + self.moved(edits)) ** 2 - error**2
+        by_error = ratio_interval(learned**2 - added, learned**2, alpha).at()
+        return least([by_error, Estimate(1 - lost.value, 1 - lost.high, 1 - lost.low)])
+
+    def lost(self, edits: Edits, alpha: float = 0.05) -> Estimate[float]:
         """The share of the answer that `edits` take away: a slope, on the scale of a transfer."""
         _, learned = self._answers
-        return ratio_interval(-self.moved(edits) * learned, learned**2).at()
+        return ratio_interval(-self.moved(edits) * learned, learned**2, alpha).at()
 
     def _head_uniformity(self, role: Role, alpha: float) -> Estimate:
         return self.scores[role].interval("uniformity", alpha)
@@ -222,7 +226,7 @@ class Sample:
         return Impose(sites, fit.of([self.model.shape.heads.index(h) for h in edit.heads]).imposed)
 
     def _claimed_components(self, role: Role, counterfactual: str) -> tuple[str, ...]:
-        """Where the theory says that the pattern stays as it is, the answer must be in the values."""
+        """Where the theory's pattern stays as it is, the answer must be in the values."""
         chunks = (
             b.chunks(self.model.chunk_size) for b in (self.batch, self.pairs[counterfactual].other)
         )
@@ -231,6 +235,11 @@ class Sample:
             torch.equal(predicted(a), predicted(b)) for a, b in zip(*chunks, strict=True)
         )
         return ("pattern",) * (not stays) + ("v",) * (role.test.component == "z")
+
+
+def least(estimates: Iterable[Estimate[float]]) -> Estimate[float]:
+    """Its low end is above a threshold if all are, and its high end under one if any is."""
+    return Estimate(*map(min, zip(*estimates, strict=True)))
 
 
 def joined_tables(

@@ -1,6 +1,6 @@
 """Joining pattern evidence and causal evidence into verdicts."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import product
 from typing import Any
@@ -20,7 +20,7 @@ from iclprobe.trained_models.network.model import Model
 from iclprobe.trained_models.network.sites import name_heads, name_sites
 
 from ..theory import Roles, chosen_roles
-from .evidence import Edits, Heads, Sample, Whole, sites_of
+from .evidence import Edits, Heads, Sample, Whole, least, sites_of
 from .groups import Group, Shortlist, choose
 from .rule import PLAYED, THRESHOLDS, Thresholds
 
@@ -142,9 +142,9 @@ class Trial:
             has_shares = role.claims_uniformity and not self.model.config.is_signed
             if has_shares and row["verdict"] in PLAYED:
                 rows += self._uniformity_rows(condition, role, group.heads, thresholds)
-        verdicts = pd.DataFrame(rows, columns=_COLUMNS).astype({"pairs": "Int64"})
-        text = ["heads", "counterfactual", "site", *_TEXT]
-        return RoleVerdicts(verdicts.fillna(dict.fromkeys(text, "")), gates, groups)
+        blank = dict.fromkeys(("heads", "counterfactual", "site", *_TEXT), "")
+        verdicts = pd.DataFrame([blank | row for row in rows], columns=_COLUMNS)
+        return RoleVerdicts(verdicts.astype({"pairs": "Int64"}), gates, groups)
 
     def _without_heads(
         self, condition: str, group: Group, thresholds: Thresholds
@@ -223,11 +223,6 @@ def as_judged(verdicts: pd.DataFrame) -> pd.DataFrame:
         for transfer, overlap in zip(with_ends("transfer"), names, strict=True)
     ]
     return verdicts.assign(**dict(zip(Estimate._fields, found, strict=True)))
-
-
-def least(estimates: Iterable[Estimate[float]]) -> Estimate[float]:
-    """Its low end is above a threshold if all are, and its high end under one if any is."""
-    return Estimate(*map(min, zip(*estimates, strict=True)))
 
 
 def lacks_keys(role: Role, sample: Sample) -> bool:

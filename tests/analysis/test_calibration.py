@@ -1,37 +1,96 @@
 from dataclasses import replace
 
+import held
+import pandas as pd
 import pytest
 
-from iclprobe.analysis.papers.retrieval import calibration
-from iclprobe.analysis.papers.retrieval.calibration import marked
-from iclprobe.analysis.replicate.experiment import Setup
+from iclprobe.analysis.loading import load
+from iclprobe.analysis.papers.calibration import experiment, rates
+from iclprobe.analysis.papers.calibration.cases import Case
+from iclprobe.analysis.papers.calibration.families.settling import FAMILIES
+from iclprobe.analysis.papers.calibration.marking import (
+    ATTENTION,
+    VERDICTS,
+    WHOLE_HEADS,
+    WRONG_UP_TO,
+    marked,
+    marked_near_roles,
+)
+from iclprobe.analysis.papers.calibration.wrong_roles import near_roles
+from iclprobe.analysis.replicate.replication import replicate
+from iclprobe.analysis.theory import roles_for
 from iclprobe.analysis.verdicts.rule import THRESHOLDS
-from iclprobe.circuits.constructions.retrieval.controls import CONTROLS
+from iclprobe.analysis.verdicts.trial import judge
+from iclprobe.trained_models.base.intervals import proportion
 
 
-def test_the_marking_sees_a_rule_that_is_too_lax_or_too_strict():
-    variants = [THRESHOLDS, replace(THRESHOLDS, adds=-1.0), replace(THRESHOLDS, supported=1.5)]
-    shipped, lax, strict = marked(CONTROLS["decoy"](0), 0, variants)
-    assert (shipped["found"] == shipped["true"]).all() and not shipped["false"].any()
-    assert shipped["attention_false"].any()
-    assert lax["false"].any()
+@pytest.fixture(scope="module")
+def decoy():
+    return Case(load("construction:one-sparse-decoy,m=3,examples=4"))
+
+
+def of(table, method=VERDICTS):
+    return table[table["method"] == method]
+
+
+def test_the_marking_sees_a_rule_that_is_too_lax_or_too_strict(decoy):
+    every = marked(decoy, 0)
+    assert (of(every)["found"] == of(every)["true"]).all() and not of(every)["false"].any()
+    assert of(every, ATTENTION)["false"].any() and not of(every, WHOLE_HEADS)["false"].any()
+    assert of(marked(decoy, 0, replace(THRESHOLDS, adds=-1.0)))["false"].any()
+    strict = of(marked(decoy, 0, replace(THRESHOLDS, kept=1.5)))
     assert strict["true"].any() and not strict["found"].any()
 
 
+def test_the_marking_holds_the_verdicts_to_redundancy_and_to_half_the_answer(decoy):
+    spare, small = ("label-match", "labels"), ("consistent-set", "prediction")
+    rows = of(marked(replace(decoy, redundant=frozenset({spare}), shares={small: 0.4}), 0))
+    marks = rows.groupby("role")[["true", "found", "false"]].all()
+    assert marks.loc["label-match"].tolist() == [True, False, False]
+    assert marks.loc["consistent-set"].tolist() == [False, False, True]
+
+
 def test_a_head_that_carries_the_hypothesis_by_attending_to_itself_is_no_aggregator():
-    (claims,) = marked(CONTROLS["self-carrier"](0), 0, [THRESHOLDS])
+    claims = marked(FAMILIES["self-carrier"].build(0), 0)
     rows = claims.query("role == 'label-aggregation' and queries == 'labels'")
-    assert rows["attention_false"].all() and (rows["with_pattern"] != rows["heads"]).all()
-    assert set(rows["verdict"]) <= {"refuted", "pattern-only"}
+    assert of(rows, ATTENTION)["false"].all()
+    assert set(of(rows)["verdict"]) <= {"refuted", "pattern-only"}
+
+
+@pytest.mark.parametrize(
+    "family",
+    ["induction", *(pytest.param(f, marks=pytest.mark.slow) for f in ("ridge", "shuffled"))],
+)
+def test_generated_wrong_roles_fool_the_old_rule_and_not_the_verdicts(family):
+    near = marked_near_roles(FAMILIES[family].build(0), 0)
+    wrong, same = near[near["likeness"] <= WRONG_UP_TO], near[near["likeness"] > 0.999]
+    assert of(wrong, WHOLE_HEADS)["accepted"].mean() > 0.5 and not of(wrong)["accepted"].any()
+    assert of(same)["accepted"].all()
+
+
+def test_near_roles_are_judged_as_if_each_were_alone():
+    case = FAMILIES["induction"].build(0)
+    together = of(marked_near_roles(case, 0))
+    near = near_roles(case.model, roles_for(case.model.task))
+    alone = pd.concat(judge(case.model, [role], 256).verdicts for role in near)
+    assert list(alone["verdict"]) == list(together["verdict"])
+    assert len(set(alone["verdict"])) > 1
+
+
+def test_a_large_family_counts_as_one():
+    families = pd.DataFrame({"hits": [100, 0, 1], "claims": [100, 1, 1], "value": [1.0, 0.0, 1.0]})
+    (row,) = rates.overall(families.assign(set="", rate="", method="")).itertuples()
+    assert (row.value, row.low, row.high) == pytest.approx(proportion(2, 3))
+
+
+def test_no_family_is_both_held_out_and_settled_on():
+    held_out, settling = experiment.SETS.values()
+    assert len(held_out) >= 20 and not held_out.keys() & settling.keys()
 
 
 @pytest.mark.slow
-def test_the_verdicts_meet_their_targets_on_unseen_cases():
-    outcome = calibration.run(Setup())
-    power, false, _, attention_false = outcome.claims
-    assert (
-        outcome.tables["families"].query("rate == 'power' and method == 'verdicts'")["models"].sum()
-        >= 200
-    )
-    assert power.measured >= 0.95 and false.measured <= 0.05
-    assert attention_false.measured > false.high
+def test_the_verdicts_meet_their_targets_on_held_out_families():
+    claims = replicate(["calibration"]).claims
+    held.assert_pinned(claims, ["calibration"])
+    power, false, wrong = claims["measured"]
+    assert power >= 0.95 and false <= 0.02 and wrong <= 0.02

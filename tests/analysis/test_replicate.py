@@ -151,7 +151,7 @@ def test_the_shipped_tables_are_of_the_shipped_recipes():
 
 
 def test_every_experiment_has_its_results_pinned():
-    assert {*held.pinned()["experiment"], "calibration"} == set(EXPERIMENTS)
+    assert set(held.pinned()["experiment"]) == set(EXPERIMENTS)
 
 
 def test_the_claims_of_the_shipped_trainings_go_as_pinned():

@@ -1,4 +1,5 @@
 from dataclasses import replace
+from math import nan
 
 import pandas as pd
 import pytest
@@ -6,16 +7,19 @@ import torch
 
 from iclprobe.analysis.api import probe
 from iclprobe.analysis.loading import load
-from iclprobe.analysis.papers.retrieval.calibration import stalled
+from iclprobe.analysis.papers.calibration.families.unlearned import stalled
+from iclprobe.analysis.report.probe_page import role_patterns
 from iclprobe.analysis.report.sentences import claims, opening
 from iclprobe.analysis.theory import roles_for
 from iclprobe.analysis.verdicts.findings import assess
-from iclprobe.analysis.verdicts.rule import THRESHOLDS, pruned
+from iclprobe.analysis.verdicts.groups import opposed, pruned
+from iclprobe.analysis.verdicts.rule import REASONS, THRESHOLDS
 from iclprobe.analysis.verdicts.trial import Trial, judge
 from iclprobe.circuits.constructions.retrieval.one_sparse import uniform_retrieval
 from iclprobe.circuits.constructions.retrieval.tokenised import Duplicating
 from iclprobe.tasks import SparseRetrieval
 from iclprobe.trained_models.base.errors import InputError
+from iclprobe.trained_models.base.intervals import Estimate
 from iclprobe.trained_models.network.encodings import Fourier
 
 pytestmark = pytest.mark.lens
@@ -40,19 +44,38 @@ def scaled(model, factor):
 
 
 @pytest.mark.parametrize(
-    ("low", "high", "learned", "verdict"),
+    ("transfer", "imposed", "others", "verdict"),
     [
-        (0.6, 0.9, True, "supported"),
-        (0.6, 0.9, False, "inconclusive"),
-        (0.45, 0.9, True, "inconclusive"),
-        (0.2, 0.4, True, "minor"),
-        (0.05, 0.2, True, "inconclusive"),
-        (-0.3, 0.05, True, "pattern-only"),
-        (float("nan"), float("nan"), True, "inconclusive"),
+        ((0.6, 0.9), (0.9, 1), (False,), "supported"),
+        ((0.6, 0.9), (0.9, 1), (True,), "redundant"),
+        ((0.6, 0.9), (0.9, 1), (False, "gate"), "inconclusive"),
+        ((0.6, 0.9), (0.7, 1), (False,), "inconclusive"),
+        ((0.6, 0.9), (0.1, 0.7), (False,), "refuted"),
+        ((0.45, 0.9), (0.9, 1), (True,), "inconclusive"),
+        ((0.2, 0.4), (0.9, 1), (False,), "minor"),
+        ((0.05, 0.2), (0.9, 1), (False,), "inconclusive"),
+        ((-0.3, 0.05), (0.1, 0.7), (True,), "pattern-only"),
+        ((nan, nan), (0.9, 1), (False,), "inconclusive"),
+        ((0.6, 0.9), (nan, nan), (False,), "inconclusive"),
     ],
 )
-def test_the_interval_decides_the_verdict(low, high, learned, verdict):
-    assert THRESHOLDS.on_effect(low, high, learned) == verdict
+def test_the_intervals_decide_the_verdict(transfer, imposed, others, verdict):
+    estimates = (Estimate(sum(ends) / 2, *ends) for ends in (transfer, imposed))
+    found, reason = THRESHOLDS.on_group(*estimates, *others)
+    assert found == verdict and reason in REASONS
+
+
+@pytest.mark.parametrize(
+    ("carried", "opposing"),
+    [
+        ({(A,): 0.1, (B,): -0.6, (A, B): -0.5}, (B,)),
+        ({(A,): -0.3, (B,): -0.3, (A, B): -0.6}, ()),
+        ({(A,): 0.5, (B,): -0.9, (A, B): 1.0}, ()),
+    ],
+    ids=["cancelling", "all-against", "only-together"],
+)
+def test_heads_are_set_apart_by_sign(carried, opposing):
+    assert opposed((A, B), carried.__getitem__, THRESHOLDS) == opposing
 
 
 @pytest.mark.parametrize(
@@ -142,7 +165,7 @@ def test_knockout_and_ablation_give_the_closed_form_on_the_construction(built):
     # A mean pattern averages the inputs; a resampled one picks the wrong input 3 times in 4.
     retrieval = tables["ablation"].query("role == 'consistent-set' and condition == 'gaussian'")
     assert list(retrieval["loss"]) == pytest.approx([0.75, 1.5], rel=0.15)
-    assert tables["unexplained"].empty
+    assert tables["unexplained"].empty and tables["outside"].empty
 
 
 def test_a_head_whose_role_is_left_out_is_named_as_unexplained(built):
@@ -165,14 +188,33 @@ def test_what_cannot_be_probed_is_refused(random_model, task, prompts, message):
         judge(random_model(task=task), prompts=prompts)
 
 
-def test_a_head_that_works_against_its_group_is_kept():
-    plan = Duplicating(
-        SparseRetrieval(m=3, examples=3), Fourier(), "consistent-set", torch.tensor([2.0, -1.0])
+def retrieving_with_gains(*gains):
+    task = SparseRetrieval(m=3, examples=3)
+    plan = Duplicating(task, Fourier(), "consistent-set", torch.tensor(gains))
+    return plan.assemble(uniform_retrieval(plan))
+
+
+def test_a_head_that_works_against_its_group_is_set_apart_and_drawn_alone():
+    findings = probe(retrieving_with_gains(2.0, -1.0), prompts=64)
+    rows = findings.verdicts.query("role == 'consistent-set'")
+    assert (
+        rows[["heads", "opposing", "verdict"]].to_numpy().tolist()
+        == [["L3H0", "L3H1", "supported"]] * 2
     )
-    verdicts = judge(plan.assemble(uniform_retrieval(plan)), prompts=64).verdicts
-    rows = verdicts.query("role == 'consistent-set'")
-    assert list(rows["heads"]) == ["L3H0 L3H1"] * 2
-    assert list(rows["effect"]) == pytest.approx([1, 1], abs=1e-2)
+    heads = findings.tables["heads"].query("role == 'consistent-set'")
+    assert list(heads["part"]) == ["member", "opposing"] * 2
+    assert list(heads["transfer"]) == pytest.approx([2, -1] * 2, abs=0.02)
+    assert not heads["disagree"].any()
+    role = findings.roles[-1]
+    drawn = role_patterns(findings, "gaussian", 5)[role].observed
+    assert list(drawn) == ["L3H0", "L3H1 (opposing)"]
+
+
+def test_each_member_has_its_own_share():
+    heads = probe(retrieving_with_gains(0.7, 0.3), prompts=256).tables["heads"]
+    own = heads.query("role == 'consistent-set' and condition == 'gaussian'")
+    assert list(own["transfer"]) == pytest.approx([0.7, 0.3], abs=0.01)
+    assert list(own["lost"]) == pytest.approx([0.7, 0.3], abs=0.01)
 
 
 def test_one_label_cannot_show_aggregation():

@@ -1,5 +1,6 @@
 """Each kind of intervention, on both engines, against TransformerLens's own hooks."""
 
+from dataclasses import replace
 from functools import partial
 
 import pytest
@@ -9,7 +10,14 @@ import iclprobe
 from iclprobe import Edge, InputError, Site
 from iclprobe.circuits.engine import ablated, changes_under
 from iclprobe.circuits.engine.fast import FastRun
-from iclprobe.circuits.engine.interventions import Confine, FromKeys, Patch, SeenFrom, Together
+from iclprobe.circuits.engine.interventions import (
+    Confine,
+    FromKeys,
+    Impose,
+    Patch,
+    SeenFrom,
+    Together,
+)
 from iclprobe.circuits.engine.run import HookedRun
 from iclprobe.circuits.engine.wiring import Rewire, Wiring
 from iclprobe.trained_models.base.seeds import stream
@@ -78,7 +86,7 @@ def test_a_heads_output_from_chosen_keys_is_the_donors(any_model, engine):
     def part(batch):
         cache = hooked.run_with_cache(any_model.encode(batch))[1]
         pattern, v = (cache[f"blocks.0.attn.hook_{name}"] for name in ("pattern", "v"))
-        return (pattern[:, 0] * positive(batch)) @ v[:, :, 0]
+        return (pattern[:, 0] * (positive(base) | positive(donor))) @ v[:, :, 0]
 
     def edit(z, hook, gap=(part(donor) - part(base)) * base.mask("inputs")[..., None]):  # noqa: B008
         return torch.cat([z[:, :, :1] + gap[:, :, None], z[:, :, 1:]], dim=2)
@@ -178,3 +186,42 @@ def test_a_normalised_stream_has_nodes_and_no_edges(random_model, placement):
 def test_a_parallel_mlp_does_not_read_its_own_layers_heads(random_model):
     with pytest.raises(InputError, match="must be computed before"):
         iclprobe.patch_edges(random_model(parallel_attn_mlp=True), "L0H0.z -> L0.mlp", prompts=4)
+
+
+@both_engines
+def test_a_constant_in_a_softmax_heads_values_changes_no_patch_through_keys(random_model, engine):
+    model = random_model()
+    bias, out = model.weights["blocks.0.attn.b_V"], model.weights["blocks.0.attn.W_O"]
+    folded = {
+        "blocks.0.attn.b_V": 0 * bias,
+        "blocks.0.attn.b_O": model.weights["blocks.0.attn.b_O"]
+        + bias.flatten() @ out.flatten(0, 1),
+    }
+    base, donor = prompts(model)
+
+    def moved(model, rests):
+        resting = ablated(model, base, "mean") if rests else None
+        patch = FromKeys([Site("z", 0, 0, "prediction")], labels, donor, resting=resting)
+        return changes_under(model, base, [patch], engine)
+
+    twin = replace(model, weights={**model.weights, **folded})
+    assert_close(moved(model, True), moved(twin, True))
+    assert (moved(model, False) - moved(twin, False)).abs().max() > 1e-4
+
+
+@both_engines
+@torch.no_grad()
+def test_an_imposed_pattern_takes_the_heads_place(random_model, engine):
+    model = random_model()
+    (base, _), hooked = prompts(model), model.hooked()
+
+    def swap(pattern, hook):
+        return torch.where(base.mask("inputs")[:, None, :, None], pattern.flip(1), pattern)
+
+    features = model.encode(base)
+    moved = hooked.run_with_hooks(features, fwd_hooks=[("blocks.0.attn.hook_pattern", swap)])
+    expected = (moved - hooked(features))[:, 10, :1]
+    sites = [Site("pattern", 0, head, "inputs") for head in (0, 1)]
+    imposed = Impose(sites, lambda batch, patterns: patterns.flip(1))
+    assert expected.abs().max() > 1e-4
+    assert_close(changes_under(model, base, [imposed], engine, size=2), expected)

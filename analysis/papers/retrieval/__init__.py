@@ -23,6 +23,5 @@ THEORY = Theory(
         "deflation": Experiment(f"{__name__}.deflation"),
         "formation": Experiment(f"{__name__}.formation", takes=("retrain",)),
         "universality": Experiment(f"{__name__}.universality", takes=("retrain",)),
-        "calibration": Experiment(f"{__name__}.calibration"),
     },
 )

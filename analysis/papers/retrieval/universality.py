@@ -86,8 +86,8 @@ def run(setup: Setup) -> Writeup:
         exhibits={
             "runs-by-claims": Exhibit(
                 verdicts_by_run(as_judged(verdicts)),
-                "Each run's verdicts, with the transfer or, for uniformity, the overlap. L, H and D "
-                "in a name are layers, heads and width. Blank cells were not judged.",
+                "Each run's verdicts, with the transfer or, for uniformity, the overlap. L, H and "
+                "D in a name are layers, heads and width. Blank cells were not judged.",
             ),
             "shares": Exhibit(table.drop(columns="judged"), "The runs that support each claim."),
             "learning": Exhibit(

@@ -9,7 +9,7 @@ from iclprobe.analysis.verdicts.trial import judge
 from iclprobe.circuits.constructions.segmentation.likelihood import Segmenting
 from iclprobe.trained_models.base.errors import InputError
 from iclprobe.trained_models.base.seeds import stream
-from iclprobe.trained_models.network.sites import name_heads
+from iclprobe.trained_models.network.sites import parse_heads
 from iclprobe.trained_models.tasks.interface import check_interface
 from iclprobe.trained_models.tasks.segmentation.bigram import WORDS, Bigram
 from iclprobe.trained_models.tasks.segmentation.task import SegmentationTask
@@ -108,8 +108,14 @@ def test_the_declared_roles_are_the_supported_ones():
     model = construct("segmentation")
     verdicts = judge(model, prompts=256).verdicts
     assert set(verdicts["verdict"]) == {"supported"}
-    found = {(row.role, row.queries, row.heads) for row in verdicts.itertuples()}
-    assert found == {(r.role, r.queries, name_heads(r.heads)) for r in model.config.circuit.roles}
+    # A pair that is rarely the answer has a head that adds little, and is named as dropped.
+    found = {
+        (row.role, row.queries, parse_heads(f"{row.heads} {row.dropped}"))
+        for row in verdicts.itertuples()
+    }
+    assert {(*claim, tuple(sorted(heads))) for *claim, heads in found} == {
+        (r.role, r.queries, r.heads) for r in model.config.circuit.roles
+    }
 
 
 @pytest.mark.parametrize(

@@ -38,7 +38,7 @@ def _one_sparse(
 ) -> Model:
     """The circuit among idle heads. The size ignores the grade, so a seed's grades are alike."""
     generator = stream(seed, "settling", name)
-    m, examples = one_of(range(least_m, 9), generator), one_of(range(3, 7), generator)
+    m, examples = max(least_m, one_of(range(3, 7), generator)), one_of(range(3, 5), generator)
     plan = Tokenised(SparseRetrieval(m=m, examples=examples), Fourier())
     model = plan.assemble(circuit(plan), f"{name},seed={seed}", uniform=uniform)
     return shuffled(model, 1, generator)
@@ -187,6 +187,7 @@ _OTHER_THEORIES = {
         partial(
             _built_in, "ridge", {"d": range(3, 5), "examples": range(15, 20), "steps": range(4, 7)}
         ),
+        is_complete=True,
     ),
     "lasso": Family(
         "Proximal gradient descent on the Lasso.",

@@ -1,0 +1,161 @@
+"""How often the verdicts are right, on models whose truth is known."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from functools import partial
+from itertools import product
+from math import nan
+from typing import NamedTuple
+
+import pandas as pd
+
+from iclprobe.trained_models.base.intervals import RELIABLE_PROMPTS, Estimate
+
+from ...processes import mapped
+from ...replicate.experiment import Claim, Exhibit, Setup, Writeup, judged
+from . import figures, rates
+from .cases import Family
+from .coverage import coverage
+from .families import held_out, planted_models, settling
+from .marking import WRONG_UP_TO, marked, marked_near_roles
+
+HELD_OUT, SETTLING = "held out", "settling"
+SETS: Mapping[str, Mapping[str, Family]] = {
+    HELD_OUT: held_out.FIRST | held_out.SECOND | planted_models.FAMILIES,
+    SETTLING: settling.FAMILIES,
+}
+TARGETS = {
+    "power": ("The verdicts find the true roles", {"least": 0.95}),
+    "false": ("The verdicts support nothing false", {"most": 0.02}),
+    "wrong": ("The verdicts reject wrong roles that are tested alone", {"most": 0.02}),
+}
+_SEEDS = {HELD_OUT: 2, SETTLING: 1}
+_FIRST_SEED = 100
+"""The rule was settled on lower ones."""
+_MAX_WORKERS = 8  # Each takes about 1 GB.
+
+
+class Job(NamedTuple):
+    set: str
+    family: str
+    seed: int
+    grade: float | None
+    tries_near_roles: bool
+
+
+def run(setup: Setup) -> Writeup:
+    """The verdict rule on models whose mechanism is known."""
+    claims, near = judge_all(list(jobs(setup.seed)), setup)
+    families = rates.by_family(claims, near)
+    overall = rates.overall(families)
+    setup.announce("Calibration: the coverage of the intervals")
+    covered = coverage(setup.seed)
+    roles = claims[claims["measure"] == "effect"]
+    every = {name: family for own in SETS.values() for name, family in own.items()}
+    shared = roles[roles["family"].isin(roles.loc[roles["share"] % 1 > 0, "family"])]
+    unlearned = roles.query("set == @HELD_OUT and method == @VERDICTS and true and not learned")
+    return Writeup(
+        title="Calibration of the verdicts",
+        method=(
+            f"Three rules judge {len(claims.groupby(['family', 'seed', 'grade'], dropna=False))} "
+            f"models whose circuit is known, on {RELIABLE_PROMPTS} prompts a sample: the verdicts, "
+            "the old rule (of version 0.1, which patched whole heads), and attention alone. The "
+            f"verdict rule was settled on {len(SETS[SETTLING])} families, and the claims are about "
+            f"{len(SETS[HELD_OUT])} others that were held out. A rate is the mean of the families' "
+            "own shares. A true role must be found with no wrong head, and called redundant if it "
+            "is. Wrong roles are made by changing true ones, and each is tested alone."
+        ),
+        remarks=[
+            "The family is the unit of each interval. So few families cannot prove a rate as "
+            "small as 2%, even with no error, and the claims then stay undecided.",
+            f"{len(unlearned)} true claims of the held-out families are left out of the power, "
+            "since the model fails the gate on those prompts.",
+        ],
+        claims=list(_claims(overall)),
+        exhibits={
+            "rates": Exhibit(
+                overall.assign(rate=overall["rate"].map(rates.RATES)),
+                "Each rate, with its 95% interval. Hits and claims are totals over the families.",
+            ),
+            "families": Exhibit(
+                figures.rates_by_family(families[families["set"] == HELD_OUT]),
+                "The held-out families. Those named planted are trained. A family with no true "
+                "role has no power, and wrong roles are made only where every head is known.",
+            ),
+            "effect-size": Exhibit(
+                figures.accepted_by_size(shared[shared["learned"] & (shared["share"] > 0)], near),
+                "Left: the families whose heads carry only a share of the answer; a role should "
+                "be accepted above the dotted line. Right: generated roles on the held-out "
+                f"families, by their overlap with the truth; up to {WRONG_UP_TO} they are wrong.",
+            ),
+            "grades": Exhibit(
+                figures.right_by_grade(
+                    roles, {name: own.graded_by for name, own in every.items() if own.grades}
+                ),
+                "The graded families of both sets, on the prompts where the model passes the gate.",
+            ),
+            "settling": Exhibit(
+                figures.rates_by_family(families[families["set"] == SETTLING]),
+                "The families on which the rule was settled, at new seeds. They flatter it.",
+            ),
+            "misses": Exhibit(
+                _worst_coverage(covered),
+                "How often an interval misses the truth in simulation, on the distributions that "
+                "were held out when the method was chosen: their median, and the worst.",
+            ),
+            "about": Exhibit(
+                pd.DataFrame(
+                    {"set": name, "family": family, "about": own.about}
+                    for name, members in SETS.items()
+                    for family, own in members.items()
+                ),
+                "What each family's models do.",
+            ),
+        },
+        tables={"verdicts": claims, "near-roles": near, "families": families, "coverage": covered},
+    )
+
+
+def jobs(seed: int) -> Iterator[Job]:
+    """Near roles are many, so a held-out family tries them once, at its middle grade."""
+    for name, members in SETS.items():
+        first = _FIRST_SEED + abs(seed) * _SEEDS[name]
+        for family, own in members.items():
+            grades = own.grades or (None,)
+            tried = (
+                (first, grades[len(grades) // 2]) if own.is_complete and name == HELD_OUT else ()
+            )
+            for case in product(range(first, first + _SEEDS[name]), grades):
+                yield Job(name, family, *case, case == tried)
+
+
+def judge_all(todo: list[Job], setup: Setup) -> tuple[pd.DataFrame, pd.DataFrame]:
+    """The marked claims of each model's own theory, and the marked near roles."""
+    workers, found = _MAX_WORKERS if setup.device == "cpu" else 1, []
+    for tables in mapped(partial(_judge, device=setup.device), todo, workers):
+        found.append(tables)
+        setup.announce(f"Calibration: {len(found)} of {len(todo)} models judged")
+    claims, near = (pd.concat(own, ignore_index=True) for own in zip(*found, strict=True))
+    return claims, near
+
+
+def _judge(job: Job, device: str) -> tuple[pd.DataFrame, pd.DataFrame | None]:
+    case = SETS[job.set][job.family].build(job.seed, *[job.grade] * (job.grade is not None))
+    case = replace(case, model=case.model.to(device))
+    grade = nan if job.grade is None else job.grade
+    names = {"set": job.set, "family": job.family, "seed": job.seed, "grade": grade}
+    near = marked_near_roles(case, job.seed).assign(**names) if job.tries_near_roles else None
+    return marked(case, job.seed).assign(**names), near
+
+
+def _claims(overall: pd.DataFrame) -> Iterator[Claim]:
+    found = overall.query("set == @HELD_OUT and method == @VERDICTS").set_index("rate")
+    for rate, (text, bound) in TARGETS.items():
+        row = found.loc[rate]
+        measure = f"share of {rates.RATES[rate]}, over {row['families']} held-out families"
+        yield judged(text, "iclprobe", measure, Estimate(*row[["value", "low", "high"]]), **bound)
+
+
+def _worst_coverage(covered: pd.DataFrame) -> pd.DataFrame:
+    cells = covered[covered["held_out"]].groupby(["method", "nominal", "prompts"], sort=False)
+    return cells["missed"].agg(median="median", worst="max").sort_index().reset_index()

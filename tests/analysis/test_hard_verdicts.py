@@ -1,0 +1,143 @@
+"""Models and roles that are built to fool a verdict."""
+
+from dataclasses import replace
+from functools import partial
+
+import pandas as pd
+import pytest
+import torch
+
+from iclprobe.analysis.api import probe
+from iclprobe.analysis.loading import load
+from iclprobe.analysis.report import sentences
+from iclprobe.analysis.theory import roles_for
+from iclprobe.analysis.verdicts.trial import judge
+from iclprobe.circuits.constructions.retrieval import hard_cases
+from iclprobe.circuits.constructions.retrieval.tokenised import Tokenised
+from iclprobe.probes.theories.retrieval import own_inputs, rows_that_matter
+from iclprobe.tasks import SparseRetrieval
+from iclprobe.trained_models.network.encodings import Fourier
+from iclprobe.trained_models.network.model import Model
+from iclprobe.trained_models.network.sites import name_heads
+
+pytestmark = pytest.mark.lens
+
+KINDS = [
+    hard_cases.label_sink,
+    hard_cases.first_token_sink,
+    hard_cases.per_coordinate_match,
+    hard_cases.per_coordinate_retrieve,
+    hard_cases.raw_label,
+    hard_cases.checksum,
+    hard_cases.two_routes,
+]
+
+
+def built(circuit, m=4, examples=4):
+    plan = Tokenised(SparseRetrieval(m=m, examples=examples), Fourier())
+    return plan.assemble(circuit(plan), "hard")
+
+
+def played(verdicts):
+    rows = verdicts.query("measure == 'effect' and verdict in ('supported', 'redundant')")
+    return set(rows[["condition", "role", "queries", "heads"]].itertuples(False, None))
+
+
+def role_named(model, name, queries):
+    return next(r for r in roles_for(model.task) if (r.name, r.queries) == (name, queries))
+
+
+@pytest.mark.parametrize(
+    "size", [(4, 4), *(pytest.param(s, marks=pytest.mark.slow) for s in [(3, 6), (7, 3)])], ids=str
+)
+@pytest.mark.parametrize("circuit", KINDS)
+def test_a_hard_case_gets_its_true_roles_and_no_others(circuit, size):
+    model = built(circuit, *size)
+    verdicts = judge(model, prompts=256).verdicts
+    assert played(verdicts) == {
+        (condition, own.role, own.queries, name_heads(own.heads))
+        for condition in model.task.conditions
+        for own in model.config.circuit.roles
+    }
+    spare = set(verdicts.query("verdict == 'redundant'")["role"])
+    before_retrieval = {"label-match", "label-aggregation", "hypothesis-broadcast"}
+    assert spare == (before_retrieval if circuit is hard_cases.two_routes else set())
+
+
+def test_reading_the_first_label_is_no_aggregation_even_with_no_rival_role():
+    model = built(hard_cases.first_label)
+    for queries in ("inputs", "prediction"):
+        role = role_named(model, "label-aggregation", queries)
+        row = judge(model, [role], prompts=128).verdicts.iloc[0]
+        assert (row["verdict"], row["reason"]) == ("refuted", "rival")
+
+
+@pytest.mark.parametrize("factor", [0.0, -1.0])
+def test_breaking_the_answer_has_an_effect_and_no_transfer(factor):
+    model = built(partial(hard_cases.checksum, factor=factor))
+    role = role_named(model, "label-aggregation", "prediction")
+    findings = probe(model, [replace(role, test=replace(role.test, also=()))], prompts=256)
+    row = findings.verdicts.iloc[0]
+    # Of g = new - old, scaling the old answer by `factor` makes (1 - factor) / 2.
+    assert row["effect"] == pytest.approx((1 - factor) / 2, abs=0.15)
+    assert abs(row["transfer"]) < 0.02 and row["verdict"] == "pattern-only"
+
+
+def test_a_second_counterfactual_tells_a_raw_label_from_a_hypothesis():
+    model = built(hard_cases.raw_label)
+    row = judge(model, [role_named(model, "hypothesis-broadcast", "inputs")], 128).verdicts.iloc[0]
+    assert row["effect"] > 0.9 and abs(row["transfer"]) < 0.02
+    assert (row["weakest"], row["verdict"]) == ("move", "pattern-only")
+
+
+def test_heads_that_are_small_alone_are_reported_together_when_no_role_covers_them():
+    model = built(hard_cases.per_coordinate_match, m=8, examples=3)
+    findings = probe(model, roles_for(model.task)[1:], prompts=64)
+    assert findings.tables["unexplained"].query("condition == 'gaussian'").empty
+    assert list(findings.tables["outside"]["effect"]) == pytest.approx([1] * 4, abs=0.02)
+    assert sum("roles leave something out" in text for text in sentences.remarks(findings)) == 2
+
+
+def test_a_route_that_outvotes_another_is_flagged_as_patchable_but_not_needed():
+    findings = probe(built(partial(hard_cases.two_routes, gain=0.5), m=3), prompts=128)
+    heads = findings.tables["heads"].query("condition == 'gaussian'").set_index("role")
+    assert heads.loc["hypothesis-broadcast", "disagree"]
+    assert heads.loc["hypothesis-broadcast", ["transfer", "lost"]].tolist() == pytest.approx(
+        [1, 0], abs=0.05
+    )
+    assert not heads.loc["consistent-set", "disagree"]
+    assert any("Patching and ablation disagree" in text for text in sentences.remarks(findings))
+    assert "has another route that suffices" in sentences.opening(findings)
+
+
+def coordinates(count, batch):
+    return own_inputs(batch, (torch.arange(5) < count).expand_as(batch.hidden["x"]).double())
+
+
+def previous_example(batch):
+    example = batch.example_of
+    return (example[:, :, None] == example[:, None] + 1) & rows_that_matter(batch)
+
+
+@pytest.mark.parametrize(
+    ("like", "weights"),
+    [
+        (("consistent-set", "prediction"), partial(coordinates, 2)),
+        (("consistent-set", "prediction"), partial(coordinates, 5)),
+        (("label-match", "labels"), partial(coordinates, 2)),
+        (("label-match", "labels"), partial(coordinates, 5)),
+        (("hypothesis-broadcast", "inputs"), previous_example),
+    ],
+)
+def test_a_wrong_role_that_overlaps_a_right_one_is_rejected_alone(like, weights):
+    model = load("construction:one-sparse,examples=3")
+    role = replace(role_named(model, *like), name="guess", weights=weights, depends_on="position")
+    verdicts = judge(model, [role], prompts=128).verdicts
+    assert set(verdicts["verdict"]) <= {"refuted", "pattern-only"}
+
+
+def test_plain_hooks_give_the_same_verdicts(monkeypatch):
+    model = built(hard_cases.two_routes, m=3, examples=3)
+    fused = judge(model, prompts=32).verdicts
+    monkeypatch.setattr(Model, "is_fused", False)
+    pd.testing.assert_frame_equal(judge(model, prompts=32).verdicts, fused, atol=1e-3)

@@ -1,0 +1,34 @@
+import pytest
+import torch
+from sklearn.linear_model import LinearRegression
+
+from iclprobe.circuits.pairs import Pairs
+from iclprobe.tasks import Induction, SparseRetrieval
+from iclprobe.tasks import LinearRegression as Regression
+from iclprobe.trained_models.base.seeds import stream
+
+
+def sampled(task, counterfactual="relabel"):
+    pairs = Pairs.sample(task, task.conditions[-1], counterfactual, 256, stream(0))
+    return pairs, *(task.ideal(batch)[:, -1] for batch in (pairs.base, pairs.other))
+
+
+@pytest.mark.parametrize("task", [SparseRetrieval(), Regression()], ids=lambda task: task.name)
+def test_the_transfer_is_the_new_answers_coefficient(task):
+    pairs, old, new = sampled(task)
+    moved = 0.3 * new - 0.8 * old + torch.randn(256, generator=stream(1)).double()
+    blind = [task.context_free(batch)[:, -1] for batch in (pairs.base, pairs.other)]
+    fit = LinearRegression().fit(torch.stack([new, old, *blind], dim=1), moved)
+    found = pairs.transfer_interval(moved, 0 * moved, 0.05)
+    assert [found.value, pairs.transfer(moved)] == pytest.approx([fit.coef_[0]] * 2)
+    assert found.low < 0.3 < found.high
+    assert [pairs.transfer(-old), pairs.transfer(-2 * old)] == pytest.approx([0, 0], abs=1e-9)
+    assert pairs.transfer(new - old) == pytest.approx(1)
+
+
+def test_where_the_new_answer_is_the_old_one_negated_ablation_tells_carrying_from_breaking():
+    pairs, old, new = sampled(Induction())
+    assert pairs.news is None
+    carrier = pairs.transfer_interval(new - old, -old, 0.05)
+    breaker = pairs.transfer_interval(-old, -old, 0.05)
+    assert [*carrier, *breaker] == pytest.approx([1, 1, 1, 0, 0, 0])
