@@ -7,7 +7,7 @@ output that is not in the circuit comes from another prompt, so the model cannot
 covers the idle heads, the decoys, and a planted head away from its role's queries.
 
 To remake a shipped model: `python -m iclprobe.analysis.papers.calibration.families.planting NAME
-SEED FOLDER`. Rounding differs between processors, so the weights may too.
+SEED FOLDER`, with a new folder. Rounding differs between processors, so the weights may too.
 """
 
 from collections.abc import Mapping, Sequence
@@ -40,6 +40,22 @@ from iclprobe.trained_models.training.recipe import Recipe
 
 BLIND = {("previous-token", "relabel")}
 """Roles, each with a counterfactual that changes nothing which it carries."""
+
+BOUNDS = {
+    "slope": (0.9, 1.1),  # Of the model's change on the ideal change, for each counterfactual.
+    "error": (0.0, 0.1),  # Squared, from the ideal, as a share of its variance.
+    "error on the exact patterns": (0.0, 0.1),
+    "overlap": (0.8, 1.001),  # Of each planted head and decoy with what it was trained to show.
+    "moved by the rest": (0.0, 0.05),  # Share of the variance, with all but the circuit resampled.
+    "effect": (0.8, 1.2),  # Of patching each planted head, from each counterfactual.
+    "effect of a decoy": (-0.05, 0.05),
+    "effect where blind": (-0.05, 0.05),
+}
+"""A model is accepted if each figure is within its bounds under every condition of the task.
+
+`tests/analysis/test_planted.py` measures them with no verdict code. If a model fails, train it for
+longer and leave the bounds as they are.
+"""
 
 Swap = tuple[Key, Tensor, Tensor]
 """An activation, a mask of the part to replace, and what replaces it."""
@@ -90,7 +106,7 @@ def designs() -> Mapping[str, Design]:
         ),
         "direct": Design(retrieval, direct, steps=1500, decoys=[(1, at_labels), (2, broadcast)]),
         "twin-heads": Design(repeats, induction, steps=500, decoys=induction),
-        "resting-heads": Design(repeats, induction, steps=500, sink=0.6),
+        "resting-heads": Design(repeats, induction, steps=1500, sink=0.6),
     }
 
 
