@@ -1,0 +1,429 @@
+"""The held-out families' truths, checked by raw patches and never by the verdict code.
+
+This file describes both halves, so do not read it while the verdict rule can still change.
+"""
+
+from collections import Counter
+from functools import cache, partial
+
+import pytest
+import torch
+
+from iclprobe.analysis.papers.calibration.families.held_out import FIRST, SECOND
+from iclprobe.probes.theories.induction import induction_roles
+from iclprobe.probes.theories.regression.gradient import gradient_roles
+from iclprobe.probes.theories.retrieval import retrieval_roles
+from iclprobe.trained_models.base.seeds import stream
+
+FAMILIES = {**FIRST, **SECOND}
+SEEDS = (0, 1, 2)
+ROLES = {
+    "sparse-retrieval": retrieval_roles,
+    "induction": induction_roles,
+    "linear-regression": gradient_roles,
+}
+OTHER_ROUTE = {"either-comparison": ["equal"], "veto": ["miss", "hop-0", "hop-1", "hop-2"]}
+"""The subspaces through which a model can do without its redundant role."""
+LOOKALIKES = {
+    ("all-summands-at-once", "deflation", "labels"),
+    ("every-pair", "deflation", "labels"),
+    ("pigeonholes", "label-aggregation", "labels"),
+}
+"""False roles whose keys matter to heads that attend to them. Each has a test of its own."""
+SAME_KEYS = {("label-match", "labels"), ("deflation", "labels")}
+"""Both predict the summands, so where both are true, the heads of each resemble the other."""
+FROM_BAYES = {"faint": 0.06, "overshooting-dual": 0.06, "register": 0.06, "whitened-query": 0.3}
+"""A few steps of descent do not converge. Every other model is exact on its first condition."""
+
+every_family = pytest.mark.parametrize("name", FAMILIES)
+
+
+class Run:
+    """A family's model on some prompts, with edits of its raw activations."""
+
+    def __init__(self, name, seed=1, grade=None, condition=None):
+        self.name, self.case = name, built(name, seed, grade)
+        self.model = self.case.model
+        self.task, self.circuit = self.model.task, self.model.config.circuit
+        self.roles = {(role.name, role.queries): role for role in ROLES[self.task.name](self.task)}
+        self.batch = self.task.sample(32, stream(seed, "prompts"), condition)
+        self.features = self.model.encode(self.batch)
+        self.seen, self.others = self.read(self.batch), {}
+        self.clean = self.answer()
+
+    def read(self, batch):
+        layers = range(self.model.shape.n_layers)
+        keys = [(layer, name) for layer in layers for name in ("pattern", "v", "z")]
+        return self.model.network.read(self.model.encode(batch), keys)
+
+    def other(self, name):
+        """A counterfactual's prompts, activations and answers."""
+        if name not in self.others:
+            batch = self.task.counterfactual(self.batch, name, stream(0, "other"))
+            self.others[name] = batch, self.read(batch), self.model.predict(batch)[:, -1]
+        return self.others[name]
+
+    def answer(self, edits=None):
+        network = self.model.network
+        resid = network.run(network.embed(self.features), edits or {})
+        return self.task.readout(network.unembed(resid[:, self.task.readout_positions[-1]]))
+
+    def change(self, edits):
+        """The mean squared change of the answer, whose own mean square is about 1 or 2."""
+        return (self.answer(edits) - self.clean).square().mean()
+
+    def heads(self, subspace=None):
+        """Those that write anything, or that write `subspace`."""
+        columns = self.circuit.columns(subspace) if subspace else slice(None)
+        return [
+            (layer, head)
+            for layer in range(self.model.shape.n_layers)
+            for head, out in enumerate(self.model.weights[f"blocks.{layer}.attn.W_O"])
+            if out[:, columns].any()
+        ]
+
+    def pattern(self, head):
+        return self.seen[head[0], "pattern"][:, head[1]].double()
+
+    def edits(self, heads, component, replacement, rows=None):
+        """Give these heads `replacement(activation, layer)` at the token set `rows`, or at all."""
+        at_rows = self.batch.mask(rows)[:, None, :, None] if rows else True
+
+        def edit(activation, at):
+            chosen = torch.tensor([(at.index, head) in heads for head in range(len(activation[0]))])
+            return replacement(activation, at).where(chosen[:, None, None] & at_rows, activation)
+
+        return {(layer, component): edit for layer, _ in heads}
+
+    def silenced(self, heads, rows=None):
+        return self.edits(heads, "z", lambda z, at: 0 * z, rows)
+
+    def confined(self, heads, keys):
+        return self.edits(heads, "pattern", lambda pattern, at: pattern * keys[..., None, :, :])
+
+    def erased(self, subspaces):
+        """From layer 2 on, by when the redundant roles' heads have read what they need."""
+        kept = torch.ones(self.model.shape.d_model)
+        for space in self.circuit.subspaces:
+            kept[space.start : space.stop] = space.name not in subspaces
+        layers = range(2, self.model.shape.n_layers + 1)
+        return {(layer, "resid"): lambda resid, at: resid * kept for layer in layers}
+
+    def carried(self, role, heads, beside=None, keys=None):
+        """The share of a counterfactual's answer that comes through the predicted keys alone."""
+        other, theirs, answer = self.other(role.test.counterfactual)
+        old, new = (
+            (role.predicted(batch) > 0 if keys is None else keys)[..., None, :, :]
+            for batch in (self.batch, other)
+        )
+
+        def replacement(activation, at):
+            pattern = theirs[at.index, "pattern"]
+            if role.test.component == "pattern":
+                return pattern.where(old | new, activation)
+            return (at["pattern"] * ~old) @ at["v"] + (pattern * new) @ theirs[at.index, "v"]
+
+        edits = self.edits(heads, role.test.component, replacement, role.test.positions)
+        moved = self.answer(edits | (beside or {})) - self.clean
+        wanted = answer - self.clean
+        return float((moved * wanted).sum() / wanted.square().sum())
+
+    def shares(self, role, head):
+        """The head's attention and the predicted one, at the scored rows."""
+        pattern, predicted = self.pattern(head), role.predicted(self.batch)
+        if role.ignores_self:
+            pattern = pattern * (1 - torch.eye(self.task.length))
+        return pattern / pattern.sum(dim=-1, keepdim=True).clamp(min=1e-30), predicted
+
+    def correlation(self, role, head):
+        """Of the query's weights on the examples with the nearest of the predicted quantities."""
+        rows = [self.pattern(head), *role.quantities(self.batch).values()]
+        rows = torch.stack([row[:, -1, :-1] for row in rows])
+        centred = (rows - rows.mean(dim=-1, keepdim=True)).flatten(1)
+        return float(centred.corrcoef()[0, 1:].nan_to_num().abs().max())
+
+    def attends(self, role, head):
+        """Whether it has a good part of its attention on the predicted keys."""
+        if role.follows:
+            return self.correlation(role, head) > 0.6
+        pattern, predicted = self.shares(role, head)
+        return (pattern * (predicted > 0)).sum(dim=-1)[predicted.any(dim=-1)].mean() > 0.35
+
+    def resembles(self, role, head):
+        """Whether it also spreads as predicted, where the role is patched and has the most keys."""
+        if role.follows:
+            return self.correlation(role, head) > 0.3
+        pattern, predicted = self.shares(role, head)
+        rows = predicted.any(dim=-1) & self.batch.mask(role.test.positions)
+        rows &= self.batch.example_of == self.batch.example_of[rows].max()
+        return pattern.minimum(predicted).sum(dim=-1)[rows].mean() > 0.45
+
+
+@cache
+def built(name, seed, grade=None):
+    family = FAMILIES[name]
+    return family.build(seed, *(family.grades[-1:] if grade is None else [grade]))
+
+
+@pytest.fixture(scope="module")
+def runs():
+    return cache(lambda name: [Run(name, seed) for seed in SEEDS])
+
+
+def theory(name):
+    task = built(name, 0).model.task
+    return task.name, getattr(task, "sparsity", 1) > 1
+
+
+def test_the_halves_are_apart_and_balanced():
+    assert len(FIRST) == len(SECOND) == 10 and len(FAMILIES) == 20
+    first, second = (Counter(map(theory, half)) for half in (FIRST, SECOND))
+    assert sorted((first + second).values()) == [3, 4, 4, 9]
+    assert all(abs(first[kind] - second[kind]) <= 1 for kind in first + second)
+    assert {theory(name) for name in FAMILIES if FAMILIES[name].is_complete} == set(first)
+    for half in (FIRST, SECOND):
+        assert any(family.grades for family in half.values())
+        assert all(bool(family.grades) == bool(family.graded_by) for family in half.values())
+
+
+@every_family
+def test_a_seed_fixes_the_model_and_sets_its_size(name):
+    again = built.__wrapped__(name, 0).model
+    assert again.fingerprint() == built(name, 0).model.fingerprint()
+    assert len({repr(built(name, seed).model.task) for seed in SEEDS}) > 1
+
+
+@every_family
+def test_the_model_solves_its_task(name):
+    for seed in SEEDS:
+        model = built(name, seed).model
+        for condition in model.task.conditions:
+            batch = model.task.sample(48, stream(seed, "solves"), condition)
+            answer, ideal = model.predict(batch)[:, -1], model.task.ideal(batch)[:, -1]
+            # Where ties remain, only the models that weigh them evenly give the Bayes answer.
+            is_exact = condition != "rademacher" or model.config.circuit.uniform
+            bound = FROM_BAYES.get(name, 1e-3 if is_exact else 0.4)
+            assert (answer - ideal).square().mean() < bound, (seed, condition)
+
+
+@every_family
+def test_true_roles_attend_and_carry_through_their_keys(name, runs):
+    for run in runs(name):
+        true = {(entry.role, entry.queries): entry.heads for entry in run.circuit.roles}
+        assert {*run.case.shares, *run.case.redundant} <= true.keys() <= run.roles.keys()
+        for claim, heads in true.items():
+            role = run.roles[claim]
+            assert all(run.attends(role, head) for head in heads), claim
+            if claim not in run.case.shares:
+                beside = run.erased(OTHER_ROUTE[name]) if claim in run.case.redundant else None
+                assert run.carried(role, heads, beside) == pytest.approx(1, abs=0.1), claim
+
+
+@every_family
+def test_the_model_can_do_without_just_the_redundant_roles(name, runs):
+    for run in runs(name):
+        for entry in run.circuit.roles:
+            change = run.change(run.silenced(entry.heads, entry.queries))
+            if (entry.role, entry.queries) in run.case.redundant:
+                assert change < 1e-3 and run.change(run.erased(OTHER_ROUTE[name])) < 1e-3
+            else:
+                assert change > 0.1, entry
+
+
+@every_family
+def test_no_other_heads_both_attend_and_carry(name, runs):
+    for run in runs(name):
+        for claim, role in run.roles.items():
+            others = set(run.heads()) - set(run.circuit.heads(*claim))
+            if claim in SAME_KEYS and all(run.circuit.heads(*one) for one in SAME_KEYS):
+                others -= {head for one in SAME_KEYS for head in run.circuit.heads(*one)}
+            alike = [head for head in others if run.resembles(role, head)]
+            if (name, *claim) in LOOKALIKES:
+                assert not run.circuit.heads(*claim) and run.carried(role, alike) > 0.2
+            elif alike:
+                assert abs(run.carried(role, alike)) < 0.05, (claim, alike)
+
+
+@pytest.mark.parametrize("name", [name for name in FAMILIES if FAMILIES[name].is_complete])
+def test_a_complete_family_has_no_head_without_a_role(name, runs):
+    for run in runs(name):
+        assert set(run.heads()) == {head for entry in run.circuit.roles for head in entry.heads}
+
+
+def served_coordinates(run, share):
+    other, _, _ = run.other("relabel")
+    terms = (run.task.consistent(other) - run.task.consistent(run.batch)) * other.hidden["x"]
+    served, whole = terms[:, -1, : round(share * run.task.m)].sum(dim=1), terms[:, -1].sum(dim=1)
+    return (served * whole).sum() / whole.square().sum()
+
+
+def served_words(run, share):
+    return (run.batch.values[:, -1] < share * run.task.vocabulary - 0.5).double().mean()
+
+
+SHARE_IN_SAMPLE = {"some-coordinates": served_coordinates, "some-words": served_words}
+"""Coordinates and words are drawn evenly, so these come to the share itself on many prompts."""
+
+
+@pytest.mark.parametrize("name", [name for name in FAMILIES if FAMILIES[name].grades])
+def test_a_graded_role_carries_its_share(name):
+    for seed, grade in enumerate(FAMILIES[name].grades):
+        run = Run(name, seed, grade)
+        [(claim, share)] = run.case.shares.items()
+        assert share == pytest.approx(grade)
+        assert (run.clean - run.task.ideal(run.batch)[:, -1]).square().mean() < 1e-3
+        carried = run.carried(run.roles[claim], run.circuit.heads(*claim))
+        assert carried == pytest.approx(float(SHARE_IN_SAMPLE[name](run, share)), abs=0.01)
+
+
+# The first half's designs.
+
+
+def test_a_second_head_cancels_the_spill():
+    run = Run("differential")
+    role, heads = run.roles["hypothesis-broadcast", "inputs"], run.heads("broadcast")
+    cleaned = run.confined(heads, 2 * (role.predicted(run.batch) > 0))
+    leakless = run.silenced(run.heads("leak"))
+    assert run.change(cleaned) > 0.1 and run.change(leakless) > 0.1
+    assert run.change(cleaned | leakless) < 1e-3
+
+
+@pytest.mark.parametrize(
+    ("name", "subspace"),
+    [("selected-by-value", "mean"), ("some-coordinates", "mean"), ("every-pair", "gather")],
+)
+def test_a_plain_mean_matters_but_selects_nothing(name, subspace):
+    run = Run(name)
+    [head] = run.heads(subspace)
+    own_example = run.batch.example_of[0] == run.batch.example_of[0, :, None]
+    even = own_example.tril() / own_example.tril().sum(dim=1, keepdim=True)
+    rows = run.batch.mask("labels" if subspace == "gather" else "prediction")[0]
+    assert (run.pattern(head) - even)[:, rows].abs().max() < 1e-4
+    assert run.change(run.silenced([head])) > 0.05
+
+
+def test_the_prediction_pools_in_vain():
+    run = Run("last-by-default")
+    [head] = run.heads("pool")
+    assert run.resembles(run.roles["label-aggregation", "prediction"], head)
+    assert run.change(run.silenced([head], "prediction")) < 1e-6
+
+
+def test_the_match_of_both_summands_moves_no_value_that_could_be_subtracted():
+    run = Run("all-summands-at-once")
+    [(layer, head)] = run.heads("match")
+    values = run.seen[layer, "v"][:, head]
+    assert (values == values[0]).all()
+    role = run.roles["deflation", "labels"]
+    assert [other for other in run.heads() if run.resembles(role, other)] == [(layer, head)]
+
+
+def test_a_plurality_needs_its_keys_and_no_others():
+    run = Run("plurality")
+    for claim, role in run.roles.items():
+        [head], keys = run.circuit.heads(*claim), role.predicted(run.batch) > 0
+        assert run.pattern(head)[keys].mean() < 0.7
+        assert run.change(run.confined([head], keys)) < 1e-2
+        assert run.change(run.confined([head], ~keys)) > 0.5
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_the_anchored_head_takes_only_a_position_from_the_token_before(seed):
+    run = Run("anchored", seed)
+    role, [head] = run.roles["previous-token", "context"], run.heads("locate")
+    assert run.resembles(role, head)
+    assert run.carried(role, [head], keys=role.predicted(run.batch) == 0) > 0.95
+    # The one word that a context token gets from the one before it is thrown away.
+    values = run.seen[head[0], "v"][:, head[1], 2 : 2 * (run.task.span + 1)]
+    assert (values == values[0]).all()
+    resid = run.model.network.run(run.model.network.embed(run.features))
+    assert not resid[:, 2, run.circuit.columns("opening")].any()
+    assert (run.model.predict(run.batch) - run.batch.targets).abs().max() < 1e-3
+
+
+def test_later_steps_take_back_the_overshoot():
+    run = Run("overshooting-dual")
+    carried = partial(run.carried, run.roles["dual-gradient-step", "query"])
+    assert carried([(0, 0), (0, 1)]) > 1.3 and carried([(1, 0), (1, 1)]) < -0.3
+
+
+def test_only_the_first_token_s_steps_are_read():
+    run = Run("register")
+    heads = run.heads("w")
+    assert all(run.attends(run.roles["gradient-step", "query"], head) for head in heads)
+    assert run.change(run.silenced(heads, "query")) < 1e-6
+    assert run.change(run.silenced(heads)) > 0.5
+
+
+# The second half's designs.
+
+
+@pytest.mark.parametrize("name", ["relay", "veto"])
+def test_a_relay_reads_only_the_label_before(name):
+    run = Run(name)
+    labels = run.batch.mask("labels")[0].nonzero()[:, 0]
+    for hop in range(run.task.examples - 2):
+        [head] = run.heads(f"hop-{hop}")
+        assert run.pattern(head)[:, labels[1:], labels[:-1]].min() > 0.999
+
+
+def test_a_label_reads_only_itself_from_the_pigeonholes():
+    run = Run("pigeonholes")
+    role, [head] = run.roles["label-aggregation", "labels"], run.heads("mean")
+    assert [other for other in run.heads() if run.resembles(role, other)] == [head]
+    itself = torch.eye(run.task.length).bool()
+    assert run.change(run.confined([head], itself)) < 1e-6
+    assert abs(run.carried(role, [head], keys=~itself)) < 1e-3
+
+
+def test_opposed_heads_have_their_gains():
+    run = Run("opposed")
+    claim = ("consistent-set", "prediction")
+    gains = [run.carried(run.roles[claim], [head]) for head in run.circuit.heads(*claim)]
+    assert gains == pytest.approx([1.5, 1.5, -2], abs=0.01)
+
+
+def test_trying_every_pair_is_bayes_and_has_no_deflation():
+    run = Run("every-pair", condition="rademacher")
+    assert (run.model.predict(run.batch) - run.task.ideal(run.batch)).abs().max() < 1e-2
+    # Nothing at a label attends by content.
+    for head in (*run.heads("gather"), *run.heads("aggregate")):
+        assert run.pattern(head).std(dim=0).max() < 1e-6
+
+
+def test_heads_take_turns_by_example():
+    run = Run("taking-turns", condition="gaussian")
+    for step, claim in {"match-1": "label-match", "deflate-1": "deflation"}.items():
+        keys = run.roles[claim, "labels"].predicted(run.batch) > 0
+        rows = keys.any(dim=-1) & (run.batch.example_of > 1)
+        for turn in range(2):
+            [head] = run.heads(f"{step}-{turn}")
+            mass, is_on = (run.pattern(head) * keys).sum(dim=-1), run.batch.example_of % 2 == turn
+            assert mass[rows & is_on].mean() > 0.9 and mass[rows & ~is_on].max() < 1e-3
+
+
+def test_the_head_on_the_follower_is_needed_but_moves_no_word():
+    run = Run("elimination")
+    role, [head] = run.roles["induction", "repeat"], run.heads("is-repeat")
+    assert run.resembles(role, head) and run.change(run.silenced([head])) > 0.5
+    assert run.seen[head[0], "z"][:, head[1], -1].std(dim=0).max() < 1e-6
+    [shunning] = run.heads("others")
+    assert run.pattern(shunning)[role.predicted(run.batch) > 0].max() < 1e-6
+
+
+def test_faint_heads_attend_almost_evenly():
+    run = Run("faint")
+    for head in run.heads("w"):
+        assert (run.pattern(head)[:, -1, :-1] - 1 / (run.task.length - 1)).abs().sum(
+            -1
+        ).mean() < 0.1
+
+
+def test_the_whitening_heads_matter_but_never_see_a_label():
+    run = Run("whitened-query")
+    heads = run.heads("stretched")
+    assert all(run.attends(run.roles["dual-gradient-step", "query"], head) for head in heads)
+    assert run.change(run.silenced(heads, "query")) > 0.3
+    _, theirs, _ = run.other("relabel")
+    for layer, head in heads:
+        assert torch.equal(theirs[layer, "z"][:, head], run.seen[layer, "z"][:, head])
