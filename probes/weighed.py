@@ -25,6 +25,8 @@ from .roles import Role
 _VALUE_PROMPTS, _KEPT_PROMPTS, _KEPT_WEIGHTS = 64, 256, 2**23
 _LEAST_WEIGHT = 0.01
 """Of a sink. At 0, a trace of attention on the role's keys would be the whole pattern."""
+_BACKGROUND = 0.5
+"""A key outside the role is background if it has under this share of its row's largest weight."""
 _ROUNDING = 1e-4
 """A value that changes by this share of the head's usual size has not changed."""
 
@@ -70,7 +72,10 @@ class Weighed:
         return float(overlaps.amax(dim=-1).sum() / rising.sum())
 
     def _summed(self, heads: Sequence[Head]) -> Float[Tensor, "kept row key"]:
-        return self.attention[:, [self.heads.index(head) for head in heads]].sum(dim=1)
+        """Less the background, which would blur the difference between a role and its rivals."""
+        summed = self.attention[:, [self.heads.index(head) for head in heads]].sum(dim=1)
+        stands_out = summed >= _BACKGROUND * summed.amax(dim=-1, keepdim=True)
+        return summed * (stands_out | (self.predicted > 0))
 
 
 def weigh(

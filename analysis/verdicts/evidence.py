@@ -58,7 +58,14 @@ class Imposed:
     heads: Heads
 
 
-Edit = Whole | Through | Imposed
+@dataclass(frozen=True)
+class Silenced:
+    """The sites are set to zero."""
+
+    sites: Sites
+
+
+Edit = Whole | Through | Imposed | Silenced
 Edits = tuple[Edit, ...]
 """Made together, in one run."""
 
@@ -184,6 +191,10 @@ class Sample:
         by_error = ratio_interval(learned**2 - added, learned**2, alpha).at()
         return least([by_error, Estimate(1 - lost.value, 1 - lost.high, 1 - lost.low)])
 
+    def kept_at_best(self, ways: Sequence[Edits], alpha: float = 0.05) -> Estimate[float]:
+        found = (self.kept(edits, alpha / len(ways)) for edits in ways)
+        return Estimate(*map(max, zip(*found, strict=True)))
+
     def lost(self, edits: Edits, alpha: float = 0.05) -> Estimate[float]:
         """The share of the answer that `edits` take away: a slope, on the scale of a transfer."""
         _, learned = self._answers
@@ -209,6 +220,8 @@ class Sample:
                 return Patch(sites, self.means)
             case Whole(sites, str(name)):
                 return Patch(sites, self.pairs[name].other)
+            case Silenced(sites):
+                return Patch(sites, ablated(self.model, self.batch, "zero"))
             case Through(role, heads, name):
                 sites = tuple(Site("z", *head, role.test.positions) for head in heads)
                 resting = self.means if self.model.config.attention == "softmax" else None

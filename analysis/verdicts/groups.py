@@ -8,10 +8,12 @@ from itertools import chain, zip_longest
 from iclprobe.probes.roles import Role
 from iclprobe.trained_models.network.sites import Head
 
-from .evidence import Edits, Heads, Imposed, Sample, Whole, outputs_of, sites_of, throughs
+from .evidence import Edits, Heads, Imposed, Sample, Silenced, Whole, outputs_of, sites_of, throughs
 from .rule import Thresholds
 
 Carried = Callable[[Heads], float]
+_TIE = 0.05
+"""A head that overlaps two roles this much alike fits both."""
 
 
 @dataclass(frozen=True)
@@ -39,9 +41,13 @@ class Group:
         return self.given if self.role.picks else (*self.given, pattern)
 
     @property
-    def ablated(self) -> Edits:
-        """With the opposing heads, since a pair that cancels is as spare as a head that is idle."""
-        return (Whole(sites_of(self.role.test, _joined(self.heads, self.opposing))),)
+    def ablations(self) -> tuple[Edits, Edits]:
+        """The group is spare if the model survives either: one alone may feed it nonsense.
+
+        They take the opposing heads too, since a pair that cancels is as spare as an idle head.
+        """
+        sites = sites_of(self.role.test, _joined(self.heads, self.opposing))
+        return (Whole(sites),), (Silenced(sites),)
 
 
 class Shortlist:
@@ -83,7 +89,7 @@ class Shortlist:
             role.picks
             and (role.queries, role.test.positions) == (self.role.queries, self.role.test.positions)
             and other.lift.value[index] >= self.thresholds.lift
-            and other.overlap([head]) > weighed[self.role].overlap([head])
+            and other.overlap([head]) > weighed[self.role].overlap([head]) + _TIE
             for role, other in weighed.items()
         )
 
@@ -108,7 +114,7 @@ class _Choice:
         if not (offered := self.group.heads):
             return
         if self.full:
-            yield [self.group.ablated, *self._runs(offered)]
+            yield [*self.group.ablations, *self._runs(offered)]
             yield from self._find_other_route()
         yield self._runs(offered)
         opposing = opposed(offered, self._carried, self.thresholds, self.full)
@@ -139,8 +145,8 @@ class _Choice:
         found = (pairs[p.counterfactual].transfer(moved((p,))) for p in throughs(self.role, heads))
         return min(found, key=abs)
 
-    def _is_spare(self, ablation: Edits) -> bool:
-        return self.sample.kept(ablation).value >= self.thresholds.kept
+    def _is_spare(self, *ablations: Edits) -> bool:
+        return self.sample.kept_at_best(ablations).value >= self.thresholds.kept
 
     def _find_other_route(self) -> Iterator[Iterable[Edits]]:
         """Heads without which the model still works, and does so through the offered ones.
@@ -149,7 +155,7 @@ class _Choice:
         route, adds nothing.
         """
         sample, thresholds, plain = self.sample, self.thresholds, self.group
-        if not self._is_spare(plain.ablated) or self._carried(plain.heads) >= thresholds.gate:
+        if not self._is_spare(*plain.ablations) or self._carried(plain.heads) >= thresholds.gate:
             return
         own = throughs(self.role, plain.heads)[0]
         others = _without(sample.model.shape.heads, *plain.heads)

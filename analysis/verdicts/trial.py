@@ -166,7 +166,7 @@ class Trial:
         found = {
             "transfer": least(transfers.values()),
             "imposed": sample.kept(group.imposed, alpha),
-            "ablated": sample.kept(group.ablated, alpha),
+            "ablated": sample.kept_at_best(group.ablations, alpha),
         }
         is_spare = bool(group.other_route) or found["ablated"].low >= thresholds.kept
         obstacle = "one-key" * lacks_keys(role, sample) if learned else "gate"
@@ -237,7 +237,7 @@ def _whole(group: Group) -> Whole:
 
 def _runs(group: Group, sample: Sample) -> Iterator[Edits]:
     if group.heads:
-        yield from ((_whole(group),), group.imposed, group.ablated)
+        yield from ((_whole(group),), group.imposed, *group.ablations)
         yield from sample.transfer_runs(group.role, group.heads, group.given)
 
 

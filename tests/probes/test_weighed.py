@@ -25,7 +25,7 @@ def test_the_rival_is_the_best_even_spread_by_brute_force(seed):
         subsets = (list(keys) for count in range(1, 6) for keys in combinations(range(5), count))
         return max(row[keys].clamp(max=row.sum() / len(keys)).sum() for keys in subsets)
 
-    weighed = Weighed([HEAD], torch.zeros(3, 1), torch.ones(3, 1), rows[:, None], rows)
+    weighed = Weighed([HEAD], torch.zeros(3, 1), torch.ones(3, 1), rows[:, None], 1 + rows)
     expected = sum(map(best, rows.flatten(0, 1))) / rows.sum()
     assert weighed.rival([HEAD]) == pytest.approx(float(expected), abs=1e-5)
 
@@ -44,7 +44,9 @@ def test_attention_on_a_key_that_nothing_moves_is_discounted(level):
         0.1, abs=0.01
     )
     weighed = weigh(model, batch, partners, [role])[role]
-    assert weighed.overlap([head]) == pytest.approx(0.1 / (0.1 + 0.01 * 0.9), abs=0.01)
+    own = weighed.attention[:, model.shape.heads.index(head)]
+    assert own[..., 0].sum() / own.sum() == pytest.approx(0.009 / (0.1 + 0.009), abs=0.01)
+    assert weighed.overlap([head]) == pytest.approx(1)
 
 
 @pytest.mark.lens
