@@ -1,6 +1,6 @@
 """The held-out families' truths, checked by raw patches and never by the verdict code.
 
-This file describes both halves, so do not read it while the verdict rule can still change.
+This file describes all of them, so do not read it while the verdict rule can still change.
 """
 
 from collections import Counter
@@ -10,19 +10,24 @@ import pytest
 import torch
 
 from iclprobe.analysis.papers.calibration.families.held_out import FIRST, SECOND
+from iclprobe.analysis.papers.calibration.families.third import FAMILIES as THIRD
 from iclprobe.probes.theories.induction import induction_roles
 from iclprobe.probes.theories.regression.gradient import gradient_roles
 from iclprobe.probes.theories.retrieval import retrieval_roles
 from iclprobe.trained_models.base.seeds import stream
 
-FAMILIES = {**FIRST, **SECOND}
+FAMILIES = {**FIRST, **SECOND, **THIRD}
 SEEDS = (0, 1, 2)
 ROLES = {
     "sparse-retrieval": retrieval_roles,
     "induction": induction_roles,
     "linear-regression": gradient_roles,
 }
-OTHER_ROUTE = {"either-comparison": ["equal"], "veto": ["miss", "hop-0", "hop-1", "hop-2"]}
+OTHER_ROUTE = {
+    "either-comparison": ["equal"],
+    "veto": ["miss", "hop-0", "hop-1", "hop-2"],
+    "self-repair": ["reserve"],
+}
 """The subspaces through which a model can do without its redundant role."""
 LOOKALIKES = {
     ("all-summands-at-once", "deflation", "labels"),
@@ -32,8 +37,19 @@ LOOKALIKES = {
 """False roles whose keys matter to heads that attend to them. Each has a test of its own."""
 SAME_KEYS = {("label-match", "labels"), ("deflation", "labels")}
 """Both predict the summands, so where both are true, the heads of each resemble the other."""
-FROM_BAYES = {"faint": 0.06, "overshooting-dual": 0.06, "register": 0.06, "whitened-query": 0.3}
+FROM_BAYES = {
+    "faint": 0.06,
+    "overshooting-dual": 0.06,
+    "register": 0.06,
+    "whitened-query": 0.3,
+    "preconditioned": 0.06,
+    "size-apart": 0.3,
+}
 """A few steps of descent do not converge. Every other model is exact on its first condition."""
+PROMPTS = {"size-apart": 256}
+"""Its share is a mean over w, which a few prompts measure badly."""
+LEAKS = {"size-apart": 0.2}
+"""The size of the labels is about a tenth of the answer, though it is no gradient step."""
 
 every_family = pytest.mark.parametrize("name", FAMILIES)
 
@@ -46,7 +62,7 @@ class Run:
         self.model = self.case.model
         self.task, self.circuit = self.model.task, self.model.config.circuit
         self.roles = {(role.name, role.queries): role for role in ROLES[self.task.name](self.task)}
-        self.batch = self.task.sample(32, stream(seed, "prompts"), condition)
+        self.batch = self.task.sample(PROMPTS.get(name, 32), stream(seed, "prompts"), condition)
         self.features = self.model.encode(self.batch)
         self.seen, self.others = self.read(self.batch), {}
         self.clean = self.answer()
@@ -167,7 +183,11 @@ def built(name, seed, grade=None):
 
 @pytest.fixture(scope="module")
 def runs():
-    return cache(lambda name: [Run(name, seed) for seed in SEEDS])
+    return cache(lambda name: [Run(name, seed) for seed in seeds(name)])
+
+
+def seeds(name):
+    return (*SEEDS, 100, 101) if name in THIRD else SEEDS
 
 
 def theory(name):
@@ -176,7 +196,7 @@ def theory(name):
 
 
 def test_the_halves_are_apart_and_balanced():
-    assert len(FIRST) == len(SECOND) == 10 and len(FAMILIES) == 20
+    assert len(FIRST) == len(SECOND) == 10 and len(FIRST | SECOND) == 20
     first, second = (Counter(map(theory, half)) for half in (FIRST, SECOND))
     assert sorted((first + second).values()) == [3, 4, 4, 9]
     assert all(abs(first[kind] - second[kind]) <= 1 for kind in first + second)
@@ -195,7 +215,7 @@ def test_a_seed_fixes_the_model_and_sets_its_size(name):
 
 @every_family
 def test_the_model_solves_its_task(name):
-    for seed in SEEDS:
+    for seed in seeds(name):
         model = built(name, seed).model
         for condition in model.task.conditions:
             batch = model.task.sample(48, stream(seed, "solves"), condition)
@@ -241,7 +261,7 @@ def test_no_other_heads_both_attend_and_carry(name, runs):
             if (name, *claim) in LOOKALIKES:
                 assert not run.circuit.heads(*claim) and run.carried(role, alike) > 0.2
             elif alike:
-                assert abs(run.carried(role, alike)) < 0.05, (claim, alike)
+                assert abs(run.carried(role, alike)) < LEAKS.get(name, 0.05), (claim, alike)
 
 
 @pytest.mark.parametrize("name", [name for name in FAMILIES if FAMILIES[name].is_complete])
@@ -427,3 +447,84 @@ def test_the_whitening_heads_matter_but_never_see_a_label():
     _, theirs, _ = run.other("relabel")
     for layer, head in heads:
         assert torch.equal(theirs[layer, "z"][:, head], run.seen[layer, "z"][:, head])
+
+
+# The third set's designs.
+
+
+def test_the_third_set_is_apart_and_covers_three_theories():
+    assert len(FAMILIES) == len(FIRST) + len(SECOND) + len(THIRD)
+    counts = Counter(theory(name) for name in THIRD)
+    assert [counts[task, False] for task in ROLES] == [3, 3, 2] and len(THIRD) == 8
+    assert {theory(name) for name in THIRD if THIRD[name].is_complete} == set(counts)
+
+
+def test_each_head_in_a_series_has_the_whole_effect(runs):
+    for run in runs("in-series"):
+        claim = ("consistent-set", "prediction")
+        gains = [run.carried(run.roles[claim], [head]) for head in run.circuit.heads(*claim)]
+        assert gains == pytest.approx([1, 1], abs=0.01)
+
+
+def test_a_head_with_two_jobs_has_the_hypothesis_from_the_label_alone(runs):
+    for run in runs("two-jobs"):
+        role, heads = run.roles["hypothesis-broadcast", "inputs"], run.heads("broadcast")
+        keys = role.predicted(run.batch) > 0
+        assert abs(run.carried(role, heads, keys=~keys)) < 1e-3
+        assert run.change(run.confined(heads, 2 * keys)) > 0.3
+
+
+def test_a_late_match_has_the_effect_through_the_keys_after(runs):
+    for run in runs("one-late"):
+        role, [head] = run.roles["label-match", "labels"], run.heads("match")
+        predicted = role.predicted(run.batch)
+        rows = predicted.any(dim=-1)
+        assert (run.pattern(head) - predicted.roll(1, dims=-1))[rows].abs().max() < 0.05
+        assert run.carried(role, [head], keys=torch.ones_like(predicted).bool()) > 0.95
+        # Whatever a matching input hands over, it is never its own coordinate.
+        values = run.seen[head[0], "v"][0, head[1], : run.task.m, : run.task.m]
+        assert torch.equal(values, torch.ones(run.task.m - 1).diag(-1))
+
+
+def test_the_reserve_rests_until_it_is_needed(runs):
+    for run in runs("self-repair"):
+        [reserve] = run.heads("reserve")
+        assert run.pattern(reserve)[run.batch.mask("repeat")][:, 0].min() > 0.999
+        assert run.change(run.silenced([reserve, *run.heads("copy")])) > 0.5
+
+
+def test_each_digit_matters_and_neither_is_enough(runs):
+    for run in runs("digits"):
+        for entry in run.circuit.roles:
+            role = run.roles[entry.role, entry.queries]
+            for head in entry.heads:
+                assert 0.1 < run.carried(role, [head]) < 0.9
+                assert run.change(run.silenced([head], entry.queries)) > 0.01
+
+
+def test_the_suppressing_head_is_needed_but_moves_only_the_current_word(runs):
+    for run in runs("no-stutter"):
+        role, [head] = run.roles["induction", "repeat"], run.heads("stutter")
+        assert run.resembles(role, head) and run.change(run.silenced([head])) > 0.2
+        moved = run.seen[head[0], "z"][:, head[1], -1, : run.task.vocabulary]
+        assert torch.equal(moved.argmax(dim=-1), run.batch.values[:, -1, 0].long())
+
+
+def test_whitening_bends_the_later_patterns(runs):
+    for run in runs("preconditioned"):
+        role, heads = run.roles["dual-gradient-step", "query"], run.heads("state")
+        first, last = (run.pattern(head)[:, -1] for head in (heads[0], heads[-2]))
+        assert 0.9 < torch.cosine_similarity(first, last).mean() < 0.9999
+        assert all(run.carried(role, [head]) > 0 for head in heads)
+
+
+def test_the_heads_that_follow_the_labels_move_only_a_size(runs):
+    for run in runs("size-apart"):
+        [(claim, share)], heads = run.case.shares.items(), run.heads("size")
+        carried = run.carried(run.roles[claim], run.circuit.heads(*claim))
+        assert carried == pytest.approx(share, abs=0.1)
+        assert all(run.attends(run.roles["gradient-step", "query"], head) for head in heads)
+        assert run.change(run.silenced(heads, "query")) > 0.3
+        for layer, head in heads:
+            values = run.seen[layer, "v"][:, head]
+            assert (values == values[0, 0]).all()
