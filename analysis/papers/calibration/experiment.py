@@ -16,14 +16,11 @@ from ...replicate.experiment import Claim, Exhibit, Setup, Writeup, judged
 from . import figures, rates
 from .cases import Family
 from .coverage import coverage
-from .families import held_out, planted_models, settling
+from .families import sets
 from .marking import WRONG_UP_TO, marked, marked_near_roles
 
 HELD_OUT, SETTLING = "held out", "settling"
-SETS: Mapping[str, Mapping[str, Family]] = {
-    HELD_OUT: held_out.FIRST | held_out.SECOND | planted_models.FAMILIES,
-    SETTLING: settling.FAMILIES,
-}
+SETS: Mapping[str, Mapping[str, Family]] = {HELD_OUT: sets.HELD_OUT, SETTLING: sets.SETTLING}
 TARGETS = {
     "power": ("The verdicts find the true roles", {"least": 0.95}),
     "false": ("The verdicts support nothing false", {"most": 0.02}),

@@ -1,4 +1,4 @@
-"""The first half of the held-out families: induction and regression."""
+"""The first round of families: induction and regression."""
 
 import torch
 import torch.nn.functional as F
@@ -8,7 +8,7 @@ from iclprobe.circuits.constructions.retrieval.tokenised import GATE
 from iclprobe.circuits.constructions.signals import stack
 
 from ..cases import Case, Family
-from .held_out_parts import INDUCTION, PREVIOUS_TOKEN, Runs, regression_task
+from .parts import INDUCTION, PREVIOUS_TOKEN, Runs, regression_task
 
 
 def _plurality(seed: int) -> Case:

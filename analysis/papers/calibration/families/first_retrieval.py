@@ -1,4 +1,4 @@
-"""The first half of the held-out families: sparse retrieval."""
+"""The first round of families: sparse retrieval."""
 
 from math import log
 
@@ -11,7 +11,7 @@ from iclprobe.circuits.constructions.signals import Signal, stack
 from iclprobe.trained_models.network.encodings import Fourier
 
 from ..cases import Case, Family
-from .held_out_parts import (
+from .parts import (
     BROADCAST,
     CONSISTENT_SET,
     MATCH,

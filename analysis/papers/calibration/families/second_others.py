@@ -1,4 +1,4 @@
-"""The second half of the held-out families: induction and regression."""
+"""The second round of families: induction and regression."""
 
 import torch
 
@@ -8,7 +8,7 @@ from iclprobe.circuits.constructions.retrieval.tokenised import GATE
 from iclprobe.circuits.constructions.signals import as_signal
 
 from ..cases import Case, Family
-from .held_out_parts import INDUCTION, PREVIOUS_TOKEN, Runs, gated, regression_task
+from .parts import INDUCTION, PREVIOUS_TOKEN, Runs, gated, regression_task
 
 
 def _some_words(seed: int, share: float) -> Case:

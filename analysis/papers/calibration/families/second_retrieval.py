@@ -1,4 +1,4 @@
-"""The second half of the held-out families: sparse retrieval."""
+"""The second round of families: sparse retrieval."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -18,7 +18,7 @@ from iclprobe.trained_models.network.encodings import Fourier
 from iclprobe.trained_models.tasks.retrieval.sparse import subsets
 
 from ..cases import Case, Claim, Family
-from .held_out_parts import (
+from .parts import (
     AGGREGATION,
     MATCH,
     broadcast,

@@ -1,4 +1,4 @@
-"""A third set of held-out families, written without sight of the verdict rule."""
+"""The third round of families."""
 
 import torch
 import torch.nn.functional as F
@@ -9,8 +9,8 @@ from iclprobe.circuits.constructions.retrieval.tokenised import GATE, Tokenised
 from iclprobe.circuits.constructions.signals import Signal, stack
 
 from ..cases import Case, Family
-from . import held_out_parts as parts
-from .held_out_parts import BROADCAST, CONSISTENT_SET, INDUCTION, PREVIOUS_TOKEN, Runs
+from . import parts
+from .parts import BROADCAST, CONSISTENT_SET, INDUCTION, PREVIOUS_TOKEN, Runs
 
 DUAL = ("dual-gradient-step", "query")
 

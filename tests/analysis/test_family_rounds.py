@@ -1,22 +1,18 @@
-"""The held-out families' truths, checked by raw patches and never by the verdict code.
+"""The truths of the three rounds of families, checked by raw patches and no verdict code."""
 
-This file describes all of them, so do not read it while the verdict rule can still change.
-"""
-
-from collections import Counter
 from functools import cache, partial
 
 import pytest
 import torch
 
-from iclprobe.analysis.papers.calibration.families.held_out import FIRST, SECOND
+from iclprobe.analysis.papers.calibration.families import sets
 from iclprobe.analysis.papers.calibration.families.third import FAMILIES as THIRD
 from iclprobe.probes.theories.induction import induction_roles
 from iclprobe.probes.theories.regression.gradient import gradient_roles
 from iclprobe.probes.theories.retrieval import retrieval_roles
 from iclprobe.trained_models.base.seeds import stream
 
-FAMILIES = {**FIRST, **SECOND, **THIRD}
+FAMILIES = sets.FIRST_ROUND | sets.LATER_ROUNDS
 SEEDS = (0, 1, 2)
 ROLES = {
     "sparse-retrieval": retrieval_roles,
@@ -195,15 +191,11 @@ def theory(name):
     return task.name, getattr(task, "sparsity", 1) > 1
 
 
-def test_the_halves_are_apart_and_balanced():
-    assert len(FIRST) == len(SECOND) == 10 and len(FIRST | SECOND) == 20
-    first, second = (Counter(map(theory, half)) for half in (FIRST, SECOND))
-    assert sorted((first + second).values()) == [3, 4, 4, 9]
-    assert all(abs(first[kind] - second[kind]) <= 1 for kind in first + second)
-    assert {theory(name) for name in FAMILIES if FAMILIES[name].is_complete} == set(first)
-    for half in (FIRST, SECOND):
-        assert any(family.grades for family in half.values())
-        assert all(bool(family.grades) == bool(family.graded_by) for family in half.values())
+def test_the_held_out_families_cover_every_theory():
+    assert len(FAMILIES) == 28
+    kinds = {theory(name) for name in FAMILIES}
+    assert {theory(name) for name, own in sets.LATER_ROUNDS.items() if own.is_complete} == kinds
+    assert all(bool(family.grades) == bool(family.graded_by) for family in FAMILIES.values())
 
 
 @every_family
@@ -450,13 +442,6 @@ def test_the_whitening_heads_matter_but_never_see_a_label():
 
 
 # The third set's designs.
-
-
-def test_the_third_set_is_apart_and_covers_three_theories():
-    assert len(FAMILIES) == len(FIRST) + len(SECOND) + len(THIRD)
-    counts = Counter(theory(name) for name in THIRD)
-    assert [counts[task, False] for task in ROLES] == [3, 3, 2] and len(THIRD) == 8
-    assert {theory(name) for name in THIRD if THIRD[name].is_complete} == set(counts)
 
 
 def test_each_head_in_a_series_has_the_whole_effect(runs):

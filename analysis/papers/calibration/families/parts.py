@@ -1,4 +1,4 @@
-"""The sizes and the ordinary steps that both halves of the held-out families use."""
+"""The sizes and the ordinary steps that the three rounds of families share."""
 
 from collections.abc import Sequence
 

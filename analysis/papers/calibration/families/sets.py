@@ -1,0 +1,24 @@
+"""Which families had a say in the verdict rule. Its error rate is quoted on those that had none.
+
+If the rule is changed to suit a held-out family, move that family's whole round to `SETTLING`.
+"""
+
+from collections.abc import Mapping
+
+from ..cases import Family
+from . import (
+    first_others,
+    first_retrieval,
+    planted_models,
+    second_others,
+    second_retrieval,
+    settling,
+    third,
+)
+
+FIRST_ROUND = first_retrieval.FAMILIES | first_others.FAMILIES
+"""Held out from a first form of the rule, which was then mended to suit four of them."""
+LATER_ROUNDS = second_retrieval.FAMILIES | second_others.FAMILIES | third.FAMILIES
+
+SETTLING: Mapping[str, Family] = settling.FAMILIES | FIRST_ROUND
+HELD_OUT: Mapping[str, Family] = LATER_ROUNDS | planted_models.FAMILIES
