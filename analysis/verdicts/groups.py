@@ -134,7 +134,7 @@ class _Choice:
             self.group = Group(self.role, self.group.with_pattern)
 
     def _runs(self, heads: Heads) -> Iterator[Edits]:
-        parts = [(head,) for head in heads if len(heads) > 1]
+        parts: list[Heads] = [(head,) for head in heads if len(heads) > 1]
         parts += [heads, *(_without(heads, head) for head in heads)] if self.full else []
         for part in filter(None, parts):
             yield from ((*self.group.given, patch) for patch in throughs(self.role, part))
@@ -217,7 +217,7 @@ def _ablating(heads: Heads) -> Edits:
     return (Whole(outputs_of(heads)),) if heads else ()
 
 
-def _without(heads: Heads, *left_out: Head) -> Heads:
+def _without(heads: Sequence[Head], *left_out: Head) -> Heads:
     return tuple(head for head in heads if head not in left_out)
 
 

@@ -175,8 +175,9 @@ def retrieval_roles(task: SparseRetrieval | TextRetrieval) -> list[Role]:
     """
     both = tuple(name for name in ("relabel", "move") if name in task.counterfactuals)
     roles = [replace(role, test=replace(role.test, also=both)) for role in _hypothesis_roles(task)]
-    is_tokenised = not isinstance(task, TextRetrieval | VectorRetrieval)
-    return [*roles, deflation(task)] if is_tokenised and task.sparsity > 1 else roles
+    if isinstance(task, TextRetrieval | VectorRetrieval) or task.sparsity == 1:
+        return roles
+    return [*roles, deflation(task)]
 
 
 def _hypothesis_roles(task: SparseRetrieval | TextRetrieval) -> list[Role]:
