@@ -80,7 +80,7 @@ def origin(name: str, setup: Setup, found: StoredTables) -> list[str]:
         f"Not run here: this section reads result tables that ship with iclprobe, measured on "
         f"{record['created'][:10]} ({how}). To remake them: iclprobe replicate {name} --retrain DIR"
     ]
-    if "thresholds" in record and record["thresholds"] != asdict(THRESHOLDS):
+    if "verdicts" in found.tables and record["thresholds"] != asdict(THRESHOLDS):
         remarks.append("Their verdicts were given under other thresholds than this version's.")
     return remarks
 
