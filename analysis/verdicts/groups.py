@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import chain, zip_longest
+from statistics import fmean
 
 from iclprobe.probes.roles import Role
 from iclprobe.trained_models.network.sites import Head
@@ -178,18 +179,19 @@ class _Choice:
 def opposed(heads: Heads, carried: Carried, thresholds: Thresholds, full: bool = True) -> Heads:
     """The heads that work against the answer, on average alone and on top of the rest.
 
-    They are set apart only if the rest then carry no less: where heads work only together, each
-    alone can push the answer either way.
+    Each is measured against the strongest head, since a saturated output makes them all look small.
+    They are set apart only if they matter together, and the rest then carry no less: where heads
+    work only together, each alone can push the answer either way.
     """
     if len(heads) < 2:
         return ()
-    found = tuple(
-        head
-        for head in heads
-        if (sum(_adds(head, heads, carried)) / 2 if full else carried((head,))) <= -thresholds.adds
-    )
-    rest = _without(heads, *found)
-    return found if found and rest and (not full or carried(rest) >= carried(heads)) else ()
+    each = {h: fmean(_adds((h,), heads, carried)) if full else carried((h,)) for h in heads}
+    least = thresholds.adds * min(1, max(map(abs, each.values())))
+    found = tuple(head for head in heads if each[head] < -least)
+    if not 0 < len(found) < len(heads):
+        return ()
+    alone, on_top = _adds(found, heads, carried)
+    return found if on_top <= 0 and fmean((alone, on_top)) <= -thresholds.adds else ()
 
 
 def pruned(heads: Heads, carried: Carried, thresholds: Thresholds) -> Heads:
@@ -200,7 +202,7 @@ def pruned(heads: Heads, carried: Carried, thresholds: Thresholds) -> Heads:
     """
     if len(heads) < 2 or not carried(heads) >= thresholds.minor:
         return heads
-    adds = {head: max(map(abs, _adds(head, heads, carried))) for head in heads}
+    adds = {head: max(map(abs, _adds((head,), heads, carried))) for head in heads}
     kept = heads
     for head in sorted((h for h in heads if adds[h] < thresholds.adds), key=adds.__getitem__):
         rest = _without(kept, head)
@@ -209,8 +211,8 @@ def pruned(heads: Heads, carried: Carried, thresholds: Thresholds) -> Heads:
     return kept
 
 
-def _adds(head: Head, heads: Heads, carried: Carried) -> tuple[float, float]:
-    return carried((head,)), carried(heads) - carried(_without(heads, head))
+def _adds(part: Heads, heads: Heads, carried: Carried) -> tuple[float, float]:
+    return carried(part), carried(heads) - carried(_without(heads, *part))
 
 
 def _ablating(heads: Heads) -> Edits:

@@ -78,6 +78,14 @@ def test_heads_are_set_apart_by_sign(carried, opposing):
     assert opposed((A, B), carried.__getitem__, THRESHOLDS) == opposing
 
 
+@pytest.mark.parametrize("full", [True, False])
+@pytest.mark.parametrize(("scale", "opposing"), [(0.1, (B, C)), (0.01, ())])
+def test_small_opposing_heads_are_set_apart_if_they_matter_together(scale, opposing, full):
+    each = {A: 1.0, B: -0.4, C: -0.3, (3, 0): -0.01}
+    found = opposed(tuple(each), lambda heads: scale * sum(map(each.get, heads)), THRESHOLDS, full)
+    assert found == opposing
+
+
 @pytest.mark.parametrize(
     ("effect", "kept"),
     [
