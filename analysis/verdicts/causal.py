@@ -99,6 +99,12 @@ def ablations(
     return pd.concat(names.join(losses(kind, intact=sample.intact)) for kind in kinds)
 
 
+def lacks_keys(role: Role, sample: Sample) -> bool:
+    """Whether a role that pools several keys never has more than one, as in very short prompts."""
+    chunks = sample.batch.chunks(sample.model.chunk_size)
+    return bool(role.keeps) and not any((role.keys(c).sum(dim=-1) > 1).any() for c in chunks)
+
+
 def knockouts(sample: Sample, groups: dict[Role, Heads]) -> pd.DataFrame:
     """Confine each group to its role's kept keys, and then all the groups of one role at once.
 

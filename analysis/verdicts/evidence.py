@@ -3,10 +3,11 @@
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache, cached_property, partial
+from typing import Literal
 
 import pandas as pd
 import torch
-from jaxtyping import Float
+from jaxtyping import Bool, Float
 from torch import Tensor
 
 from iclprobe.circuits.engine import ablated, changes_under
@@ -20,6 +21,7 @@ from iclprobe.trained_models.base.intervals import Estimate, ratio_interval
 from iclprobe.trained_models.base.seeds import stream
 from iclprobe.trained_models.network.model import Model
 from iclprobe.trained_models.network.sites import Head, Site
+from iclprobe.trained_models.tasks import Batch
 
 Heads = tuple[Head, ...]
 Sites = tuple[Site, ...]
@@ -48,6 +50,15 @@ class Through:
     role: Role
     heads: Heads
     counterfactual: str
+    only: Literal["first", "last"] | None = None
+    """Through that one of each row's keys alone."""
+
+    def keys(self, batch: Batch) -> Bool[Tensor, "batch query key"]:
+        keys = self.role.keys(batch)
+        if self.only is None:
+            return keys
+        rank = keys.cumsum(dim=-1)
+        return keys & (rank == (1 if self.only == "first" else rank[..., -1:]))
 
 
 @dataclass(frozen=True)
@@ -72,6 +83,12 @@ Edits = tuple[Edit, ...]
 
 def throughs(role: Role, heads: Heads) -> list[Through]:
     return [Through(role, heads, name) for name in role.test.counterfactuals]
+
+
+def single_keys(role: Role, heads: Heads) -> list[Through]:
+    """For a role that pools its keys, the patches that should fall short of the whole."""
+    one = partial(Through, role, heads, role.test.counterfactual)
+    return [one("first"), one("last")] if role.keeps else []
 
 
 class Sample:
@@ -154,10 +171,13 @@ class Sample:
         )
 
     def transfer_runs(self, role: Role, heads: Heads, given: Edits = ()) -> Iterator[Edits]:
-        """Those that `transfers` needs."""
-        yield given
+        """Those that `transfers` and `transfer` need."""
+        yield from (given, *((*given, patch) for patch in single_keys(role, heads)))
         for patch in throughs(role, heads):
             yield from ((*given, patch), (*given, *self._erasing(patch)))
+
+    def transfer(self, patch: Through, given: Edits = ()) -> float:
+        return self.pairs[patch.counterfactual].transfer(self.moved((patch,), given))
 
     def _transfers(
         self, role: Role, heads: Heads, given: Edits, alpha: float
@@ -226,7 +246,7 @@ class Sample:
                 sites = tuple(Site("z", *head, role.test.positions) for head in heads)
                 resting = self.means if self.model.config.attention == "softmax" else None
                 components = self._components(role, name)
-                return FromKeys(sites, role.keys, self.pairs[name].other, components, resting)
+                return FromKeys(sites, edit.keys, self.pairs[name].other, components, resting)
         assert isinstance(edit, Imposed)
         role, sites = (
             edit.role,

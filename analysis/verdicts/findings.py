@@ -25,7 +25,7 @@ from . import causal, members
 from .budget import Budget, Map
 from .evidence import Heads, Sample, joined_tables
 from .rule import THRESHOLDS
-from .trial import RoleVerdicts, Trial, lacks_keys
+from .trial import RoleVerdicts, Trial
 
 # The report shows the verdicts with each of these thresholds moved, one at a time.
 _ALTERNATIVES = {
@@ -142,7 +142,7 @@ def measure(
         if confinable := {
             role: heads
             for role, heads in groups.items()
-            if role.keeps and not (model.config.is_signed or lacks_keys(role, fresh))
+            if role.keeps and not (model.config.is_signed or causal.lacks_keys(role, fresh))
         }:
             parts["knockout"].append(causal.knockouts(fresh, confinable))
     if task.can_join and budget.map != "none":

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
 from itertools import chain, zip_longest
 from statistics import fmean
 
@@ -142,9 +141,8 @@ class _Choice:
 
     def _carried(self, heads: Heads) -> float:
         """The transfer under the counterfactual on which it is the least in size."""
-        pairs, moved = self.sample.pairs, partial(self.sample.moved, given=self.group.given)
-        found = (pairs[p.counterfactual].transfer(moved((p,))) for p in throughs(self.role, heads))
-        return min(found, key=abs)
+        patches = throughs(self.role, heads)
+        return min((self.sample.transfer(patch, self.group.given) for patch in patches), key=abs)
 
     def _is_spare(self, *ablations: Edits) -> bool:
         return self.sample.kept_at_best(ablations).value >= self.thresholds.kept

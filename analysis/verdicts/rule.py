@@ -15,7 +15,7 @@ REASONS = {
     "nothing": "the heads carry next to nothing through the predicted keys",
     "undecided": "an interval does not decide",
     "gate": "the model has not learned the task",
-    "one-key": "these prompts never offer more than one key to pool",
+    "one-key": "one key alone does as much, so nothing shows that the keys are pooled",
     "not-enough": "the model fails with the predicted pattern in the heads' place",
     "rival": "a simple rival pattern describes the heads better",
     "no-lift": "no head shows the pattern",

@@ -20,7 +20,7 @@ from iclprobe.trained_models.network.model import Model
 from iclprobe.trained_models.network.sites import name_heads, name_sites
 
 from ..theory import Roles, chosen_roles
-from .evidence import Edits, Heads, Sample, Whole, least, sites_of
+from .evidence import Edits, Heads, Sample, Whole, least, single_keys, sites_of, throughs
 from .groups import Group, Shortlist, choose
 from .rule import PLAYED, THRESHOLDS, Thresholds
 
@@ -169,7 +169,7 @@ class Trial:
             "ablated": sample.kept_at_best(group.ablations, alpha),
         }
         is_spare = bool(group.other_route) or found["ablated"].low >= thresholds.kept
-        obstacle = "one-key" * lacks_keys(role, sample) if learned else "gate"
+        obstacle = "one-key" * _one_key_suffices(group, sample, thresholds) if learned else "gate"
         verdict, reason = thresholds.on_group(
             found["transfer"], found["imposed"], is_spare, obstacle
         )
@@ -225,10 +225,11 @@ def as_judged(verdicts: pd.DataFrame) -> pd.DataFrame:
     return verdicts.assign(**dict(zip(Estimate._fields, found, strict=True)))
 
 
-def lacks_keys(role: Role, sample: Sample) -> bool:
-    """Whether a role that pools several keys never has more than one, as in very short prompts."""
-    chunks = sample.batch.chunks(sample.model.chunk_size)
-    return bool(role.keeps) and not any((role.keys(c).sum(dim=-1) > 1).any() for c in chunks)
+def _one_key_suffices(group: Group, sample: Sample, thresholds: Thresholds) -> bool:
+    """A head can spread its attention evenly, and yet only one key's part of it be read."""
+    whole = sample.transfer(throughs(group.role, group.heads)[0], group.given)
+    alone = (sample.transfer(patch, group.given) for patch in single_keys(group.role, group.heads))
+    return any(transfer >= thresholds.kept * whole for transfer in alone)
 
 
 def _whole(group: Group) -> Whole:

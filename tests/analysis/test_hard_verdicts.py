@@ -13,6 +13,7 @@ from iclprobe.analysis.report import sentences
 from iclprobe.analysis.theory import roles_for
 from iclprobe.analysis.verdicts.trial import judge
 from iclprobe.circuits.constructions.retrieval import hard_cases
+from iclprobe.circuits.constructions.retrieval.one_sparse import misses
 from iclprobe.circuits.constructions.retrieval.tokenised import Tokenised
 from iclprobe.probes.theories.retrieval import own_inputs, rows_that_matter
 from iclprobe.tasks import SparseRetrieval
@@ -70,6 +71,18 @@ def test_reading_the_first_label_is_no_aggregation_even_with_no_rival_role():
         role = role_named(model, "label-aggregation", queries)
         row = judge(model, [role], prompts=128).verdicts.iloc[0]
         assert (row["verdict"], row["reason"]) == ("refuted", "rival")
+
+
+@pytest.mark.parametrize("read", [0, -2], ids=["first", "last"])
+def test_an_even_spread_of_which_one_key_is_read_is_no_aggregation(read):
+    def circuit(plan):
+        missed = plan.relu("one-label", misses(plan) + plan.label_of[read] - 1)
+        return plan.apply(2 * plan.examples * plan.aggregate("aggregate", missed))
+
+    model = built(circuit)
+    row = judge(model, [role_named(model, "label-aggregation", "labels")], 128).verdicts.iloc[0]
+    assert row["lift"] > 0.99 and row["transfer"] > 0.99
+    assert (row["verdict"], row["reason"]) == ("inconclusive", "one-key")
 
 
 @pytest.mark.parametrize("factor", [0.0, -1.0])

@@ -230,7 +230,7 @@ def test_one_label_cannot_show_aggregation():
     verdicts = findings.verdicts.query("role == 'label-aggregation'")["verdict"]
     assert "supported" not in set(verdicts)
     said = [result["sentence"] for claim in claims(findings) for result in claim["results"]]
-    assert any("never offer more than one key" in sentence for sentence in said)
+    assert any("one key alone does as much" in sentence for sentence in said)
 
 
 def test_an_offset_passes_the_gate_but_is_not_called_learning(built):

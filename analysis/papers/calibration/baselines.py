@@ -11,10 +11,10 @@ from iclprobe.probes.attention import as_scored, as_shares
 from iclprobe.probes.roles import Role
 from iclprobe.trained_models.network.hooks import attention_patterns
 
+from ...verdicts.causal import lacks_keys
 from ...verdicts.evidence import Heads, Sample, Whole, sites_of
 from ...verdicts.groups import pruned
 from ...verdicts.rule import THRESHOLDS
-from ...verdicts.trial import lacks_keys
 
 
 def by_attention(sample: Sample, role: Role) -> Heads:
