@@ -1,11 +1,13 @@
-"""The truths of the three rounds of families, checked by raw patches and no verdict code."""
+"""The truths of the four rounds of families, checked by raw patches and no verdict code."""
 
+from dataclasses import replace
 from functools import cache, partial
 
 import pytest
 import torch
 
 from iclprobe.analysis.papers.calibration.families import sets
+from iclprobe.analysis.papers.calibration.families.fourth import FAMILIES as FOURTH
 from iclprobe.analysis.papers.calibration.families.third import FAMILIES as THIRD
 from iclprobe.probes.theories.induction import induction_roles
 from iclprobe.probes.theories.regression.gradient import gradient_roles
@@ -23,14 +25,23 @@ OTHER_ROUTE = {
     "either-comparison": ["equal"],
     "veto": ["miss", "hop-0", "hop-1", "hop-2"],
     "self-repair": ["reserve"],
+    "long-prefix": ["older"],
 }
 """The subspaces through which a model can do without its redundant role."""
+ERASED_FROM = {"long-prefix": 1}
+"""Its other route is read in layer 1."""
 LOOKALIKES = {
     ("all-summands-at-once", "deflation", "labels"),
     ("every-pair", "deflation", "labels"),
     ("pigeonholes", "label-aggregation", "labels"),
+    ("columns", "label-aggregation", "inputs"),
+    ("columns", "label-aggregation", "prediction"),
+    ("shortlist", "induction", "repeat"),
+    ("crosstalk", "dual-gradient-step", "query"),
 }
 """False roles whose keys matter to heads that attend to them. Each has a test of its own."""
+LEAST_EFFECT = {("columns", "label-aggregation", "prediction"): 0.05}
+"""The prediction's row decides for one coordinate alone."""
 SAME_KEYS = {("label-match", "labels"), ("deflation", "labels")}
 """Both predict the summands, so where both are true, the heads of each resemble the other."""
 FROM_BAYES = {
@@ -40,12 +51,16 @@ FROM_BAYES = {
     "whitened-query": 0.3,
     "preconditioned": 0.06,
     "size-apart": 0.3,
+    "mini-batches": 0.1,
+    "crosstalk": 0.06,
 }
 """A few steps of descent do not converge. Every other model is exact on its first condition."""
-PROMPTS = {"size-apart": 256}
-"""Its share is a mean over w, which a few prompts measure badly."""
+PROMPTS = {"size-apart": 256, "pipelined": 96}
+"""A few prompts measure a mean over w badly, and so too a greedy search's rare errors."""
 LEAKS = {"size-apart": 0.2}
 """The size of the labels is about a tenth of the answer, though it is no gradient step."""
+LEAST_CORRELATION = {"mini-batches": 0.3}
+"""A head sees a quarter of the examples. Its weights on those have a test of their own."""
 
 every_family = pytest.mark.parametrize("name", FAMILIES)
 
@@ -118,7 +133,7 @@ class Run:
         kept = torch.ones(self.model.shape.d_model)
         for space in self.circuit.subspaces:
             kept[space.start : space.stop] = space.name not in subspaces
-        layers = range(2, self.model.shape.n_layers + 1)
+        layers = range(ERASED_FROM.get(self.name, 2), self.model.shape.n_layers + 1)
         return {(layer, "resid"): lambda resid, at: resid * kept for layer in layers}
 
     def carried(self, role, heads, beside=None, keys=None):
@@ -157,7 +172,7 @@ class Run:
     def attends(self, role, head):
         """Whether it has a good part of its attention on the predicted keys."""
         if role.follows:
-            return self.correlation(role, head) > 0.6
+            return self.correlation(role, head) > LEAST_CORRELATION.get(self.name, 0.6)
         pattern, predicted = self.shares(role, head)
         return (pattern * (predicted > 0)).sum(dim=-1)[predicted.any(dim=-1)].mean() > 0.35
 
@@ -183,6 +198,8 @@ def runs():
 
 
 def seeds(name):
+    if name in FOURTH:
+        return (0, 100, 101)
     return (*SEEDS, 100, 101) if name in THIRD else SEEDS
 
 
@@ -192,9 +209,10 @@ def theory(name):
 
 
 def test_the_held_out_families_cover_every_theory():
-    assert len(FAMILIES) == 28
+    assert len(FAMILIES) == 38
     kinds = {theory(name) for name in FAMILIES}
     assert {theory(name) for name, own in sets.LATER_ROUNDS.items() if own.is_complete} == kinds
+    assert {theory(name) for name, own in FOURTH.items() if own.is_complete} == kinds
     assert all(bool(family.grades) == bool(family.graded_by) for family in FAMILIES.values())
 
 
@@ -246,12 +264,15 @@ def test_the_model_can_do_without_just_the_redundant_roles(name, runs):
 def test_no_other_heads_both_attend_and_carry(name, runs):
     for run in runs(name):
         for claim, role in run.roles.items():
+            if claim in run.case.unclear:
+                continue
             others = set(run.heads()) - set(run.circuit.heads(*claim))
             if claim in SAME_KEYS and all(run.circuit.heads(*one) for one in SAME_KEYS):
                 others -= {head for one in SAME_KEYS for head in run.circuit.heads(*one)}
             alike = [head for head in others if run.resembles(role, head)]
             if (name, *claim) in LOOKALIKES:
-                assert not run.circuit.heads(*claim) and run.carried(role, alike) > 0.2
+                least = LEAST_EFFECT.get((name, *claim), 0.2)
+                assert not run.circuit.heads(*claim) and run.carried(role, alike) > least
             elif alike:
                 assert abs(run.carried(role, alike)) < LEAKS.get(name, 0.05), (claim, alike)
 
@@ -277,7 +298,9 @@ SHARE_IN_SAMPLE = {"some-coordinates": served_coordinates, "some-words": served_
 """Coordinates and words are drawn evenly, so these come to the share itself on many prompts."""
 
 
-@pytest.mark.parametrize("name", [name for name in FAMILIES if FAMILIES[name].grades])
+@pytest.mark.parametrize(
+    "name", [name for name in FAMILIES if FAMILIES[name].grades and name != "mini-batches"]
+)
 def test_a_graded_role_carries_its_share(name):
     for seed, grade in enumerate(FAMILIES[name].grades):
         run = Run(name, seed, grade)
@@ -513,3 +536,123 @@ def test_the_heads_that_follow_the_labels_move_only_a_size(runs):
         for layer, head in heads:
             values = run.seen[layer, "v"][:, head]
             assert (values == values[0, 0]).all()
+
+
+# The fourth round's designs.
+
+
+@pytest.mark.parametrize("name", FOURTH)
+def test_the_answer_follows_each_counterfactual(name):
+    for seed in (100, 101):
+        model = built(name, seed).model
+        task = model.task
+        for condition in task.conditions:
+            batch = task.sample(128, stream(seed, "follows"), condition)
+            answer, ideal = model.predict(batch)[:, -1], task.ideal(batch)[:, -1]
+            for counterfactual in task.counterfactuals:
+                other = task.counterfactual(batch, counterfactual, stream(seed, "other"))
+                moved = model.predict(other)[:, -1] - answer
+                wanted = task.ideal(other)[:, -1] - ideal
+                followed = float((moved * wanted).sum() / wanted.square().sum())
+                assert followed == pytest.approx(1, abs=0.1), (seed, condition, counterfactual)
+
+
+def under_move(role):
+    return replace(role, test=replace(role.test, counterfactual="move"))
+
+
+def test_an_asked_label_answers_through_its_key(runs):
+    for run in runs("asked"):
+        role, [head] = run.roles["hypothesis-broadcast", "inputs"], run.heads("broadcast")
+        values = run.seen[head[0], "v"][:, head[1]]
+        assert (values == values[0]).all()
+        assert run.carried(under_move(role), [head]) == pytest.approx(1, abs=0.01)
+        assert abs(run.carried(role, [head], keys=role.predicted(run.batch) == 0)) < 1e-3
+
+
+def test_an_unmasked_match_strays_on_ties_but_needs_only_its_own_example():
+    run = Run("unmasked", condition="rademacher")
+    role, [head] = run.roles["label-match", "labels"], run.heads("match")
+    keys = role.predicted(run.batch) > 0
+    assert not run.resembles(role, head)
+    assert run.change(run.confined([head], keys)) < 1e-6
+    assert run.carried(role, [head]) == pytest.approx(1, abs=0.01)
+
+
+def test_a_column_head_takes_only_raw_values_from_the_labels(runs):
+    for run in runs("columns"):
+        role, heads = under_move(run.roles["label-aggregation", "inputs"]), run.heads("column")
+        assert abs(run.carried(role, heads)) < 1e-3
+        assert run.carried(role, heads, keys=role.predicted(run.batch) == 0) > 0.95
+
+
+def test_a_wiped_broadcast_matters_only_once_the_wipe_is_removed(runs):
+    for run in runs("wiped"):
+        role, [draft, wipe, pool] = run.roles["hypothesis-broadcast", "inputs"], run.heads("held")
+        assert run.resembles(role, draft) and run.change(run.silenced([draft])) < 1e-6
+        assert run.change(run.silenced([wipe, pool])) < 1e-6
+        assert run.carried(role, [draft], run.silenced([wipe, pool])) > 0.95
+
+
+def test_each_pipeline_fetches_one_summand_in_a_layer_of_its_own():
+    run = Run("pipelined", 100, condition="gaussian")
+    heads = run.circuit.heads("consistent-set", "prediction")
+    assert len({layer for layer, _ in heads}) == 2
+    query = run.batch.mask("query-inputs")[0]
+    picked = torch.stack([run.pattern(head)[:, -2, query] for head in heads])
+    assert picked.amax(dim=-1).min() > 0.999
+    assert (picked.sum(dim=0) - run.batch.hidden["hypothesis"]).abs().max() < 1e-3
+
+
+def test_one_vote_changes_nothing_and_two_change_everything(runs):
+    for run in runs("quorum"):
+        for claim, role in run.roles.items():
+            heads = set(run.circuit.heads(*claim))
+            for head in heads:
+                assert abs(run.carried(role, [head])) < 1e-3
+                assert run.carried(role, heads - {head}) > 0.99
+
+
+def test_the_nearer_word_of_a_long_prefix_decides(runs):
+    for run in runs("long-prefix"):
+        role, heads = run.roles["previous-token", "context"], run.heads("word-before")
+        assert run.carried(role, heads) > 0.99
+        assert run.change(run.silenced(heads)) < 1e-3
+        assert run.change(run.silenced(heads) | run.erased(["older"])) > 0.5
+
+
+def test_a_shortlist_is_fetched_by_position_alone(runs):
+    for run in runs("shortlist"):
+        role, [head] = run.roles["induction", "repeat"], run.heads("both")
+        pattern = run.pattern(head)
+        assert (pattern == pattern[0]).all()
+        assert (pattern[:, -1, run.batch.mask("followers")[0]] - 0.5).abs().max() < 1e-6
+        assert run.carried(role, [head]) > 0.99
+
+
+@pytest.mark.parametrize("count", FOURTH["mini-batches"].grades)
+def test_a_step_weighs_its_own_batch_by_the_inner_product(count):
+    run = Run("mini-batches", 100, count)
+    role, heads = run.roles["dual-gradient-step", "query"], run.heads("fit")
+    assert not run.case.shares and run.carried(role, heads) == pytest.approx(1, abs=0.01)
+    assert (run.clean - run.task.ideal(run.batch)[:, -1]).square().mean() < FROM_BAYES[run.name]
+    [similarity] = role.quantities(run.batch).values()
+    for step in range(run.model.shape.n_layers):
+        weights = (run.pattern((step, 0)) - run.pattern((step, 1)))[:, -1] * run.task.length
+        chosen = torch.arange(run.task.length) % count == step % count
+        assert (weights - similarity[:, -1] * chosen)[:, :-1].abs().max() < 1e-3
+
+
+def test_crosstalk_cancels_and_leaves_a_primal_step(runs):
+    for run in runs("crosstalk"):
+        role, heads = run.roles["dual-gradient-step", "query"], run.heads("w")
+        assert all(run.attends(role, head) for head in heads)
+        _, theirs, _ = run.other("relabel")
+        for layer, head in heads:
+            assert torch.equal(theirs[layer, "v"][:, head], run.seen[layer, "v"][:, head])
+        x, y = run.batch.hidden["x"], run.batch.hidden["y"]
+        w = torch.zeros_like(x[:, :1])
+        for _ in range(4):
+            residual = y - (w * x).sum(dim=-1)
+            w = w + 0.7 * (residual[..., None] * x)[:, :-1].mean(dim=1, keepdim=True)
+        assert (run.clean - (w * x).sum(dim=-1)[:, -1]).abs().max() < 1e-3

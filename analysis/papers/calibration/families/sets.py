@@ -9,6 +9,7 @@ from ..cases import Family
 from . import (
     first_others,
     first_retrieval,
+    fourth,
     planted_models,
     second_others,
     second_retrieval,
@@ -18,7 +19,7 @@ from . import (
 
 FIRST_ROUND = first_retrieval.FAMILIES | first_others.FAMILIES
 """Held out from a first form of the rule, which was then mended to suit four of them."""
-LATER_ROUNDS = second_retrieval.FAMILIES | second_others.FAMILIES | third.FAMILIES
+LATER_ROUNDS = second_retrieval.FAMILIES | second_others.FAMILIES | third.FAMILIES | fourth.FAMILIES
 
 SETTLING: Mapping[str, Family] = settling.FAMILIES | FIRST_ROUND
 HELD_OUT: Mapping[str, Family] = LATER_ROUNDS | planted_models.FAMILIES
