@@ -14,7 +14,7 @@ from iclprobe.probes.theories.regression.gradient import gradient_roles
 from iclprobe.probes.theories.retrieval import retrieval_roles
 from iclprobe.trained_models.base.seeds import stream
 
-FAMILIES = sets.FIRST_ROUND | sets.LATER_ROUNDS
+FAMILIES = sets.FIRST_ROUND | sets.SECOND_ROUND | sets.LATER_ROUNDS
 SEEDS = (0, 1, 2)
 ROLES = {
     "sparse-retrieval": retrieval_roles,

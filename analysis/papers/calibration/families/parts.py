@@ -1,4 +1,4 @@
-"""The sizes and the ordinary steps that the three rounds of families share."""
+"""The sizes and the ordinary steps that the rounds of families share."""
 
 from collections.abc import Sequence
 

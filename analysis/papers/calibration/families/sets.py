@@ -18,8 +18,8 @@ from . import (
 )
 
 FIRST_ROUND = first_retrieval.FAMILIES | first_others.FAMILIES
-"""Held out from a first form of the rule, which was then mended to suit four of them."""
-LATER_ROUNDS = second_retrieval.FAMILIES | second_others.FAMILIES | third.FAMILIES | fourth.FAMILIES
+SECOND_ROUND = second_retrieval.FAMILIES | second_others.FAMILIES
+LATER_ROUNDS = third.FAMILIES | fourth.FAMILIES
 
-SETTLING: Mapping[str, Family] = settling.FAMILIES | FIRST_ROUND
+SETTLING: Mapping[str, Family] = settling.FAMILIES | FIRST_ROUND | SECOND_ROUND
 HELD_OUT: Mapping[str, Family] = LATER_ROUNDS | planted_models.FAMILIES
