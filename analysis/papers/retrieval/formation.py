@@ -121,7 +121,7 @@ def run(setup: Setup) -> Writeup:
 
 
 def _roles(found: stored.StoredTables) -> pd.DataFrame:
-    verdicts = as_judged(found.tables["verdicts"]).query("measure == 'effect'")
+    verdicts = as_judged(found.tables["verdicts"]).query("measure == 'effect'").drop(columns="lift")
     lifts = found.tables["best"][["step", *CLAIM, "lift"]]
     roles = verdicts.merge(lifts, how="left", on=["step", *CLAIM])
     return roles.assign(pattern=roles["heads"].notna())
