@@ -153,11 +153,15 @@ def _result(row: Row) -> str:
         )
     if not row["heads"]:
         return _no_group(row)
+    placed = " ".join(row[name] for name in ("heads", "opposing", "dropped")).split()
     asides = {
-        "opposing": "With the pattern but against the answer: {}.",
-        "dropped": "With the pattern but adding next to nothing: {}.",
+        "With the pattern but against the answer": row["opposing"].split(),
+        "With the pattern but adding next to nothing": row["dropped"].split(),
+        "Left out, as another pattern fits better": [
+            head for head in row["with_pattern"].split() if head not in placed
+        ],
     }
-    notes = (text.format(_named(row[name].split())) for name, text in asides.items() if row[name])
+    notes = (f"{text}: {_named(heads)}." for text, heads in asides.items() if heads)
     return " ".join([_tested(row), *notes])
 
 
@@ -178,11 +182,13 @@ def _tested(row: Row) -> str:
         case "nothing" if row["transfer_high"] < -THRESHOLDS.minor:
             return f"{shown}, but work{s} against the answer: {transfer} under {row['weakest']}."
         case "nothing" | "small":
-            return f"{shown}, but through its keys {carried.replace(' ', ' only ', 1)}."
+            return f"{shown}, but through the predicted keys {carried.replace(' ', ' only ', 1)}."
         case "not-enough":
             return f"{shown} and {carried}, but that pattern is not enough: {kept}."
         case "undecided" if row["transfer_low"] > THRESHOLDS.supported:
             return f"{shown} and {carried}; but {kept}, which does not decide."
+        case "undecided" if row["transfer_high"] < THRESHOLDS.supported:
+            return f"{shown} and {carried}: too little for support, and perhaps next to nothing."
         case "undecided":
             return f"{shown} and {carried}, which does not decide."
         case "gate" | "one-key":
@@ -193,7 +199,7 @@ def _tested(row: Row) -> str:
 def _no_group(row: Row) -> str:
     if row["reason"] == "rival":
         heads = _named(row["with_pattern"].split())
-        return f"the weight on these keys in {heads} fits another pattern better."
+        return f"some attention in {heads} is on these keys, but another pattern fits it better."
     if row["reason"] != "no-lift":
         return f"{REASONS[row['reason']]}."
     return f"no head shows the pattern; the highest weighed lift is {number(row['lift'])}."
