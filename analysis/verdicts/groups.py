@@ -118,10 +118,12 @@ class _Choice:
             yield from self._find_other_route()
         yield self._runs(offered)
         opposing = opposed(offered, self._carried, self.thresholds, self.full)
-        heads = _without(offered, *opposing)
+        heads = agreeing = _without(offered, *opposing)
         if self.full:
-            yield self._runs(heads)
-            heads = pruned(heads, self._carried, self.thresholds)
+            yield self._runs(agreeing)
+            heads = pruned(agreeing, self._carried, self.thresholds)
+            yield self._ablations((*heads, *opposing))
+            heads = _without(self._with_stand_ins((*heads, *opposing), offered), *opposing)
         others = _without(offered, *heads)
         self.group = replace(
             self.group,
@@ -146,6 +148,22 @@ class _Choice:
 
     def _is_spare(self, *ablations: Edits) -> bool:
         return self.sample.kept_at_best(ablations).value >= self.thresholds.kept
+
+    def _ablations(self, heads: Heads) -> tuple[Edits, Edits]:
+        return replace(self.group, heads=heads).ablations
+
+    def _with_stand_ins(self, kept: Heads, offered: Heads) -> Heads:
+        """A head that adds nothing is not idle if it takes over once the others are ablated."""
+
+        def are_needed(heads: Heads) -> bool:
+            return not self._is_spare(*self._ablations(heads))
+
+        if are_needed(kept) or not are_needed(offered):
+            return _joined(kept, ())
+        heads = offered
+        for head in _without(offered, *kept):
+            heads = rest if are_needed(rest := _without(heads, head)) else heads
+        return heads
 
     def _find_other_route(self) -> Iterator[Iterable[Edits]]:
         """Heads without which the model still works, and does so through the offered ones.

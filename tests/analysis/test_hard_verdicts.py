@@ -9,6 +9,7 @@ import torch
 
 from iclprobe.analysis.api import probe
 from iclprobe.analysis.loading import load
+from iclprobe.analysis.papers.calibration.families.sets import SETTLING
 from iclprobe.analysis.report import sentences
 from iclprobe.analysis.theory import roles_for
 from iclprobe.analysis.verdicts.trial import judge
@@ -121,6 +122,13 @@ def test_a_route_that_outvotes_another_is_flagged_as_patchable_but_not_needed():
     assert not heads.loc["consistent-set", "disagree"]
     assert any("Patching and ablation disagree" in text for text in sentences.remarks(findings))
     assert "has another route that suffices" in sentences.opening(findings)
+
+
+def test_heads_that_stand_in_for_each_other_are_one_group_and_no_second_route():
+    model = SETTLING["quorum"].build(0).model
+    verdicts = judge(model, prompts=256).verdicts
+    assert list(verdicts["verdict"]) == ["supported"] * 2
+    assert list(verdicts["heads"]) == ["L0H0 L0H1 L0H2", "L1H0 L1H1 L1H2"]
 
 
 def coordinates(count, batch):
