@@ -13,6 +13,7 @@ from iclprobe.trained_models.base.errors import require_known
 from iclprobe.trained_models.base.intervals import Estimate, ratio_interval
 from iclprobe.trained_models.tasks import Batch, Task
 
+_ROUNDING = 1e-12
 _LEAST_NEWS = 0.05
 """With less of its variance left by the old answer, the new one is as good as fixed by it."""
 
@@ -43,7 +44,7 @@ class Pairs:
     def gap(self) -> Float[Tensor, " batch"]:
         """How the counterfactual changes the ideal last prediction."""
         gap = self.task.ideal(self.other)[:, -1] - self.task.ideal(self.base)[:, -1]
-        return gap.where(gap.abs() > 1e-12, 0.0)
+        return gap.where(gap.abs() > _ROUNDING, 0.0)
 
     def effect(self, changes: Float[Tensor, "batch patch"]) -> Float[Tensor, " patch"]:
         """The share of the ideal change that each patch brings about.
@@ -75,7 +76,23 @@ class Pairs:
         """
         new, blind = (f(self.other)[:, -1] for f in (self.task.ideal, self.task.context_free))
         news = unexplained(new, self._without_news)
-        return news if news.square().sum() > _LEAST_NEWS * (new - blind).square().sum() else None
+        least = _LEAST_NEWS * (new - blind).square().sum() + _ROUNDING
+        return news if news.square().sum() > least else None
+
+    @cached_property
+    def only_erases(self) -> bool:
+        """Whether the new answer needs no context, so that to destroy is to carry."""
+        is_blind = self._learned.square().sum() <= _LEAST_NEWS * self.gap.square().sum()
+        return self.news is None and bool(is_blind)
+
+    @cached_property
+    def _learned(self) -> Float[Tensor, " batch"]:
+        return self._from_context(self.task.ideal(self.other)[:, -1])
+
+    def _from_context(self, answers: Float[Tensor, " batch"]) -> Float[Tensor, " batch"]:
+        """The part of `answers` that needs the context, in the pairs where the ideal changes."""
+        is_new = self.gap != 0
+        return unexplained(answers * is_new, self._without_news[:, 1:] * is_new[:, None])
 
     @cached_property
     def _without_news(self) -> Float[Tensor, "batch regressor"]:
@@ -94,16 +111,19 @@ class Pairs:
     ) -> Estimate[float]:
         """`erased` is how the prediction moves when the same site is mean-ablated.
 
-        With no `news`, that tells carrying from destroying: ablating a carrier has half the
-        effect of patching it, and a site that only breaks the answer does so either way.
+        With no `news`, that tells carrying from destroying: a carrier's patch brings the new answer
+        beyond its ablation, and a site that only breaks the answer does so either way.
         """
         if self.news is not None:
             brought = unexplained(moved, self._without_news) * self.news
             return ratio_interval(brought, self.news**2, alpha).at()
-        both = torch.stack([moved, 2 * (moved - erased)], dim=1) * self.gap[:, None]
-        found = ratio_interval(both, self.gap[:, None] ** 2, alpha)
+        effect = ratio_interval(moved * self.gap, self.gap**2, alpha).at()
+        if self.only_erases:
+            return effect
+        brought = self._from_context(moved - erased) * self._learned
+        beyond = ratio_interval(brought, self._learned**2, alpha).at()
         # The contrast only takes credit away, and never turns a patch that does nothing negative.
-        return Estimate(*(float(min(own, beyond.clamp(min=0))) for own, beyond in found))
+        return Estimate(*(min(own, max(more, 0)) for own, more in zip(effect, beyond, strict=True)))
 
 
 def unexplained(values: Tensor, by: Float[Tensor, "batch regressor"]) -> Tensor:

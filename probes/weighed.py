@@ -5,7 +5,7 @@ That hides the pattern of a head that does its job with the rest, so it is disco
 """
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import torch
@@ -71,6 +71,14 @@ class Weighed:
         overlaps = below.gather(-1, capped) - below[..., :-1] + even * (rising.shape[-1] - capped)
         return float(overlaps.amax(dim=-1).sum() / rising.sum())
 
+    def row_by_row(self, heads: Sequence[Head]) -> "Weighed":
+        """With every row counting alike for these heads together, even where they all rest.
+
+        A role that never names some of the true keys makes them look like sinks.
+        """
+        total = self._summed(heads).sum(dim=-1)[:, None, :, None]
+        return replace(self, attention=self.attention / total.where(total > 0, 1.0))
+
     def _summed(self, heads: Sequence[Head]) -> Float[Tensor, "kept row key"]:
         """Less the background, which would blur the difference between a role and its rivals."""
         summed = self.attention[:, [self.heads.index(head) for head in heads]].sum(dim=1)
@@ -127,7 +135,7 @@ def as_predicted(
 
 
 def _visible(model: Model, role: Role, batch: Batch) -> Float[Tensor, "batch query key"]:
-    return normalised(role.predicted(batch) * visible_keys(model))
+    return normalised(role.predicted(batch) * _seen(model, role))
 
 
 def _seen(model: Model, role: Role) -> Float[Tensor, "query key"]:

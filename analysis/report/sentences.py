@@ -173,7 +173,7 @@ def _tested(row: Row) -> str:
     s = "s" * (len(row["heads"].split()) == 1)
     shown = f"{_named(row['heads'].split())} show{s} the pattern"
     carried = f"transfer{s} {transfer} of the new answer under {row['weakest']}"
-    kept = f"with the predicted pattern put in, the model keeps {imposed} of what it can do"
+    kept = f"with the predicted shares put in, the model keeps {imposed} of what it can do"
     if row["other_route"]:
         carried += f", with the other route ({_named(row['other_route'].split())}) ablated"
     match row["reason"]:
@@ -191,7 +191,7 @@ def _tested(row: Row) -> str:
             return f"{shown} and {carried}: too little for support, and perhaps next to nothing."
         case "undecided":
             return f"{shown} and {carried}, which does not decide."
-        case "gate" | "one-key":
+        case "gate" | "one-key" | "only-erases":
             return f"{shown} and {carried}, but {REASONS[row['reason']]}."
     return f"{shown} and {carried}."
 

@@ -260,14 +260,16 @@ class Sample:
 
     def _claimed_components(self, role: Role, counterfactual: str) -> tuple[str, ...]:
         """Where the theory's pattern stays as it is, the answer must be in the values."""
+        if role.test.component == "pattern":
+            return ("pattern",)
         chunks = (
             b.chunks(self.model.chunk_size) for b in (self.batch, self.pairs[counterfactual].other)
         )
         predicted = role.as_patched.predicted
-        stays = not role.follows and all(
+        stays = not (role.follows or role.picks) and all(
             torch.equal(predicted(a), predicted(b)) for a, b in zip(*chunks, strict=True)
         )
-        return ("pattern",) * (not stays) + ("v",) * (role.test.component == "z")
+        return ("v",) if stays else ("pattern", "v")
 
 
 def least(estimates: Iterable[Estimate[float]]) -> Estimate[float]:

@@ -6,6 +6,7 @@ from itertools import chain, zip_longest
 from statistics import fmean
 
 from iclprobe.probes.roles import Role
+from iclprobe.probes.weighed import Weighed
 from iclprobe.trained_models.network.sites import Head
 
 from .evidence import Edits, Heads, Imposed, Sample, Silenced, Whole, outputs_of, sites_of, throughs
@@ -59,25 +60,28 @@ class Shortlist:
         self.with_pattern = tuple(head for head, lift in lifts if lift >= thresholds.lift)
         self.offered = self.with_pattern if role.follows else self._described(self.with_pattern)
 
-    def is_outdone(self, heads: Heads) -> bool:
-        """Whether a simple rival describes the heads' summed attention better than the role."""
+    def is_outdone(self, heads: Heads, in_every_row: bool = False) -> bool:
+        """Whether a simple rival describes the heads' summed attention better than the role.
+
+        A head may rest on most prompts, but a whole group must show the pattern `in_every_row`.
+        """
         if self.role.follows:
             return False
-        rival = self.sample.weighed[self.role].rival(heads)
-        return rival > self._fit(heads) + self.thresholds.rival
+        own = self.sample.weighed[self.role]
+        own = own.row_by_row(heads) if in_every_row else own
+        return own.rival(heads) > self._fit(own, heads) + self.thresholds.rival
 
     def _described(self, heads: Heads) -> Heads:
         """Less each head that a rival describes better, unless it completes the others' pattern."""
         own = self.sample.weighed[self.role]
         for head in sorted(heads, key=lambda head: own.overlap([head])):
             rest = _without(heads, head)
-            completes = rest and self._fit(heads) > self._fit(rest) + 1e-6
+            completes = rest and self._fit(own, heads) > self._fit(own, rest) + 1e-6
             if self._is_claimed(head) or (self.is_outdone((head,)) and not completes):
                 heads = rest
         return heads
 
-    def _fit(self, heads: Heads) -> float:
-        own = self.sample.weighed[self.role]
+    def _fit(self, own: Weighed, heads: Heads) -> float:
         # Where an even spread is a claim of its own, it has its own verdict.
         is_loose = self.role.picks or self.role.claims_uniformity
         return own.mass(heads) if is_loose else own.overlap(heads)
@@ -132,7 +136,7 @@ class _Choice:
             dropped=_without(others, *opposing),
             sharing=tuple(head for head in others if self.shortlist.is_outdone((head,))),
         )
-        if self.shortlist.is_outdone(heads):
+        if self.shortlist.is_outdone(heads, in_every_row=True):
             self.group = Group(self.role, self.group.with_pattern)
 
     def _runs(self, heads: Heads) -> Iterator[Edits]:

@@ -169,7 +169,7 @@ class Trial:
             "ablated": sample.kept_at_best(group.ablations, alpha),
         }
         is_spare = bool(group.other_route) or found["ablated"].low >= thresholds.kept
-        obstacle = "one-key" * _one_key_suffices(group, sample, thresholds) if learned else "gate"
+        obstacle = _obstacle(group, sample, thresholds) if learned else "gate"
         verdict, reason = thresholds.on_group(
             found["transfer"], found["imposed"], is_spare, obstacle
         )
@@ -225,11 +225,14 @@ def as_judged(verdicts: pd.DataFrame) -> pd.DataFrame:
     return verdicts.assign(**dict(zip(Estimate._fields, found, strict=True)))
 
 
-def _one_key_suffices(group: Group, sample: Sample, thresholds: Thresholds) -> bool:
-    """A head can spread its attention evenly, and yet only one key's part of it be read."""
+def _obstacle(group: Group, sample: Sample, thresholds: Thresholds) -> str:
+    """The reason, if there is one, why even a full transfer would not show the role."""
+    if all(sample.pairs[name].only_erases for name in group.role.test.counterfactuals):
+        return "only-erases"
+    # A head can spread its attention evenly, and yet only one key's part of it be read.
     whole = sample.transfer(throughs(group.role, group.heads)[0], group.given)
     alone = (sample.transfer(patch, group.given) for patch in single_keys(group.role, group.heads))
-    return any(transfer >= thresholds.kept * whole for transfer in alone)
+    return "one-key" * any(transfer >= thresholds.kept * whole for transfer in alone)
 
 
 def _whole(group: Group) -> Whole:

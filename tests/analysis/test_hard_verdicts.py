@@ -10,6 +10,7 @@ import torch
 from iclprobe.analysis.api import probe
 from iclprobe.analysis.loading import load
 from iclprobe.analysis.papers.calibration.families.sets import SETTLING
+from iclprobe.analysis.papers.calibration.wrong_roles import near_roles
 from iclprobe.analysis.report import sentences
 from iclprobe.analysis.theory import roles_for
 from iclprobe.analysis.verdicts.trial import judge
@@ -155,6 +156,46 @@ def test_a_wrong_role_that_overlaps_a_right_one_is_rejected_alone(like, weights)
     role = replace(role_named(model, *like), name="guess", weights=weights, depends_on="position")
     verdicts = judge(model, [role], prompts=128).verdicts
     assert set(verdicts["verdict"]) <= {"refuted", "pattern-only"}
+
+
+@pytest.mark.parametrize("like", [("label-match", "labels"), ("consistent-set", "prediction")])
+def test_true_keys_that_a_role_never_names_are_not_taken_for_sinks(like):
+    model = load("construction:one-sparse,examples=3")
+    true = role_named(model, *like)
+    folded = next(role for role in near_roles(model, [true]) if "never" in role.name)
+    verdicts = judge(model, [folded], prompts=256).verdicts.query("condition == 'gaussian'")
+    assert verdicts["lift"].min() > 0.9 and list(verdicts["reason"]) == ["rival"]
+
+
+@pytest.mark.parametrize("component", ["pattern", "z"])
+def test_a_role_that_picks_among_fixed_keys_is_tested_on_what_it_picks(component):
+    model = load("construction:one-sparse,examples=3")
+    true = role_named(model, "consistent-set", "prediction")
+    loose = {"weights": partial(coordinates, 5), "depends_on": "position", "picks": True}
+    role = replace(true, test=replace(true.test, component=component), **loose)
+    verdicts = judge(model, [role], prompts=128).verdicts.query("measure == 'effect'")
+    assert list(verdicts["transfer"]) == pytest.approx([1, 1], abs=0.02)
+
+
+def test_a_role_that_ignores_self_may_have_weight_there():
+    model = load("construction:one-sparse,examples=3")
+    true = role_named(model, "label-match", "labels")
+    itself = torch.eye(model.task.length)
+    role = replace(true, weights=lambda batch: true.predicted(batch) + itself)
+    assert set(judge(model, [role], prompts=128).verdicts["verdict"]) == {"supported"}
+
+
+def test_no_support_rests_on_a_counterfactual_that_only_erases_the_answer(monkeypatch):
+    def blanked(task, batch, name, generator):
+        return task.batch(0 * batch.hidden["x"], batch.hidden["hypothesis"])
+
+    model = load("construction:one-sparse,examples=3")
+    monkeypatch.setattr(SparseRetrieval, "counterfactual", blanked)
+    true = role_named(model, "consistent-set", "prediction")
+    role = replace(true, test=replace(true.test, component="z"))
+    row = judge(model, [role], prompts=128).verdicts.iloc[0]
+    assert row["transfer"] == pytest.approx(1, abs=0.02)
+    assert (row["verdict"], row["reason"]) == ("inconclusive", "only-erases")
 
 
 def test_plain_hooks_give_the_same_verdicts(monkeypatch):

@@ -1,3 +1,6 @@
+from dataclasses import replace
+from types import SimpleNamespace
+
 import pytest
 import torch
 from sklearn.linear_model import LinearRegression
@@ -32,3 +35,28 @@ def test_where_the_new_answer_is_the_old_one_negated_ablation_tells_carrying_fro
     carrier = pairs.transfer_interval(new - old, -old, 0.05)
     breaker = pairs.transfer_interval(-old, -old, 0.05)
     assert [*carrier, *breaker] == pytest.approx([1, 1, 1, 0, 0, 0])
+
+
+def scaled(factor):
+    """Pairs whose counterfactual multiplies the labels, and so the answer."""
+    pairs, *_ = sampled(Regression())
+    ideal = pairs.task.ideal(pairs.base)
+    task = SimpleNamespace(
+        ideal=lambda batch: 0.5 + ideal * (factor if batch is pairs.other else 1),
+        context_free=lambda batch: 0.5 + 0 * ideal,
+    )
+    return replace(pairs, task=task), ideal[:, -1]
+
+
+@pytest.mark.parametrize("factor", [-2, -0.5, 0.5, 2])
+def test_carrying_is_told_from_breaking_whatever_multiplies_the_answer(factor):
+    pairs, old = scaled(factor)
+    assert pairs.news is None and not pairs.only_erases
+    assert pairs.transfer_interval(pairs.gap, -old, 0.05).value == pytest.approx(1)
+    assert pairs.transfer_interval(-old, -old, 0.05).value <= 0
+
+
+def test_a_counterfactual_that_only_erases_the_answer_has_no_news_but_its_effect():
+    pairs, old = scaled(0)
+    assert pairs.news is None and pairs.only_erases
+    assert list(pairs.transfer_interval(-0.7 * old, -old, 0.05)) == pytest.approx([0.7] * 3)

@@ -33,9 +33,10 @@ def by_family(claims: pd.DataFrame, near: pd.DataFrame) -> pd.DataFrame:
 def _events(
     claims: pd.DataFrame, near: pd.DataFrame
 ) -> Iterator[tuple[str, pd.DataFrame, pd.Series]]:
+    # Where a model fails the gate, no rule is meant to accept anything, right or wrong.
+    claims, near = claims[claims["learned"]], near[near["learned"]]
     roles, even = (claims[(claims["measure"] == "effect") == own] for own in (True, False))
-    # Where a model fails the gate, no rule is meant to find anything.
-    true = roles[roles["true"] & roles["learned"]]
+    true = roles[roles["true"]]
     false = roles[~roles["true"] | roles["false"]]
     wrong = near[near["likeness"] <= WRONG_UP_TO]
     yield "power", true, true["found"]

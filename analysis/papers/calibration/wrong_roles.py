@@ -16,30 +16,40 @@ from iclprobe.trained_models.network.model import Model
 from iclprobe.trained_models.tasks import Batch
 
 Keys = Bool[Tensor, "batch query key"]
+Usual = Bool[Tensor, "1 query key"]
+"""The keys that the true role predicts in any prompt."""
 Quantity = Float[Tensor, "batch query key"]
 
 
-def _with_its_examples(keys: Keys, batch: Batch, usual: Keys) -> Keys:
+def _with_its_examples(keys: Keys, batch: Batch, usual: Usual) -> Keys:
     same = batch.example_of[:, :, None] == batch.example_of[:, None]
     return keys.double() @ same.double() > 0
 
 
-def _first(keys: Keys, count: int) -> Keys:
+def _first(keys: Tensor, count: int) -> Tensor:
     return keys & (keys.cumsum(dim=-1) <= count)
+
+
+def _folded(keys: Keys, batch: Batch, usual: Usual) -> Keys:
+    """Right on most prompts. The last third of the candidates give way to the one before them."""
+    rank, count = usual.cumsum(dim=-1), usual.sum(dim=-1, keepdim=True)
+    last = (2 * count + 2) // 3
+    is_beyond = (keys & (rank > last)).any(dim=-1, keepdim=True)
+    return (keys & (rank <= last)) | (is_beyond & usual & (rank == last))
 
 
 def _positions(keys: Keys) -> Tensor:
     return torch.arange(keys.shape[-1])
 
 
-# `usual` has the keys that the true role predicts in any prompt.
-_KEYS: Mapping[str, Callable[[Keys, Batch, Keys], Tensor]] = {
+_KEYS: Mapping[str, Callable[[Keys, Batch, Usual], Tensor]] = {
     "also the token before": lambda keys, batch, usual: keys | keys.roll(-1, dims=-1),
     "also the first token": lambda keys, batch, usual: keys | (_positions(keys) == 0),
     "also itself": lambda keys, batch, usual: keys | torch.eye(keys.shape[-1], dtype=torch.bool),
     "the whole example": _with_its_examples,
     "every candidate": lambda keys, batch, usual: usual,
     "the first two candidates": lambda keys, batch, usual: _first(usual, 2),
+    "never the last candidates": _folded,
     "the first key only": lambda keys, batch, usual: _first(keys, 1),
     "the last key only": lambda keys, batch, usual: _first(keys.flip(-1), 1).flip(-1),
     "later keys more": lambda keys, batch, usual: keys * 4.0 ** keys.cumsum(dim=-1),
@@ -77,7 +87,7 @@ def near_roles(model: Model, true: Sequence[Role]) -> Iterator[Role]:
 
 
 def _changed_keys(
-    role: Role, change: Callable[..., Tensor], usual: Keys, visible: Tensor, batch: Batch
+    role: Role, change: Callable[..., Tensor], usual: Usual, visible: Tensor, batch: Batch
 ) -> Float[Tensor, "batch query key"]:
     keys = role.keys(batch)
     return change(keys, batch, usual) * visible * keys.any(dim=-1, keepdim=True)
