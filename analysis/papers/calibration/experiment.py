@@ -17,7 +17,7 @@ from . import figures, rates
 from .cases import Family
 from .coverage import coverage
 from .families import sets
-from .marking import WRONG_UP_TO, marked, marked_near_roles
+from .marking import VERDICTS, WRONG_UP_TO, marked, marked_near_roles
 
 HELD_OUT, SETTLING = "held out", "settling"
 SETS: Mapping[str, Mapping[str, Family]] = {HELD_OUT: sets.HELD_OUT, SETTLING: sets.SETTLING}
@@ -50,7 +50,6 @@ def run(setup: Setup) -> Writeup:
     roles = claims[claims["measure"] == "effect"]
     every = {name: family for own in SETS.values() for name, family in own.items()}
     shared = roles[roles["family"].isin(roles.loc[roles["share"] % 1 > 0, "family"])]
-    unlearned = roles.query("set == @HELD_OUT and method == @VERDICTS and true and not learned")
     return Writeup(
         title="Calibration of the verdicts",
         method=(
@@ -60,13 +59,14 @@ def run(setup: Setup) -> Writeup:
             f"verdict rule was settled on {len(SETS[SETTLING])} families, and the claims are about "
             f"{len(SETS[HELD_OUT])} others that were held out. A rate is the mean of the families' "
             "own shares. A true role must be found with no wrong head, and called redundant if it "
-            "is. Wrong roles are made by changing true ones, and each is tested alone."
+            "is. Wrong roles are made by changing true ones, and each is tested alone. Prompts on "
+            "which a model fails the gate are left out."
         ),
         remarks=[
             "The family is the unit of each interval. So few families cannot prove a rate as "
             "small as 2%, even with no error, and the claims then stay undecided.",
-            f"{len(unlearned)} true claims of the held-out families are left out of the power, "
-            "since the model fails the gate on those prompts.",
+            "A family that led to a change in the rule no longer counts as held out, which "
+            "flatters the power of those that are left. The manual gives it at first sight too.",
         ],
         claims=list(_claims(overall)),
         exhibits={
@@ -82,8 +82,9 @@ def run(setup: Setup) -> Writeup:
             "effect-size": Exhibit(
                 figures.accepted_by_size(shared[shared["learned"] & (shared["share"] > 0)], near),
                 "Left: the families whose heads carry only a share of the answer; a role should "
-                "be accepted above the dotted line. Right: generated roles on the held-out "
-                f"families, by their overlap with the truth; up to {WRONG_UP_TO} they are wrong.",
+                "be accepted above the dotted line; a point may rest on just two claims. Right: "
+                "generated roles on the held-out families, by their overlap with the truth; up to "
+                f"{WRONG_UP_TO} they are wrong. Each point stands for a range of 0.1.",
             ),
             "grades": Exhibit(
                 figures.right_by_grade(
@@ -146,7 +147,9 @@ def _judge(job: Job, device: str) -> tuple[pd.DataFrame, pd.DataFrame | None]:
 
 
 def _claims(overall: pd.DataFrame) -> Iterator[Claim]:
-    found = overall.query("set == @HELD_OUT and method == @VERDICTS").set_index("rate")
+    found = overall[(overall["set"] == HELD_OUT) & (overall["method"] == VERDICTS)].set_index(
+        "rate"
+    )
     for rate, (text, bound) in TARGETS.items():
         row = found.loc[rate]
         measure = f"share of {rates.RATES[rate]}, over {row['families']} held-out families"

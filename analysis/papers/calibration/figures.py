@@ -42,10 +42,10 @@ def accepted_by_size(roles: pd.DataFrame, near: pd.DataFrame) -> Figure:
     """How often a role is accepted, by what its heads carry, and by how like the truth it is."""
     figure, axes = panels(1, 2, 3.2, sharey=True)
     by_share, by_likeness = axes[0]
-    _lines(by_share, roles["share"], roles["accepted"], roles["method"])
+    _lines(by_share, _binned(roles["share"]), roles["accepted"], roles["method"])
     by_share.set(title="power against effect size", xlabel="share of the answer, by design")
     by_share.set_ylabel("share of roles accepted")
-    _lines(by_likeness, near["likeness"].round(1), near["accepted"], near["method"])
+    _lines(by_likeness, _binned(near["likeness"]), near["accepted"], near["method"])
     by_likeness.set(title="generated roles", xlabel="likeness to the truth")
     for ax, threshold in ((by_share, THRESHOLDS.supported), (by_likeness, WRONG_UP_TO)):
         ax.axvline(threshold, color=GREY, ls=":", lw=1)
@@ -66,6 +66,11 @@ def right_by_grade(roles: pd.DataFrame, labels: Mapping[str, str]) -> Figure:
     for ax in axes.flat[len(labels) :]:
         ax.set_visible(False)
     return _with_legend(figure)
+
+
+def _binned(shares: pd.Series) -> pd.Series:
+    """The middle of each tenth. One that ends at a threshold has nothing above it."""
+    return (-(-10 * shares.round(6) // 1)).clip(1, 10) / 10 - 0.05
 
 
 def _lines(ax: Axes, x: pd.Series, hit: pd.Series, methods: pd.Series) -> None:

@@ -53,7 +53,8 @@ def overall(families: pd.DataFrame) -> pd.DataFrame:
         for key, own in families.groupby(["set", "rate", "method"], sort=False)
     ]
     columns = ["set", "rate", "method", "families", "hits", "claims", "value", "low", "high"]
-    return pd.DataFrame(rows, columns=columns)
+    table = pd.DataFrame(rows, columns=columns)
+    return table.sort_values(columns[:3], ascending=[True, True, False], ignore_index=True)
 
 
 def mean_share(shares: pd.Series) -> Estimate[float]:
