@@ -69,7 +69,8 @@ class Findings(Measurements, _Reported):
         from .report.sentences import opening
 
         shown = [*CLAIM, "heads", "value", "low", "high", "verdict", "reason"]
-        return opening(self), as_judged(self.verdicts)[shown]
+        table = as_judged(self.verdicts)[shown]
+        return opening(self), table.rename(columns={"value": "transfer or overlap"})
 
 
 class Comparison(Lineup, _Reported):

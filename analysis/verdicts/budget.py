@@ -13,7 +13,7 @@ USUAL_PROMPTS = 1024
 
 # In floating-point operations, of which one core does about 5e10 a second.
 _SAMPLE_WORK = 5e11
-"""One run of a sample. A probe makes about twenty."""
+"""One run of a sample. A probe makes about twenty, and a few more for each head with a pattern."""
 _MAP_WORK = 8e12
 
 _SHOWCASE_PROMPTS = 512

@@ -171,8 +171,8 @@ class Sample:
         )
 
     def transfer_runs(self, role: Role, heads: Heads, given: Edits = ()) -> Iterator[Edits]:
-        """Those that `transfers` and `transfer` need."""
-        yield from (given, *((*given, patch) for patch in single_keys(role, heads)))
+        """Those that `transfers` needs."""
+        yield given
         for patch in throughs(role, heads):
             yield from ((*given, patch), (*given, *self._erasing(patch)))
 

@@ -243,6 +243,7 @@ def _runs(group: Group, sample: Sample) -> Iterator[Edits]:
     if group.heads:
         yield from ((_whole(group),), group.imposed, *group.ablations)
         yield from sample.transfer_runs(group.role, group.heads, group.given)
+        yield from ((*group.given, patch) for patch in single_keys(group.role, group.heads))
 
 
 def _check(model: Model, roles: Sequence[Role], prompts: int) -> None:
