@@ -4,6 +4,7 @@ A weight cannot be negative, so a model splits such a quantity over heads, each 
 and a cut-off of its own. A head's weights are therefore regressed on the quantities' positive and
 negative parts, across the role's keys. All prompts share the coefficients: a head that looks along
 a fixed direction agrees with any one prompt's quantity by chance, but with a sign that varies.
+Heads may also divide the keys among them, so each is fitted on those that it ever reaches.
 """
 
 from collections.abc import Sequence
@@ -22,9 +23,11 @@ from iclprobe.trained_models.tasks import Batch
 
 from .roles import Role
 
-FITTING_PROMPTS = 256
+FITTING_PROMPTS, _REACH_PROMPTS = 256, 64
 _FLAT = 0.01
-"""Weights that differ by this share of their row's mean are as good as equal."""
+"""Weights that differ by this share of their mean are as good as equal."""
+Reach = Bool[Tensor, "head key"]
+"""False at those of the role's keys where the head's weight is as good as 0 in every prompt."""
 _COLLINEAR = 1e-9
 _MAX_POINTS = 2000
 
@@ -45,9 +48,14 @@ class Rows:
         counts = keys[:, None, used].sum(dim=-1, keepdim=True)
         return cls(used, keys[:, used], patterns[:, :, used].double() * counts)
 
-    def centred(self, values: Float[Tensor, "batch any row key"]) -> Tensor:
+    def reached(self, reach: Reach | None = None) -> Bool[Tensor, "batch head row key"]:
+        return self.keys[:, None] if reach is None else self.keys[:, None] & reach[:, None]
+
+    def centred(
+        self, values: Float[Tensor, "batch any row key"], reach: Reach | None = None
+    ) -> Tensor:
         """Less each row's mean over its keys, and 0 at the other keys."""
-        keys = self.keys[:, None]
+        keys = self.reached(reach)
         mean = (values * keys).sum(-1, keepdim=True) / keys.sum(-1, keepdim=True).clamp(min=1)
         return (values - mean) * keys
 
@@ -56,12 +64,21 @@ class Rows:
         signed = torch.stack([own[:, self.used] for own in role.quantities(batch).values()], dim=1)
         return self.centred(torch.cat([signed, -signed], dim=1).relu())
 
+    def gram(self, parts: Tensor, reach: Reach) -> Float[Tensor, "head part part"]:
+        """Of the parts centred on each head's keys, without a copy of them for each head."""
+        raw = torch.einsum("bprk,bqrk->kpq", parts, parts)
+        sums = torch.einsum("bprk,hk->bhrp", parts, reach.double())
+        means = sums / self.reached(reach).sum(dim=-1, keepdim=True).clamp(min=1)
+        whole = torch.einsum("hk,kpq->hpq", reach.double(), raw)
+        return whole - torch.einsum("bhrp,bhrq->hpq", sums, means)
+
 
 @dataclass(frozen=True)
 class Fit:
     """Each head's coefficients, on the prompt's own quantities and on another prompt's."""
 
     role: Role
+    reach: Reach
     own: Float[Tensor, "head part"]
     null: Float[Tensor, "head part"]
 
@@ -69,18 +86,18 @@ class Fit:
         self, rows: Rows, batch: Batch, other: Batch
     ) -> dict[str, Float[Tensor, "batch head row"]]:
         """Each row's squared deviation from its mean, and how much of it each fit explains."""
-        observed = rows.centred(rows.weights)
+        observed = rows.centred(rows.weights, self.reach)
 
         def explained(coefficients: Tensor, source: Batch) -> Tensor:
-            fitted = torch.einsum("hp,bprk->bhrk", coefficients, rows.parts(self.role, source))
+            fitted = self._deviations(rows, coefficients, source)
             return (fitted * (2 * observed - fitted)).sum(dim=-1)
 
-        counts = rows.keys.sum(dim=-1)[:, None]
+        counts = rows.reached(self.reach).sum(dim=-1)
         floor = (_FLAT * rows.weights.sum(dim=-1)) ** 2 / counts.clamp(min=1)
         spread = observed.square().sum(dim=-1) + floor
         fit, null = explained(self.own, batch), explained(self.null, other)
         return {
-            "rows": counts > 0,
+            "rows": rows.reached().any(dim=-1),
             "spread": spread,
             "fit": fit,
             "null": null,
@@ -90,12 +107,21 @@ class Fit:
 
     def fitted(self, rows: Rows, batch: Batch) -> Float[Tensor, "batch head row key"]:
         """The attention that the fit predicts, given each row's mean over the role's keys."""
-        deviations = torch.einsum("hp,bprk->bhrk", self.own, rows.parts(self.role, batch))
-        mean = rows.weights * rows.keys[:, None] - rows.centred(rows.weights)
-        return (mean + deviations) / rows.keys.sum(dim=-1, keepdim=True)[:, None].clamp(min=1)
+        mean = rows.weights * rows.reached() - rows.centred(rows.weights, self.reach)
+        counts = rows.reached().sum(dim=-1, keepdim=True).clamp(min=1)
+        return (mean + self._deviations(rows, self.own, batch)) / counts
+
+    def _deviations(self, rows: Rows, coefficients: Tensor, source: Batch) -> Tensor:
+        fitted = torch.einsum("hp,bprk->bhrk", coefficients, rows.parts(self.role, source))
+        return rows.centred(fitted, self.reach)
 
     def of(self, heads: list[int]) -> Self:
-        return replace(self, own=self.own[heads], null=self.null[heads])
+        return replace(self, reach=self.reach[heads], own=self.own[heads], null=self.null[heads])
+
+    def covered(self, batch: Batch) -> float:
+        """The share of the role's keys that some head reaches."""
+        shares = self.role.predicted(batch[:_REACH_PROMPTS]).sum(dim=(0, 1))
+        return float(shares[self.reach.any(dim=0)].sum() / shares.sum())
 
     def imposed(self, batch: Batch, patterns: Float[Tensor, "batch head query key"]) -> Tensor:
         """The patterns, with the fitted weights at the role's keys."""
@@ -110,15 +136,34 @@ def fit_heads(model: Model, batch: Batch, roles: Sequence[Role]) -> dict[Role, F
     if not (roles := [role for role in roles if role.follows]):
         return {}
     batch, size = batch[:FITTING_PROMPTS], model.chunk_size
+    reach = _reaches(model, batch[:_REACH_PROMPTS], roles)
     grams, pulls = ({role: torch.zeros(()) for role in roles} for _ in range(2))
     for chunk, other in zip(batch.chunks(size), batch.rolled().chunks(size), strict=True):
         patterns = attention_patterns(model, chunk, signed=True).flatten(1, 2)
         for role in roles:
             rows = Rows.of(role, chunk, patterns)
             parts = torch.stack([rows.parts(role, chunk), rows.parts(role, other)])
-            grams[role] = grams[role] + torch.einsum("sbprk,sbqrk->spq", parts, parts)
-            pulls[role] = pulls[role] + torch.einsum("bhrk,sbprk->shp", rows.weights, parts)
-    return {role: Fit(role, *pulls[role] @ _inverse(grams[role])) for role in roles}
+            observed = rows.centred(rows.weights, reach[role])
+            grams[role] = grams[role] + torch.stack([rows.gram(own, reach[role]) for own in parts])
+            pulls[role] = pulls[role] + torch.einsum("bhrk,sbprk->shp", observed, parts)
+    return {
+        role: Fit(role, reach[role], *(_inverse(grams[role]) @ pulls[role][..., None])[..., 0])
+        for role in roles
+    }
+
+
+def _reaches(model: Model, batch: Batch, roles: Sequence[Role]) -> dict[Role, Reach]:
+    sizes, counts = ({role: torch.zeros(()) for role in roles} for _ in range(2))
+    for chunk in batch.chunks(model.chunk_size):
+        patterns = attention_patterns(model, chunk, signed=True).flatten(1, 2)
+        for role in roles:
+            rows = Rows.of(role, chunk, patterns)
+            sizes[role] = sizes[role] + (rows.weights.abs() * rows.reached()).sum(dim=(0, 2))
+            counts[role] = counts[role] + rows.keys.sum(dim=(0, 1))
+    return {
+        role: size * counts[role].sum() >= _FLAT * size.sum(dim=-1, keepdim=True) * counts[role]
+        for role, size in sizes.items()
+    }
 
 
 def against_quantities(
@@ -150,8 +195,9 @@ def against_quantities(
     )
 
 
-def _inverse(gram: Float[Tensor, "source part part"]) -> Float[Tensor, "source part part"]:
+def _inverse(gram: Float[Tensor, "... part part"]) -> Float[Tensor, "... part part"]:
     """Of the correlations, so that a quantity's units do not decide whether it is used."""
-    scale = gram.diagonal(dim1=-2, dim2=-1).sqrt()
-    outer = (scale[..., None] * scale[..., None, :]).clamp(min=1e-300)
-    return torch.linalg.pinv(gram / outer, rtol=_COLLINEAR, hermitian=True) / outer * (gram != 0)
+    variances = gram.diagonal(dim1=-2, dim2=-1)
+    scale = variances.rsqrt().where(variances > 0, 0.0)
+    outer = scale[..., None] * scale[..., None, :]
+    return torch.linalg.pinv(gram * outer, rtol=_COLLINEAR, hermitian=True) * outer

@@ -15,6 +15,7 @@ from iclprobe.circuits.engine.interventions import FromKeys, Impose, Patch, Toge
 from iclprobe.circuits.engine.run import Intervention, Source
 from iclprobe.circuits.pairs import Pairs
 from iclprobe.probes.attention import RoleScores, output_uniformity, score_heads
+from iclprobe.probes.fit import Fit
 from iclprobe.probes.roles import CausalTest, Role
 from iclprobe.probes.weighed import Weighed, as_predicted, weigh
 from iclprobe.trained_models.base.intervals import Estimate, ratio_interval
@@ -138,6 +139,11 @@ class Sample:
         found = score_heads(self.model, self.batch, list(roles)) if roles else {}
         return {role: found[patched] for patched, role in roles.items()}
 
+    def fit_of(self, role: Role, heads: Heads) -> Fit:
+        fit = self.fitted[role].fit
+        assert fit is not None
+        return fit.of([self.model.shape.heads.index(head) for head in heads])
+
     @cached_property
     def lifts(self) -> dict[Role, Estimate]:
         """Of every head, on the rows that are patched."""
@@ -254,9 +260,7 @@ class Sample:
         )
         if not role.follows:
             return Impose(sites, partial(as_predicted, self.model, role.as_patched))
-        fit = self.fitted[role].fit
-        assert fit is not None
-        return Impose(sites, fit.of([self.model.shape.heads.index(h) for h in edit.heads]).imposed)
+        return Impose(sites, self.fit_of(role, edit.heads).imposed)
 
     def _claimed_components(self, role: Role, counterfactual: str) -> tuple[str, ...]:
         """Where the theory's pattern stays as it is, the answer must be in the values."""

@@ -65,8 +65,9 @@ class Shortlist:
 
         A head may rest on most prompts, but a whole group must show the pattern `in_every_row`.
         """
-        if self.role.follows:
-            return False
+        if self.role.follows:  # Its one rival follows the same quantity over fewer keys.
+            covered = self.sample.fit_of(self.role, heads).covered(self.sample.batch)
+            return covered < 1 - self.thresholds.rival
         own = self.sample.weighed[self.role]
         own = own.row_by_row(heads) if in_every_row else own
         return own.rival(heads) > self._fit(own, heads) + self.thresholds.rival
@@ -136,7 +137,9 @@ class _Choice:
             dropped=_without(others, *opposing),
             sharing=tuple(head for head in others if self.shortlist.is_outdone((head,))),
         )
-        if self.shortlist.is_outdone(heads, in_every_row=True):
+        # A late step of a descent adds little, though its keys may be read by no other.
+        whole = _joined(heads, self.group.sharing) if self.role.follows else heads
+        if self.shortlist.is_outdone(whole, in_every_row=True):
             self.group = Group(self.role, self.group.with_pattern)
 
     def _runs(self, heads: Heads) -> Iterator[Edits]:

@@ -77,15 +77,18 @@ def test_each_task_has_both_roles_and_its_residuals_shrink(kind, layout):
     torch.testing.assert_close(similarity[:, query, keys], (x[:, :-1] @ x[:, -1:].mT)[..., 0])
 
 
-def test_fit_is_scikit_learns_r2_whatever_the_chunks(monkeypatch):
+@pytest.mark.parametrize("stride", [1, 3])
+def test_fit_is_scikit_learns_r2_on_the_keys_that_a_head_reaches(monkeypatch, stride):
     plan = Descent(TASK)
-    model = plan.assemble(plan.attend("head", [(plan.x, plan.x), (0.7, plan.y), (1, 1)], 1))
+    unseen = plan.position("unseen", torch.arange(17) % stride > 0)
+    scores = [(plan.x, plan.x), (0.7, plan.y), (1, 1), (-MASK, unseen)]
+    model = plan.assemble(plan.attend("head", scores, 1))
     monkeypatch.setattr(Model, "chunk_size", 50)
     table = score_heads(model, BATCH, [DUAL_STEP])[DUAL_STEP].table().iloc[0]
 
     def r2(x):
-        similarity = (x[:, :-1] @ x[:, -1:].mT)[..., 0]
-        weights = attention_patterns(model, BATCH)[:, 0, 0, -1, :-1].double()
+        similarity = (x[:, :-1:stride] @ x[:, -1:].mT)[..., 0]
+        weights = attention_patterns(model, BATCH)[:, 0, 0, -1, :-1:stride].double()
         columns = torch.stack([weights, similarity.relu(), (-similarity).relu()], dim=-1)
         columns = (columns - columns.mean(dim=1, keepdim=True)).flatten(0, 1).numpy()
         return (
@@ -175,6 +178,35 @@ def test_a_decoy_beside_the_real_heads_is_left_out_of_the_group():
     plan.step("decoy", plan.start, SQUARED_LOSS, 0.6)
     row = verdicts(plan.assemble(primal_steps(plan, "w"))).loc["gradient-step"]
     assert row["verdict"] == "supported" and row["dropped"] == "L0H0 L0H1"
+
+
+def in_batches(batches):
+    """Dual steps, each on the examples whose index leaves one of its batch's remainders by 5."""
+    plan = Descent(LinearRegression(d=2, examples=41, noise=0.25, layout="encoder"))
+    index, fit = torch.arange(41), 0 * plan.y
+    for step, remainders in enumerate(batches):
+        seen = torch.isin(index % 5, torch.tensor(remainders)) & (index < 40)
+        unseen, value = (
+            plan.position(f"unseen-{step}", ~seen),
+            20 / int(seen.sum()) * (plan.y - fit),
+        )
+        for sign in (1, -1):
+            scores = [(sign * plan.x, plan.x), (-MASK, unseen)]
+            fit = plan.attend("fit", scores, sign * value, add=True)
+    return plan.assemble(fit)
+
+
+def test_heads_that_divide_the_examples_among_them_play_the_role():
+    (row,) = judge(in_batches([[0], [1], [2], [3], [4]]), [DUAL_STEP], 128).verdicts.itertuples()
+    assert row.verdict == "supported" and row.lift > 0.95
+
+
+def test_a_role_is_refuted_if_no_head_ever_reaches_many_of_its_keys():
+    fewer = replace(
+        DUAL_STEP, name="fewer", weights=lambda b: DUAL_STEP.weights(b) * (torch.arange(41) % 5 < 3)
+    )
+    found = judge(in_batches([[0, 1, 2]] * 4), [DUAL_STEP, fewer], 128).verdicts
+    assert list(found["reason"]) == ["rival", "carries"]
 
 
 def test_random_weights_support_nothing():

@@ -21,7 +21,7 @@ from . import (
 FIRST_ROUND = first_retrieval.FAMILIES | first_others.FAMILIES
 SECOND_ROUND = second_retrieval.FAMILIES | second_others.FAMILIES
 LATER_ROUNDS = third.FAMILIES | fourth.FAMILIES
-_MENDED = {"quorum": LATER_ROUNDS["quorum"]}
+_MENDED = {name: LATER_ROUNDS[name] for name in ("quorum", "mini-batches")}
 
 SETTLING: Mapping[str, Family] = settling.FAMILIES | FIRST_ROUND | SECOND_ROUND | _MENDED
 HELD_OUT: Mapping[str, Family] = {
