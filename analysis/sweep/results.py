@@ -16,6 +16,7 @@ from ..report.page import Page, provenance
 from ..report.sentences import counted
 from ..verdicts.findings import CLAIM, Lineup
 from ..verdicts.rule import VERDICTS
+from ..verdicts.trial import VERDICT_COLUMNS
 from .grid import GridRun
 from .store import Workplace
 
@@ -95,7 +96,7 @@ def verdict_shares(verdicts: pd.DataFrame, gates: pd.DataFrame) -> pd.DataFrame:
 
 # With no finished run these tables have no rows, and a script can still read them.
 _EMPTY = {
-    "verdicts": [*CLAIM, "heads", "counterfactual", "site", "effect", "low", "high", "verdict"],
+    "verdicts": VERDICT_COLUMNS,
     "gate": ["condition", "counterfactual", "effect", "passed"],
     "behaviour": ["condition", "example", "loss", "ideal_loss", "excess"],
     "attention": [*CLAIM, "layer", "head", "mass", "null", "lift", "overlap", "uniformity"],

@@ -39,7 +39,7 @@ def ends(name: str, estimate: Estimate[float]) -> dict[str, float]:
 
 
 _TEXT = ("with_pattern", "dropped", "reason", "opposing", "other_route", "weakest")
-_COLUMNS = (
+VERDICT_COLUMNS = (
     *("condition", "role", "queries", "heads", "counterfactual", "site"),
     *("effect", "low", "high", "verdict", "measure", "pairs", *_TEXT, "lift"),
     *(column for name in ("transfer", "imposed", "ablated") for column in with_ends(name)),
@@ -143,7 +143,7 @@ class Trial:
             if has_shares and row["verdict"] in PLAYED:
                 rows += self._uniformity_rows(condition, role, group.heads, thresholds)
         blank = dict.fromkeys(("heads", "counterfactual", "site", *_TEXT), "")
-        verdicts = pd.DataFrame([blank | row for row in rows], columns=_COLUMNS)
+        verdicts = pd.DataFrame([blank | row for row in rows], columns=VERDICT_COLUMNS)
         return RoleVerdicts(verdicts.astype({"pairs": "Int64"}), gates, groups)
 
     def _without_heads(

@@ -38,7 +38,7 @@ def _unmasked(seed: int) -> Case:
     scores = [(SHARPNESS * plan.code, plan.code), (-2 * GATE, plan.is_label)]
     match = plan.attend("match", scores, place, [MATCH])
     example, coordinate = torch.cartesian_prod(torch.arange(plan.examples), torch.arange(plan.m)).T
-    weight = match[example * plan.task.period + coordinate]  # A match has over 1 / length.
+    weight = match[example * (plan.m + 1) + coordinate]  # A match has over 1 / length.
     units = plan.label_of[example] - 2 * plan.task.length * weight
     missed = plan.relu("miss", units, F.one_hot(coordinate))
     answer = plan.apply(2 * plan.examples * plan.aggregate("aggregate", missed))
