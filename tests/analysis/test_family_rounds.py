@@ -1,4 +1,4 @@
-"""The truths of the four rounds of families, checked by raw patches and no verdict code."""
+"""The truths of the five rounds of families, checked by raw patches and no verdict code."""
 
 from dataclasses import replace
 from functools import cache, partial
@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from iclprobe.analysis.papers.calibration.families import sets
+from iclprobe.analysis.papers.calibration.families.fifth import FAMILIES as FIFTH
 from iclprobe.analysis.papers.calibration.families.fourth import FAMILIES as FOURTH
 from iclprobe.analysis.papers.calibration.families.third import FAMILIES as THIRD
 from iclprobe.probes.theories.induction import induction_roles
@@ -14,7 +15,7 @@ from iclprobe.probes.theories.regression.gradient import gradient_roles
 from iclprobe.probes.theories.retrieval import retrieval_roles
 from iclprobe.trained_models.base.seeds import stream
 
-FAMILIES = sets.FIRST_ROUND | sets.SECOND_ROUND | sets.LATER_ROUNDS
+FAMILIES = sets.EARLIER_ROUNDS | FIFTH
 SEEDS = (0, 1, 2)
 ROLES = {
     "sparse-retrieval": retrieval_roles,
@@ -38,6 +39,8 @@ LOOKALIKES = {
     ("columns", "label-aggregation", "prediction"),
     ("shortlist", "induction", "repeat"),
     ("crosstalk", "dual-gradient-step", "query"),
+    ("inhibited", "deflation", "labels"),
+    ("instruments", "dual-gradient-step", "query"),
 }
 """False roles whose keys matter to heads that attend to them. Each has a test of its own."""
 LEAST_EFFECT = {("columns", "label-aggregation", "prediction"): 0.05}
@@ -53,14 +56,22 @@ FROM_BAYES = {
     "size-apart": 0.3,
     "mini-batches": 0.1,
     "crosstalk": 0.06,
+    "narrow-heads": 0.1,
+    "exponential": 0.06,
+    "instruments": 0.06,
+    "warm-start": 0.06,
 }
 """A few steps of descent do not converge. Every other model is exact on its first condition."""
-PROMPTS = {"size-apart": 256, "pipelined": 96}
+PROMPTS = {"size-apart": 256, "pipelined": 96, "by-rank": 96, "warm-start": 256}
 """A few prompts measure a mean over w badly, and so too a greedy search's rare errors."""
 LEAKS = {"size-apart": 0.2}
 """The size of the labels is about a tenth of the answer, though it is no gradient step."""
-LEAST_CORRELATION = {"mini-batches": 0.3}
-"""A head sees a quarter of the examples. Its weights on those have a test of their own."""
+LEAST_CORRELATION = {"mini-batches": 0.3, "narrow-heads": 0.3}
+"""A head sees a quarter of the examples, or of the coordinates. Each has a test of its own."""
+LEAST_MASS = {"cargo": 0.1}
+"""The rest is on the sink."""
+PATCHED_UNDER = {"common-mode": "move"}
+"""It keeps the raw labels, and so their leak. The other counterfactual has a test of its own."""
 
 every_family = pytest.mark.parametrize("name", FAMILIES)
 
@@ -138,7 +149,7 @@ class Run:
 
     def carried(self, role, heads, beside=None, keys=None):
         """The share of a counterfactual's answer that comes through the predicted keys alone."""
-        other, theirs, answer = self.other(role.test.counterfactual)
+        other, theirs, answer = self.other(PATCHED_UNDER.get(self.name, role.test.counterfactual))
         old, new = (
             (role.predicted(batch) > 0 if keys is None else keys)[..., None, :, :]
             for batch in (self.batch, other)
@@ -174,7 +185,8 @@ class Run:
         if role.follows:
             return self.correlation(role, head) > LEAST_CORRELATION.get(self.name, 0.6)
         pattern, predicted = self.shares(role, head)
-        return (pattern * (predicted > 0)).sum(dim=-1)[predicted.any(dim=-1)].mean() > 0.35
+        mass = (pattern * (predicted > 0)).sum(dim=-1)[predicted.any(dim=-1)].mean()
+        return mass > LEAST_MASS.get(self.name, 0.35)
 
     def resembles(self, role, head):
         """Whether it also spreads as predicted, where the role is patched and has the most keys."""
@@ -198,7 +210,7 @@ def runs():
 
 
 def seeds(name):
-    if name in FOURTH:
+    if name in FOURTH | FIFTH:
         return (0, 100, 101)
     return (*SEEDS, 100, 101) if name in THIRD else SEEDS
 
@@ -209,10 +221,11 @@ def theory(name):
 
 
 def test_the_held_out_families_cover_every_theory():
-    assert len(FAMILIES) == 38
+    assert len(FAMILIES) == 52
     kinds = {theory(name) for name in FAMILIES}
-    assert {theory(name) for name, own in sets.LATER_ROUNDS.items() if own.is_complete} == kinds
+    assert {theory(name) for name, own in FIFTH.items() if own.is_complete} == kinds
     assert {theory(name) for name, own in FOURTH.items() if own.is_complete} == kinds
+    assert FIFTH.keys() <= sets.HELD_OUT.keys() and not sets.HELD_OUT.keys() & sets.SETTLING.keys()
     assert all(bool(family.grades) == bool(family.graded_by) for family in FAMILIES.values())
 
 
@@ -298,9 +311,7 @@ SHARE_IN_SAMPLE = {"some-coordinates": served_coordinates, "some-words": served_
 """Coordinates and words are drawn evenly, so these come to the share itself on many prompts."""
 
 
-@pytest.mark.parametrize(
-    "name", [name for name in FAMILIES if FAMILIES[name].grades and name != "mini-batches"]
-)
+@pytest.mark.parametrize("name", SHARE_IN_SAMPLE)
 def test_a_graded_role_carries_its_share(name):
     for seed, grade in enumerate(FAMILIES[name].grades):
         run = Run(name, seed, grade)
@@ -541,7 +552,7 @@ def test_the_heads_that_follow_the_labels_move_only_a_size(runs):
 # The fourth round's designs.
 
 
-@pytest.mark.parametrize("name", FOURTH)
+@pytest.mark.parametrize("name", FOURTH | FIFTH)
 def test_the_answer_follows_each_counterfactual(name):
     for seed in (100, 101):
         model = built(name, seed).model
@@ -656,3 +667,137 @@ def test_crosstalk_cancels_and_leaves_a_primal_step(runs):
             residual = y - (w * x).sum(dim=-1)
             w = w + 0.7 * (residual[..., None] * x)[:, :-1].mean(dim=1, keepdim=True)
         assert (run.clean - (w * x).sum(dim=-1)[:, -1]).abs().max() < 1e-3
+
+
+# The fifth round's designs.
+
+
+@pytest.mark.parametrize("share", FIFTH["cargo"].grades)
+def test_the_cargo_is_large_and_unread(share):
+    run = Run("cargo", 100, share)
+    role, [head] = run.roles["hypothesis-broadcast", "inputs"], run.heads("broadcast")
+    keys = role.predicted(run.batch) > 0
+    assert (run.pattern(head)[keys] - (1 - share)).abs().max() < 1e-4
+    assert run.seen[head[0], "v"][:, head[1], 0].std(dim=0).max() > 5
+    assert run.change(run.confined([head], keys)) < 1e-6
+    assert run.carried(role, [head]) == pytest.approx(1, abs=0.01)
+
+
+def test_the_loudest_label_decides_a_patch_but_ties_need_them_all():
+    run, tied = (Run("loud-latest", 0, condition=name) for name in ("gaussian", "rademacher"))
+    role, heads = run.roles["label-aggregation", "inputs"], run.heads("pool")
+    latest = run.roles["hypothesis-broadcast", "inputs"].predicted(run.batch) > 0
+    assert run.carried(role, heads, keys=latest) > 0.95
+    assert tied.change(tied.confined(heads, latest)) > 0.1
+    pattern, predicted = run.shares(role, *heads)
+    assert (pattern - predicted)[predicted.any(dim=-1)].abs().max() < 1e-6
+
+
+def test_the_level_helps_a_patch_but_holds_only_the_raw_label(runs, monkeypatch):
+    monkeypatch.delitem(PATCHED_UNDER, "common-mode")
+    for run in runs("common-mode"):
+        role, [true] = run.roles["hypothesis-broadcast", "inputs"], run.heads("broadcast")
+        [level] = run.heads("level")
+        assert torch.allclose(run.pattern(level), run.pattern(true))
+        assert torch.equal(run.seen[level[0], "v"][:, level[1], :, 0], run.features[..., 0])
+        assert run.carried(role, [true, level]) == pytest.approx(1, abs=0.01)
+        assert 0.5 < run.carried(role, [true]) < 0.99
+
+
+def test_a_window_has_the_whole_effect_and_under_half_of_the_labels(runs):
+    for run in runs("forgetful"):
+        role, [head] = run.roles["label-aggregation", "labels"], run.heads("window")
+        labels = run.batch.mask("context-labels")[0]
+        last_row = run.pattern(head)[:, labels][:, -1, labels]
+        assert (last_row[:, -5:] - 0.2).abs().max() < 1e-6 and labels.sum() > 10
+        assert run.carried(role, [head]) == pytest.approx(1, abs=0.01)
+
+
+def test_ranked_heads_are_even_only_together():
+    run = Run("by-rank", 100, condition="gaussian")
+    [larger], [smaller] = run.heads("larger"), run.heads("smaller")
+    query, hypothesis = run.batch.mask("query-inputs")[0], run.batch.hidden["hypothesis"]
+    high, low = (run.pattern(head)[:, -2, query] for head in (larger, smaller))
+    assert (high + low - hypothesis).abs().max() < 1e-3 and high.amax(dim=-1).mean() > 0.8
+    assert (((high - low) * run.batch.hidden["x"][:, -1]).sum(dim=-1) >= 0).all()
+
+
+def test_an_inhibited_match_moves_no_value_and_never_attends_to_itself():
+    run = Run("inhibited", 100, condition="gaussian")
+    for layer, head in run.circuit.heads("label-match", "labels"):
+        values = run.seen[layer, "v"][:, head]
+        itself = run.pattern((layer, head)).diagonal(dim1=1, dim2=2)
+        assert (values == values[0]).all() and itself[run.batch.mask("labels")].max() < 1e-6
+
+
+def test_the_head_out_of_reach_copies_its_whole_run(runs):
+    for run in runs("near-and-far"):
+        for own, name in enumerate(("far", "near")):
+            [head], in_reach = run.heads(name), run.batch.hidden["chosen"] == own
+            largest = run.pattern(head)[:, -1].amax(dim=-1)
+            assert (largest - torch.where(in_reach, 1, 1 / (run.task.span + 1))).abs().max() < 1e-4
+
+
+def test_no_head_of_the_crowd_is_right_alone(runs):
+    for run in runs("crowd"):
+        heads = set(run.heads("votes"))
+        follower = run.roles["induction", "repeat"].predicted(run.batch)[:, -1].argmax(dim=-1)
+        rows = torch.stack([run.pattern(head)[:, -1] for head in heads])
+        assert (rows.argmax(dim=-1) != follower).all()
+        assert (rows.sum(dim=0).argmax(dim=-1) == follower).all()
+
+
+def test_a_bag_is_even_but_the_answer_comes_through_the_token_before(runs):
+    for run in runs("bag-of-words"):
+        role, [head] = run.roles["previous-token", "context"], run.heads("bag")
+        largest = run.pattern(head)[run.batch.mask("followers")].amax(dim=-1)
+        assert (largest - 1 / run.task.span).abs().max() < 1e-6
+        assert run.carried(role, [head]) > 0.99
+
+
+def test_the_pointer_is_needed_but_moves_no_word(runs):
+    for run in runs("pointer"):
+        role, [head] = run.roles["induction", "repeat"], run.heads("point")
+        values = run.seen[head[0], "v"][:, head[1]]
+        assert run.resembles(role, head) and run.change(run.silenced([head])) > 0.5
+        assert (values == values[0]).all()
+
+
+def signed_weights(run, layer):
+    """The query's weights on the examples, summed over a layer's pairs of opposite heads."""
+    rows = run.seen[layer, "pattern"][:, :, -1, :-1].double() * run.task.length
+    return rows[:, 0::2].sum(dim=1) - rows[:, 1::2].sum(dim=1)
+
+
+@pytest.mark.parametrize("d", FIFTH["narrow-heads"].grades)
+def test_narrow_heads_sum_to_the_inner_product(d):
+    run = Run("narrow-heads", 100, d)
+    [similarity] = run.roles["dual-gradient-step", "query"].quantities(run.batch).values()
+    assert len(run.heads()) == 2 * d * run.model.shape.n_layers
+    for layer in range(run.model.shape.n_layers):
+        assert (signed_weights(run, layer) - similarity[:, -1, :-1]).abs().max() < 1e-3
+
+
+def test_exponential_heads_have_the_inner_product_as_their_logit(runs):
+    for run in runs("exponential"):
+        [similarity] = run.roles["dual-gradient-step", "query"].quantities(run.batch).values()
+        for layer, head in run.heads():
+            weights = ((-1) ** head * similarity[:, -1, :-1] / 2).softmax(dim=-1)
+            assert (run.pattern((layer, head))[:, -1, :-1] - weights).abs().max() < 1e-4
+
+
+def test_instruments_weigh_an_example_by_its_signs(runs):
+    for run in runs("instruments"):
+        x, weights = run.batch.hidden["x"], signed_weights(run, run.heads("fit")[0][0])
+        by_signs, by_inputs = ((keys * x[:, -1:]).sum(dim=-1)[:, :-1] for keys in (x.sign(), x))
+        fits = torch.stack([weights, by_signs, by_inputs]).flatten(1).corrcoef()[0].square()
+        assert fits[1] > 0.97 and fits[2] < 0.72
+
+
+@pytest.mark.parametrize("gain", FIFTH["warm-start"].grades)
+def test_the_two_forms_of_a_warm_start_have_their_shares(gain):
+    run = Run("warm-start", 100, gain)
+    assert len(run.case.shares) == 2
+    for claim, share in run.case.shares.items():
+        carried = run.carried(run.roles[claim], run.circuit.heads(*claim))
+        assert carried == pytest.approx(share, abs=0.06)

@@ -23,6 +23,8 @@ MATCH = ("label-match", "labels")
 AGGREGATION = ("label-aggregation", "labels")
 BROADCAST = ("hypothesis-broadcast", "inputs")
 CONSISTENT_SET = ("consistent-set", "prediction")
+POOLING = [("label-aggregation", "inputs"), ("label-aggregation", "prediction")]
+PRIMAL, DUAL = ("gradient-step", "query"), ("dual-gradient-step", "query")
 PREVIOUS_TOKEN, INDUCTION = ((role.name, role.queries) for role in induction_roles(Induction()))
 
 
