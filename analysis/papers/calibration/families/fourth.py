@@ -14,10 +14,17 @@ from iclprobe.trained_models.network.encodings import Fourier
 
 from ..cases import Case, Family
 from . import parts
-from .parts import BROADCAST, CONSISTENT_SET, INDUCTION, MATCH, PREVIOUS_TOKEN, Runs
-
-POOLING = [("label-aggregation", "inputs"), ("label-aggregation", "prediction")]
-PRIMAL, DUAL = ("gradient-step", "query"), ("dual-gradient-step", "query")
+from .parts import (
+    BROADCAST,
+    CONSISTENT_SET,
+    DUAL,
+    INDUCTION,
+    MATCH,
+    POOLING,
+    PREVIOUS_TOKEN,
+    PRIMAL,
+    Runs,
+)
 
 
 def _asked(seed: int) -> Case:

@@ -10,9 +10,7 @@ from iclprobe.circuits.constructions.signals import Signal, stack
 
 from ..cases import Case, Family
 from . import parts
-from .parts import BROADCAST, CONSISTENT_SET, INDUCTION, PREVIOUS_TOKEN, Runs
-
-DUAL = ("dual-gradient-step", "query")
+from .parts import BROADCAST, CONSISTENT_SET, DUAL, INDUCTION, PREVIOUS_TOKEN, Runs
 
 
 def _retrieve(plan: Tokenised, excluded: Signal, value: Signal) -> Signal:
