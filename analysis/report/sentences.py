@@ -44,8 +44,8 @@ def opening(findings: Measurements) -> str:
         parts.append(_tally(findings, passed))
     if findings.prompts < RELIABLE_PROMPTS:
         parts.append(
-            f"With under {RELIABLE_PROMPTS} prompts the intervals are too narrow and the gate is "
-            "noisy, so take this as a preview."
+            f"With under {RELIABLE_PROMPTS} prompts the intervals can be too narrow and the gate "
+            "is noisy, so take this as a preview."
         )
     if not findings.budget.is_full:
         parts.append("For its size it got a coarser probe, in which groups are not pruned.")
@@ -70,7 +70,8 @@ def economies(findings: Measurements) -> list[str]:
         "oppose the answer, and some of them may add nothing. No second route is looked for, so a "
         "role that a stronger route hides is not found.",
         mapped[budget.map],
-        "Ablation is by resampling only, and the thresholds that choose the groups are not moved.",
+        "The table of ablations has resampling only, and the thresholds that choose the groups are "
+        "not moved.",
     ]
 
 

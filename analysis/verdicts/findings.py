@@ -24,19 +24,9 @@ from ..theory import Roles, Study, named, theories_in
 from . import causal, members
 from .budget import Budget, Map
 from .evidence import Heads, Sample, joined_tables
-from .rule import THRESHOLDS
+from .rule import MOVED, THRESHOLDS
 from .trial import RoleVerdicts, Trial
 
-# The report shows the verdicts with each of these thresholds moved, one at a time.
-_ALTERNATIVES = {
-    "lift": (0.1, 0.4, 0.6),
-    "rival": (0.05, 0.3),
-    "adds": (0.02, 0.1),
-    "supported": (0.3, 0.7, 0.9),
-    "kept": (0.6, 0.9),
-    "gate": (0.9, 0.95),
-    "uniform": (0.6, 0.95),
-}
 _MAX_FITTED_PROMPTS, _SUBSPACE_RANK = 4096, 4
 _CHANGE_GROUPS = ("lift", "rival", "adds")
 """Moving one of these needs new patches."""
@@ -105,15 +95,8 @@ def measure(
         model.require_fused()
     trial = Trial(model, roles, budget.prompts, seed, full=budget.is_full)
     on_stage("Scoring attention and testing each role")
-    moved = [
-        (name, value)
-        for name, values in _ALTERNATIVES.items()
-        for value in values
-        if budget.is_full or name not in _CHANGE_GROUPS
-    ]
-    judgement, *others = trial.judge(
-        [THRESHOLDS, *(replace(THRESHOLDS, **{name: value}) for name, value in moved)]
-    )
+    moved = [move for move in MOVED if budget.is_full or move[0] not in _CHANGE_GROUPS]
+    judgement, *others = trial.judge([THRESHOLDS, *(MOVED[move] for move in moved)])
     findings = _assessment(trial, judgement, budget, seed)
     parts: dict[str, list[pd.DataFrame]] = {
         name: [] for name in ("heads", "outside", "patching", "unexplained", "ablation", "knockout")

@@ -1,6 +1,6 @@
 """The verdict rule's thresholds, and its last step: from a group's intervals to a verdict."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from iclprobe.trained_models.base.intervals import Estimate
 
@@ -69,3 +69,18 @@ class Thresholds:
 
 
 THRESHOLDS = Thresholds()
+_ALTERNATIVES = {
+    "lift": (0.1, 0.4, 0.6),
+    "rival": (0.05, 0.3),
+    "adds": (0.02, 0.1),
+    "supported": (0.3, 0.7, 0.9),
+    "kept": (0.6, 0.9),
+    "gate": (0.9, 0.95),
+    "uniform": (0.6, 0.95),
+}
+MOVED = {
+    (name, value): replace(THRESHOLDS, **{name: value})
+    for name, values in _ALTERNATIVES.items()
+    for value in values
+}
+"""The thresholds with one of them moved, to show how much a result rests on it."""

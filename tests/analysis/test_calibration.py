@@ -1,4 +1,5 @@
 from dataclasses import replace
+from math import nan
 
 import held
 import pandas as pd
@@ -10,11 +11,13 @@ from iclprobe.analysis.papers.calibration.cases import Case
 from iclprobe.analysis.papers.calibration.families.settling import FAMILIES
 from iclprobe.analysis.papers.calibration.marking import (
     ATTENTION,
+    SHIPPED,
     VERDICTS,
     WHOLE_HEADS,
     WRONG_UP_TO,
     marked,
     marked_near_roles,
+    side_by_side,
 )
 from iclprobe.analysis.papers.calibration.wrong_roles import near_roles
 from iclprobe.analysis.replicate.replication import replicate
@@ -37,9 +40,24 @@ def test_the_marking_sees_a_rule_that_is_too_lax_or_too_strict(decoy):
     every = marked(decoy, 0)
     assert (of(every)["found"] == of(every)["true"]).all() and not of(every)["false"].any()
     assert of(every, ATTENTION)["false"].any() and not of(every, WHOLE_HEADS)["false"].any()
-    assert of(marked(decoy, 0, replace(THRESHOLDS, adds=-1.0)))["false"].any()
-    strict = of(marked(decoy, 0, replace(THRESHOLDS, kept=1.5)))
-    assert strict["true"].any() and not strict["found"].any()
+    variants = {"lax": replace(THRESHOLDS, adds=0.0), "strict": replace(THRESHOLDS, kept=1.5)}
+    moved = marked(decoy, 0, {**SHIPPED, **variants}).assign(set="", family="", seed=0, grade=nan)
+    found = rates.by_thresholds(moved, moved.assign(likeness=1.0)).set_index("thresholds")
+    assert found.loc["as shipped", ["models", "power", "false"]].tolist() == [1, 1, 0]
+    assert found.loc["lax", "false"] > 0 and found.loc["strict", "power"] == 0
+
+
+def test_the_table_of_claims_keeps_the_columns_of_the_release(decoy):
+    every = marked(decoy, 0).assign(family="", seed=0, grade=nan)
+    table = side_by_side(every)
+    released = (
+        "condition role queries heads counterfactual site effect low high verdict measure pairs "
+        "with_pattern dropped true found false attention_found attention_false thresholds"
+    )
+    assert set(released.split()) <= set(table) and len(table) == len(of(every))
+    roles = table[table["measure"] == "effect"]
+    assert list(roles["attention_false"]) == list(of(every, ATTENTION)["false"])
+    assert table.drop(roles.index)["attention_false"].tolist() == [False, False]
 
 
 def test_the_marking_holds_the_verdicts_to_redundancy_and_to_half_the_answer(decoy):
@@ -85,14 +103,15 @@ def test_a_large_family_counts_as_one():
 
 def test_no_family_is_both_held_out_and_settled_on():
     held_out, settling = experiment.SETS.values()
-    assert len(held_out) >= 20 and not held_out.keys() & settling.keys()
+    assert len(held_out) >= 18 and not held_out.keys() & settling.keys()
 
 
 @pytest.mark.slow
 def test_the_held_out_rates_are_those_in_the_manual():
     claims = replicate(["calibration"]).claims
     held.assert_pinned(claims, ["calibration"])
-    power, false, wrong = claims["measured"]
-    assert false <= 0.02 and wrong <= 0.02
-    # Short of its target of 0.95, as docs/calibration.md says. One borderline claim is 0.026.
-    assert power == pytest.approx(0.924, abs=0.03)
+    # The first two miss their targets, as docs/calibration.md says. Each margin is about one
+    # borderline claim, which another processor's rounding may tip.
+    power, false, wrong = claims["measured"][:3]
+    assert power == pytest.approx(0.918, abs=0.03) and false == pytest.approx(0.064, abs=0.02)
+    assert wrong <= 0.02

@@ -13,19 +13,34 @@ from iclprobe.trained_models.base.intervals import RELIABLE_PROMPTS, Estimate
 
 from ...processes import mapped
 from ...replicate.experiment import Claim, Exhibit, Setup, Writeup, judged
+from ...verdicts.rule import MOVED
 from . import figures, rates
 from .cases import Family
 from .coverage import coverage
-from .families import sets
-from .marking import VERDICTS, WRONG_UP_TO, marked, marked_near_roles
+from .families import sets, settling
+from .marking import (
+    AS_SHIPPED,
+    ATTENTION,
+    MODEL,
+    SHIPPED,
+    VERDICTS,
+    WRONG_UP_TO,
+    marked,
+    marked_near_roles,
+    side_by_side,
+)
 
 HELD_OUT, SETTLING = "held out", "settling"
 SETS: Mapping[str, Mapping[str, Family]] = {HELD_OUT: sets.HELD_OUT, SETTLING: sets.SETTLING}
-TARGETS = {
-    "power": ("The verdicts find the true roles", {"least": 0.95}),
-    "false": ("The verdicts support nothing false", {"most": 0.02}),
-    "wrong": ("The verdicts reject wrong roles that are tested alone", {"most": 0.02}),
+TARGETS = {"power": {"least": 0.95}, "false": {"most": 0.02}, "wrong": {"most": 0.02}}
+_CLAIMS = {
+    (VERDICTS, "power"): "The verdicts find the true roles",
+    (VERDICTS, "false"): "The verdicts support nothing false",
+    (VERDICTS, "wrong"): "The verdicts reject wrong roles that are tested alone",
+    (ATTENTION, "power"): "Attention alone finds the true roles",
+    (ATTENTION, "false"): "Attention alone accepts nothing false",
 }
+_MOVED = {**SHIPPED, **{f"{name} = {value}": own for (name, value), own in MOVED.items()}}
 _SEEDS = {HELD_OUT: 2, SETTLING: 1}
 _FIRST_SEED = 100
 """The rule was settled on lower ones."""
@@ -42,7 +57,8 @@ class Job(NamedTuple):
 
 def run(setup: Setup) -> Writeup:
     """The verdict rule on models whose mechanism is known."""
-    claims, near = judge_all(list(jobs(setup.seed)), setup)
+    under_all, near = judge_all(list(jobs(setup.seed)), setup)
+    claims = under_all[under_all["thresholds"] == AS_SHIPPED]
     families = rates.by_family(claims, near)
     overall = rates.overall(families)
     setup.announce("Calibration: the coverage of the intervals")
@@ -53,7 +69,7 @@ def run(setup: Setup) -> Writeup:
     return Writeup(
         title="Calibration of the verdicts",
         method=(
-            f"Three rules judge {len(claims.groupby(['family', 'seed', 'grade'], dropna=False))} "
+            f"Three rules judge {len(claims.drop_duplicates(MODEL))} "
             f"models whose circuit is known, on {RELIABLE_PROMPTS} prompts a sample: the verdicts, "
             "the old rule (of version 0.1, which patched whole heads), and attention alone. The "
             f"verdict rule was settled on {len(SETS[SETTLING])} families, and the claims are about "
@@ -65,8 +81,8 @@ def run(setup: Setup) -> Writeup:
         remarks=[
             "The family is the unit of each interval. So few families cannot prove a rate as "
             "small as 2%, even with no error, and the claims then stay undecided.",
-            "A family that led to a change in the rule no longer counts as held out, which "
-            "flatters the power of those that are left. The manual gives it at first sight too.",
+            "The held-out families that are not trained were written to fool this rule, so the "
+            "rates are no forecast for an ordinary model.",
         ],
         claims=list(_claims(overall)),
         exhibits={
@@ -92,9 +108,14 @@ def run(setup: Setup) -> Writeup:
                 ),
                 "The graded families of both sets, on the prompts where the model passes the gate.",
             ),
-            "settling": Exhibit(
+            "settling-families": Exhibit(
                 figures.rates_by_family(families[families["set"] == SETTLING]),
                 "The families on which the rule was settled, at new seeds. They flatter it.",
+            ),
+            "settling": Exhibit(
+                rates.by_thresholds(under_all, near),
+                "The verdicts' rates with one threshold moved at a time, on the first "
+                f"{len(settling.FAMILIES)} of those families.",
             ),
             "misses": Exhibit(
                 _worst_coverage(covered),
@@ -110,7 +131,12 @@ def run(setup: Setup) -> Writeup:
                 "What each family's models do.",
             ),
         },
-        tables={"verdicts": claims, "near-roles": near, "families": families, "coverage": covered},
+        tables={
+            "verdicts": side_by_side(claims),
+            "near-roles": near,
+            "families": families,
+            "coverage": covered,
+        },
     )
 
 
@@ -143,15 +169,14 @@ def _judge(job: Job, device: str) -> tuple[pd.DataFrame, pd.DataFrame | None]:
     grade = nan if job.grade is None else job.grade
     names = {"set": job.set, "family": job.family, "seed": job.seed, "grade": grade}
     near = marked_near_roles(case, job.seed).assign(**names) if job.tries_near_roles else None
-    return marked(case, job.seed).assign(**names), near
+    variants = _MOVED if job.family in settling.FAMILIES else SHIPPED
+    return marked(case, job.seed, variants).assign(**names), near
 
 
 def _claims(overall: pd.DataFrame) -> Iterator[Claim]:
-    found = overall[(overall["set"] == HELD_OUT) & (overall["method"] == VERDICTS)].set_index(
-        "rate"
-    )
-    for rate, (text, bound) in TARGETS.items():
-        row = found.loc[rate]
+    found = overall[overall["set"] == HELD_OUT].set_index(["method", "rate"])
+    for (method, rate), text in _CLAIMS.items():
+        row, bound = found.loc[method, rate], TARGETS[rate]
         measure = f"share of {rates.RATES[rate]}, over {row['families']} held-out families"
         yield judged(text, "iclprobe", measure, Estimate(*row[["value", "low", "high"]]), **bound)
 

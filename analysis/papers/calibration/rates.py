@@ -6,7 +6,7 @@ import pandas as pd
 
 from iclprobe.trained_models.base.intervals import Estimate
 
-from .marking import WRONG_UP_TO
+from .marking import MODEL, VERDICTS, WRONG_UP_TO
 
 RATES = {
     "power": "true roles found",
@@ -15,19 +15,18 @@ RATES = {
     "wrong": "generated wrong roles accepted",
     "uniformity": "claims of uniformity judged rightly",
 }
-_FAMILY = ["set", "family", "method"]
+_FAMILY, _ESTIMATE = ["set", "family", "method"], list(Estimate._fields)
 
 
 def by_family(claims: pd.DataFrame, near: pd.DataFrame) -> pd.DataFrame:
     """A row for each family, method and rate: its `hits`, of how many `claims`, and their share."""
-    tables = [
-        hit.groupby([rows[column] for column in _FAMILY], sort=False)
-        .agg(hits="sum", claims="size")
-        .assign(rate=rate)
+    found = [
+        (*key, rate, own["hit"].sum(), len(own), models, *_share(own["hit"].mean(), models))
         for rate, rows, hit in _events(claims, near)
+        for key, own in rows.assign(hit=hit).groupby(_FAMILY, sort=False)
+        for models in [len(own.drop_duplicates(MODEL))]
     ]
-    table = pd.concat(tables).reset_index()
-    return table.assign(value=table["hits"] / table["claims"])
+    return pd.DataFrame(found, columns=[*_FAMILY, "rate", "hits", "claims", "models", *_ESTIMATE])
 
 
 def _events(
@@ -49,22 +48,32 @@ def _events(
 def overall(families: pd.DataFrame) -> pd.DataFrame:
     """For each set, method and rate, the mean of the families' shares, with its interval."""
     rows = [
-        (*key, len(own), own["hits"].sum(), own["claims"].sum(), *mean_share(own["value"]))
+        (*key, len(own), *own[["hits", "claims"]].sum(), *_share(own["value"].mean(), len(own)))
         for key, own in families.groupby(["set", "rate", "method"], sort=False)
     ]
-    columns = ["set", "rate", "method", "families", "hits", "claims", "value", "low", "high"]
+    columns = ["set", "rate", "method", "families", "hits", "claims", *_ESTIMATE]
     table = pd.DataFrame(rows, columns=columns)
     return table.sort_values(columns[:3], ascending=[True, True, False], ignore_index=True)
 
 
-def mean_share(shares: pd.Series) -> Estimate[float]:
-    """Clopper-Pearson's interval, as if each family were all right or all wrong.
+def by_thresholds(claims: pd.DataFrame, near: pd.DataFrame) -> pd.DataFrame:
+    """The verdicts' rates with each threshold moved, on the families that were judged so."""
+    claims, rows = claims[claims["method"] == VERDICTS], []
+    moved = claims[claims.groupby("family")["thresholds"].transform("nunique") > 1]
+    for name, own in moved.groupby("thresholds", sort=False):
+        found = by_family(own, near[:0]).groupby("rate")["value"].mean()
+        rows.append({"thresholds": name, "models": len(own.drop_duplicates(MODEL)), **found})
+    return pd.DataFrame(rows, columns=["thresholds", "models", "power", "false", "uniformity"])
 
-    That is the most that shares can vary, so it keeps a width even if no family errs.
+
+def _share(share: float, units: int) -> Estimate[float]:
+    """Clopper-Pearson's interval, as if each unit were all right or all wrong.
+
+    That is the most that shares can vary, so it keeps a width even if no unit errs.
     """
     from scipy.stats import beta
 
-    hits, misses = shares.sum(), (1 - shares).sum()
+    hits, misses = share * units, (1 - share) * units
     low = beta.ppf(0.025, hits, misses + 1) if hits else 0.0
     high = beta.ppf(0.975, hits + 1, misses) if misses else 1.0
-    return Estimate(float(shares.mean()), float(low), float(high))
+    return Estimate(float(share), float(low), float(high))

@@ -154,6 +154,7 @@ def _onsets(roles: pd.DataFrame, learning: pd.DataFrame) -> pd.DataFrame:
             events[f"loss is {share:.0%} of the way to Bayes", condition] = learned >= share
     for (condition, role, queries), rows in roles.set_index("step").groupby(CLAIM, sort=False):
         events[f"{role} ({queries}): pattern", condition] = rows["pattern"]
+        events[f"{role} ({queries}): effect", condition] = rows["effect"] > THRESHOLDS.supported
         events[f"{role} ({queries}): transfer", condition] = rows["value"] > THRESHOLDS.supported
     steps = pd.Series({key: onset(present)[1] for key, present in events.items()})
     table = steps.replace(inf, nan).unstack(sort=False).rename(columns=prompts_title)

@@ -1,7 +1,8 @@
 """Which families had a say in the verdict rule. Its error rate is quoted on those that had none.
 
-If the rule is changed to suit a held-out family, move that family to `SETTLING`, and say in
-docs/calibration.md what the rate was with it.
+Families come in rounds. Each round is written against the rule as it stands, with its truths fixed
+before it is judged. If the rule is changed to suit a held-out family, move that family to
+`SETTLING`, and say in docs/calibration.md what the rate was with it.
 """
 
 from collections.abc import Mapping
