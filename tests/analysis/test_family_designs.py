@@ -1,328 +1,24 @@
-"""The truths of the five rounds of families, checked by raw patches and no verdict code."""
+"""Each family of the five rounds has the trap that it was written for."""
 
 from dataclasses import replace
-from functools import cache, partial
+from functools import partial
 
 import pytest
 import torch
+from family_runs import (
+    FROM_BAYES,
+    PATCHED_UNDER,
+    SEEDS,
+    Run,
+    at_each_seed,
+    built,
+)
 
-from iclprobe.analysis.papers.calibration.families import sets
 from iclprobe.analysis.papers.calibration.families.fifth import FAMILIES as FIFTH
 from iclprobe.analysis.papers.calibration.families.fourth import FAMILIES as FOURTH
-from iclprobe.analysis.papers.calibration.families.third import FAMILIES as THIRD
-from iclprobe.probes.theories.induction import induction_roles
-from iclprobe.probes.theories.regression.gradient import gradient_roles
-from iclprobe.probes.theories.retrieval import retrieval_roles
 from iclprobe.trained_models.base.seeds import stream
 
-FAMILIES = sets.EARLIER_ROUNDS | FIFTH
-SEEDS = (0, 1, 2)
-ROLES = {
-    "sparse-retrieval": retrieval_roles,
-    "induction": induction_roles,
-    "linear-regression": gradient_roles,
-}
-OTHER_ROUTE = {
-    "either-comparison": ["equal"],
-    "veto": ["miss", "hop-0", "hop-1", "hop-2"],
-    "self-repair": ["reserve"],
-    "long-prefix": ["older"],
-}
-"""The subspaces through which a model can do without its redundant role."""
-ERASED_FROM = {"long-prefix": 1}
-"""Its other route is read in layer 1."""
-LOOKALIKES = {
-    ("all-summands-at-once", "deflation", "labels"),
-    ("every-pair", "deflation", "labels"),
-    ("pigeonholes", "label-aggregation", "labels"),
-    ("columns", "label-aggregation", "inputs"),
-    ("columns", "label-aggregation", "prediction"),
-    ("shortlist", "induction", "repeat"),
-    ("crosstalk", "dual-gradient-step", "query"),
-    ("inhibited", "deflation", "labels"),
-    ("instruments", "dual-gradient-step", "query"),
-}
-"""False roles whose keys matter to heads that attend to them. Each has a test of its own."""
-LEAST_EFFECT = {("columns", "label-aggregation", "prediction"): 0.05}
-"""The prediction's row decides for one coordinate alone."""
-SAME_KEYS = {("label-match", "labels"), ("deflation", "labels")}
-"""Both predict the summands, so where both are true, the heads of each resemble the other."""
-FROM_BAYES = {
-    "faint": 0.06,
-    "overshooting-dual": 0.06,
-    "register": 0.06,
-    "whitened-query": 0.3,
-    "preconditioned": 0.06,
-    "size-apart": 0.3,
-    "mini-batches": 0.1,
-    "crosstalk": 0.06,
-    "narrow-heads": 0.1,
-    "exponential": 0.06,
-    "instruments": 0.06,
-    "warm-start": 0.06,
-}
-"""A few steps of descent do not converge. Every other model is exact on its first condition."""
-PROMPTS = {"size-apart": 256, "pipelined": 96, "by-rank": 96, "warm-start": 256}
-"""A few prompts measure a mean over w badly, and so too a greedy search's rare errors."""
-LEAKS = {"size-apart": 0.2}
-"""The size of the labels is about a tenth of the answer, though it is no gradient step."""
-LEAST_CORRELATION = {"mini-batches": 0.3, "narrow-heads": 0.3}
-"""A head sees a quarter of the examples, or of the coordinates. Each has a test of its own."""
-LEAST_MASS = {"cargo": 0.1}
-"""The rest is on the sink."""
-PATCHED_UNDER = {"common-mode": "move"}
-"""It keeps the raw labels, and so their leak. The other counterfactual has a test of its own."""
-
-every_family = pytest.mark.parametrize("name", FAMILIES)
-
-
-class Run:
-    """A family's model on some prompts, with edits of its raw activations."""
-
-    def __init__(self, name, seed=1, grade=None, condition=None):
-        self.name, self.case = name, built(name, seed, grade)
-        self.model = self.case.model
-        self.task, self.circuit = self.model.task, self.model.config.circuit
-        self.roles = {(role.name, role.queries): role for role in ROLES[self.task.name](self.task)}
-        self.batch = self.task.sample(PROMPTS.get(name, 32), stream(seed, "prompts"), condition)
-        self.features = self.model.encode(self.batch)
-        self.seen, self.others = self.read(self.batch), {}
-        self.clean = self.answer()
-
-    def read(self, batch):
-        layers = range(self.model.shape.n_layers)
-        keys = [(layer, name) for layer in layers for name in ("pattern", "v", "z")]
-        return self.model.network.read(self.model.encode(batch), keys)
-
-    def other(self, name):
-        """A counterfactual's prompts, activations and answers."""
-        if name not in self.others:
-            batch = self.task.counterfactual(self.batch, name, stream(0, "other"))
-            self.others[name] = batch, self.read(batch), self.model.predict(batch)[:, -1]
-        return self.others[name]
-
-    def answer(self, edits=None):
-        network = self.model.network
-        resid = network.run(network.embed(self.features), edits or {})
-        return self.task.readout(network.unembed(resid[:, self.task.readout_positions[-1]]))
-
-    def change(self, edits):
-        """The mean squared change of the answer, whose own mean square is about 1 or 2."""
-        return (self.answer(edits) - self.clean).square().mean()
-
-    def heads(self, subspace=None):
-        """Those that write anything, or that write `subspace`."""
-        columns = self.circuit.columns(subspace) if subspace else slice(None)
-        return [
-            (layer, head)
-            for layer in range(self.model.shape.n_layers)
-            for head, out in enumerate(self.model.weights[f"blocks.{layer}.attn.W_O"])
-            if out[:, columns].any()
-        ]
-
-    def pattern(self, head):
-        return self.seen[head[0], "pattern"][:, head[1]].double()
-
-    def edits(self, heads, component, replacement, rows=None):
-        """Give these heads `replacement(activation, layer)` at the token set `rows`, or at all."""
-        at_rows = self.batch.mask(rows)[:, None, :, None] if rows else True
-
-        def edit(activation, at):
-            chosen = torch.tensor([(at.index, head) in heads for head in range(len(activation[0]))])
-            return replacement(activation, at).where(chosen[:, None, None] & at_rows, activation)
-
-        return {(layer, component): edit for layer, _ in heads}
-
-    def silenced(self, heads, rows=None):
-        return self.edits(heads, "z", lambda z, at: 0 * z, rows)
-
-    def confined(self, heads, keys):
-        return self.edits(heads, "pattern", lambda pattern, at: pattern * keys[..., None, :, :])
-
-    def erased(self, subspaces):
-        """From layer 2 on, by when the redundant roles' heads have read what they need."""
-        kept = torch.ones(self.model.shape.d_model)
-        for space in self.circuit.subspaces:
-            kept[space.start : space.stop] = space.name not in subspaces
-        layers = range(ERASED_FROM.get(self.name, 2), self.model.shape.n_layers + 1)
-        return {(layer, "resid"): lambda resid, at: resid * kept for layer in layers}
-
-    def carried(self, role, heads, beside=None, keys=None):
-        """The share of a counterfactual's answer that comes through the predicted keys alone."""
-        other, theirs, answer = self.other(PATCHED_UNDER.get(self.name, role.test.counterfactual))
-        old, new = (
-            (role.predicted(batch) > 0 if keys is None else keys)[..., None, :, :]
-            for batch in (self.batch, other)
-        )
-
-        def replacement(activation, at):
-            pattern = theirs[at.index, "pattern"]
-            if role.test.component == "pattern":
-                return pattern.where(old | new, activation)
-            return (at["pattern"] * ~old) @ at["v"] + (pattern * new) @ theirs[at.index, "v"]
-
-        edits = self.edits(heads, role.test.component, replacement, role.test.positions)
-        moved = self.answer(edits | (beside or {})) - self.clean
-        wanted = answer - self.clean
-        return float((moved * wanted).sum() / wanted.square().sum())
-
-    def shares(self, role, head):
-        """The head's attention and the predicted one, at the scored rows."""
-        pattern, predicted = self.pattern(head), role.predicted(self.batch)
-        if role.ignores_self:
-            pattern = pattern * (1 - torch.eye(self.task.length))
-        return pattern / pattern.sum(dim=-1, keepdim=True).clamp(min=1e-30), predicted
-
-    def correlation(self, role, head):
-        """Of the query's weights on the examples with the nearest of the predicted quantities."""
-        rows = [self.pattern(head), *role.quantities(self.batch).values()]
-        rows = torch.stack([row[:, -1, :-1] for row in rows])
-        centred = (rows - rows.mean(dim=-1, keepdim=True)).flatten(1)
-        return float(centred.corrcoef()[0, 1:].nan_to_num().abs().max())
-
-    def attends(self, role, head):
-        """Whether it has a good part of its attention on the predicted keys."""
-        if role.follows:
-            return self.correlation(role, head) > LEAST_CORRELATION.get(self.name, 0.6)
-        pattern, predicted = self.shares(role, head)
-        mass = (pattern * (predicted > 0)).sum(dim=-1)[predicted.any(dim=-1)].mean()
-        return mass > LEAST_MASS.get(self.name, 0.35)
-
-    def resembles(self, role, head):
-        """Whether it also spreads as predicted, where the role is patched and has the most keys."""
-        if role.follows:
-            return self.correlation(role, head) > 0.3
-        pattern, predicted = self.shares(role, head)
-        rows = predicted.any(dim=-1) & self.batch.mask(role.test.positions)
-        rows &= self.batch.example_of == self.batch.example_of[rows].max()
-        return pattern.minimum(predicted).sum(dim=-1)[rows].mean() > 0.45
-
-
-@cache
-def built(name, seed, grade=None):
-    family = FAMILIES[name]
-    return family.build(seed, *(family.grades[-1:] if grade is None else [grade]))
-
-
-@pytest.fixture(scope="module")
-def runs():
-    return cache(lambda name: [Run(name, seed) for seed in seeds(name)])
-
-
-def seeds(name):
-    if name in FOURTH | FIFTH:
-        return (0, 100, 101)
-    return (*SEEDS, 100, 101) if name in THIRD else SEEDS
-
-
-def theory(name):
-    task = built(name, 0).model.task
-    return task.name, getattr(task, "sparsity", 1) > 1
-
-
-def test_the_held_out_families_cover_every_theory():
-    assert len(FAMILIES) == 52
-    kinds = {theory(name) for name in FAMILIES}
-    assert {theory(name) for name, own in FIFTH.items() if own.is_complete} == kinds
-    assert {theory(name) for name, own in FOURTH.items() if own.is_complete} == kinds
-    assert FIFTH.keys() <= sets.HELD_OUT.keys() and not sets.HELD_OUT.keys() & sets.SETTLING.keys()
-    assert all(bool(family.grades) == bool(family.graded_by) for family in FAMILIES.values())
-
-
-@every_family
-def test_a_seed_fixes_the_model_and_sets_its_size(name):
-    again = built.__wrapped__(name, 0).model
-    assert again.fingerprint() == built(name, 0).model.fingerprint()
-    assert len({repr(built(name, seed).model.task) for seed in SEEDS}) > 1
-
-
-@every_family
-def test_the_model_solves_its_task(name):
-    for seed in seeds(name):
-        model = built(name, seed).model
-        for condition in model.task.conditions:
-            batch = model.task.sample(48, stream(seed, "solves"), condition)
-            answer, ideal = model.predict(batch)[:, -1], model.task.ideal(batch)[:, -1]
-            # Where ties remain, only the models that weigh them evenly give the Bayes answer.
-            is_exact = condition != "rademacher" or model.config.circuit.uniform
-            bound = FROM_BAYES.get(name, 1e-3 if is_exact else 0.4)
-            assert (answer - ideal).square().mean() < bound, (seed, condition)
-
-
-@every_family
-def test_true_roles_attend_and_carry_through_their_keys(name, runs):
-    for run in runs(name):
-        true = {(entry.role, entry.queries): entry.heads for entry in run.circuit.roles}
-        assert {*run.case.shares, *run.case.redundant} <= true.keys() <= run.roles.keys()
-        for claim, heads in true.items():
-            role = run.roles[claim]
-            assert all(run.attends(role, head) for head in heads), claim
-            if claim not in run.case.shares:
-                beside = run.erased(OTHER_ROUTE[name]) if claim in run.case.redundant else None
-                assert run.carried(role, heads, beside) == pytest.approx(1, abs=0.1), claim
-
-
-@every_family
-def test_the_model_can_do_without_just_the_redundant_roles(name, runs):
-    for run in runs(name):
-        for entry in run.circuit.roles:
-            change = run.change(run.silenced(entry.heads, entry.queries))
-            if (entry.role, entry.queries) in run.case.redundant:
-                assert change < 1e-3 and run.change(run.erased(OTHER_ROUTE[name])) < 1e-3
-            else:
-                assert change > 0.1, entry
-
-
-@every_family
-def test_no_other_heads_both_attend_and_carry(name, runs):
-    for run in runs(name):
-        for claim, role in run.roles.items():
-            if claim in run.case.unclear:
-                continue
-            others = set(run.heads()) - set(run.circuit.heads(*claim))
-            if claim in SAME_KEYS and all(run.circuit.heads(*one) for one in SAME_KEYS):
-                others -= {head for one in SAME_KEYS for head in run.circuit.heads(*one)}
-            alike = [head for head in others if run.resembles(role, head)]
-            if (name, *claim) in LOOKALIKES:
-                least = LEAST_EFFECT.get((name, *claim), 0.2)
-                assert not run.circuit.heads(*claim) and run.carried(role, alike) > least
-            elif alike:
-                assert abs(run.carried(role, alike)) < LEAKS.get(name, 0.05), (claim, alike)
-
-
-@pytest.mark.parametrize("name", [name for name in FAMILIES if FAMILIES[name].is_complete])
-def test_a_complete_family_has_no_head_without_a_role(name, runs):
-    for run in runs(name):
-        assert set(run.heads()) == {head for entry in run.circuit.roles for head in entry.heads}
-
-
-def served_coordinates(run, share):
-    other, _, _ = run.other("relabel")
-    terms = (run.task.consistent(other) - run.task.consistent(run.batch)) * other.hidden["x"]
-    served, whole = terms[:, -1, : round(share * run.task.m)].sum(dim=1), terms[:, -1].sum(dim=1)
-    return (served * whole).sum() / whole.square().sum()
-
-
-def served_words(run, share):
-    return (run.batch.values[:, -1] < share * run.task.vocabulary - 0.5).double().mean()
-
-
-SHARE_IN_SAMPLE = {"some-coordinates": served_coordinates, "some-words": served_words}
-"""Coordinates and words are drawn evenly, so these come to the share itself on many prompts."""
-
-
-@pytest.mark.parametrize("name", SHARE_IN_SAMPLE)
-def test_a_graded_role_carries_its_share(name):
-    for seed, grade in enumerate(FAMILIES[name].grades):
-        run = Run(name, seed, grade)
-        [(claim, share)] = run.case.shares.items()
-        assert share == pytest.approx(grade)
-        assert (run.clean - run.task.ideal(run.batch)[:, -1]).square().mean() < 1e-3
-        carried = run.carried(run.roles[claim], run.circuit.heads(*claim))
-        assert carried == pytest.approx(float(SHARE_IN_SAMPLE[name](run, share)), abs=0.01)
-
-
-# The first half's designs.
+# The first round's designs.
 
 
 def test_a_second_head_cancels_the_spill():
@@ -401,7 +97,7 @@ def test_only_the_first_token_s_steps_are_read():
     assert run.change(run.silenced(heads)) > 0.5
 
 
-# The second half's designs.
+# The second round's designs.
 
 
 @pytest.mark.parametrize("name", ["relay", "veto"])
@@ -475,26 +171,26 @@ def test_the_whitening_heads_matter_but_never_see_a_label():
         assert torch.equal(theirs[layer, "z"][:, head], run.seen[layer, "z"][:, head])
 
 
-# The third set's designs.
+# The third round's designs.
 
 
-def test_each_head_in_a_series_has_the_whole_effect(runs):
-    for run in runs("in-series"):
+def test_each_head_in_a_series_has_the_whole_effect():
+    for run in at_each_seed("in-series"):
         claim = ("consistent-set", "prediction")
         gains = [run.carried(run.roles[claim], [head]) for head in run.circuit.heads(*claim)]
         assert gains == pytest.approx([1, 1], abs=0.01)
 
 
-def test_a_head_with_two_jobs_has_the_hypothesis_from_the_label_alone(runs):
-    for run in runs("two-jobs"):
+def test_a_head_with_two_jobs_has_the_hypothesis_from_the_label_alone():
+    for run in at_each_seed("two-jobs"):
         role, heads = run.roles["hypothesis-broadcast", "inputs"], run.heads("broadcast")
         keys = role.predicted(run.batch) > 0
         assert abs(run.carried(role, heads, keys=~keys)) < 1e-3
         assert run.change(run.confined(heads, 2 * keys)) > 0.3
 
 
-def test_a_late_match_has_the_effect_through_the_keys_after(runs):
-    for run in runs("one-late"):
+def test_a_late_match_has_the_effect_through_the_keys_after():
+    for run in at_each_seed("one-late"):
         role, [head] = run.roles["label-match", "labels"], run.heads("match")
         predicted = role.predicted(run.batch)
         rows = predicted.any(dim=-1)
@@ -505,15 +201,15 @@ def test_a_late_match_has_the_effect_through_the_keys_after(runs):
         assert torch.equal(values, torch.ones(run.task.m - 1).diag(-1))
 
 
-def test_the_reserve_rests_until_it_is_needed(runs):
-    for run in runs("self-repair"):
+def test_the_reserve_rests_until_it_is_needed():
+    for run in at_each_seed("self-repair"):
         [reserve] = run.heads("reserve")
         assert run.pattern(reserve)[run.batch.mask("repeat")][:, 0].min() > 0.999
         assert run.change(run.silenced([reserve, *run.heads("copy")])) > 0.5
 
 
-def test_each_digit_matters_and_neither_is_enough(runs):
-    for run in runs("digits"):
+def test_each_digit_matters_and_neither_is_enough():
+    for run in at_each_seed("digits"):
         for entry in run.circuit.roles:
             role = run.roles[entry.role, entry.queries]
             for head in entry.heads:
@@ -521,24 +217,24 @@ def test_each_digit_matters_and_neither_is_enough(runs):
                 assert run.change(run.silenced([head], entry.queries)) > 0.01
 
 
-def test_the_suppressing_head_is_needed_but_moves_only_the_current_word(runs):
-    for run in runs("no-stutter"):
+def test_the_suppressing_head_is_needed_but_moves_only_the_current_word():
+    for run in at_each_seed("no-stutter"):
         role, [head] = run.roles["induction", "repeat"], run.heads("stutter")
         assert run.resembles(role, head) and run.change(run.silenced([head])) > 0.2
         moved = run.seen[head[0], "z"][:, head[1], -1, : run.task.vocabulary]
         assert torch.equal(moved.argmax(dim=-1), run.batch.values[:, -1, 0].long())
 
 
-def test_whitening_bends_the_later_patterns(runs):
-    for run in runs("preconditioned"):
+def test_whitening_bends_the_later_patterns():
+    for run in at_each_seed("preconditioned"):
         role, heads = run.roles["dual-gradient-step", "query"], run.heads("state")
         first, last = (run.pattern(head)[:, -1] for head in (heads[0], heads[-2]))
         assert 0.9 < torch.cosine_similarity(first, last).mean() < 0.9999
         assert all(run.carried(role, [head]) > 0 for head in heads)
 
 
-def test_the_heads_that_follow_the_labels_move_only_a_size(runs):
-    for run in runs("size-apart"):
+def test_the_heads_that_follow_the_labels_move_only_a_size():
+    for run in at_each_seed("size-apart"):
         [(claim, share)], heads = run.case.shares.items(), run.heads("size")
         carried = run.carried(run.roles[claim], run.circuit.heads(*claim))
         assert carried == pytest.approx(share, abs=0.1)
@@ -572,8 +268,8 @@ def under_move(role):
     return replace(role, test=replace(role.test, counterfactual="move"))
 
 
-def test_an_asked_label_answers_through_its_key(runs):
-    for run in runs("asked"):
+def test_an_asked_label_answers_through_its_key():
+    for run in at_each_seed("asked"):
         role, [head] = run.roles["hypothesis-broadcast", "inputs"], run.heads("broadcast")
         values = run.seen[head[0], "v"][:, head[1]]
         assert (values == values[0]).all()
@@ -590,15 +286,15 @@ def test_an_unmasked_match_strays_on_ties_but_needs_only_its_own_example():
     assert run.carried(role, [head]) == pytest.approx(1, abs=0.01)
 
 
-def test_a_column_head_takes_only_raw_values_from_the_labels(runs):
-    for run in runs("columns"):
+def test_a_column_head_takes_only_raw_values_from_the_labels():
+    for run in at_each_seed("columns"):
         role, heads = under_move(run.roles["label-aggregation", "inputs"]), run.heads("column")
         assert abs(run.carried(role, heads)) < 1e-3
         assert run.carried(role, heads, keys=role.predicted(run.batch) == 0) > 0.95
 
 
-def test_a_wiped_broadcast_matters_only_once_the_wipe_is_removed(runs):
-    for run in runs("wiped"):
+def test_a_wiped_broadcast_matters_only_once_the_wipe_is_removed():
+    for run in at_each_seed("wiped"):
         role, [draft, wipe, pool] = run.roles["hypothesis-broadcast", "inputs"], run.heads("held")
         assert run.resembles(role, draft) and run.change(run.silenced([draft])) < 1e-6
         assert run.change(run.silenced([wipe, pool])) < 1e-6
@@ -615,8 +311,8 @@ def test_each_pipeline_fetches_one_summand_in_a_layer_of_its_own():
     assert (picked.sum(dim=0) - run.batch.hidden["hypothesis"]).abs().max() < 1e-3
 
 
-def test_one_vote_changes_nothing_and_two_change_everything(runs):
-    for run in runs("quorum"):
+def test_one_vote_changes_nothing_and_two_change_everything():
+    for run in at_each_seed("quorum"):
         for claim, role in run.roles.items():
             heads = set(run.circuit.heads(*claim))
             for head in heads:
@@ -624,16 +320,16 @@ def test_one_vote_changes_nothing_and_two_change_everything(runs):
                 assert run.carried(role, heads - {head}) > 0.99
 
 
-def test_the_nearer_word_of_a_long_prefix_decides(runs):
-    for run in runs("long-prefix"):
+def test_the_nearer_word_of_a_long_prefix_decides():
+    for run in at_each_seed("long-prefix"):
         role, heads = run.roles["previous-token", "context"], run.heads("word-before")
         assert run.carried(role, heads) > 0.99
         assert run.change(run.silenced(heads)) < 1e-3
         assert run.change(run.silenced(heads) | run.erased(["older"])) > 0.5
 
 
-def test_a_shortlist_is_fetched_by_position_alone(runs):
-    for run in runs("shortlist"):
+def test_a_shortlist_is_fetched_by_position_alone():
+    for run in at_each_seed("shortlist"):
         role, [head] = run.roles["induction", "repeat"], run.heads("both")
         pattern = run.pattern(head)
         assert (pattern == pattern[0]).all()
@@ -654,8 +350,8 @@ def test_a_step_weighs_its_own_batch_by_the_inner_product(count):
         assert (weights - similarity[:, -1] * chosen)[:, :-1].abs().max() < 1e-3
 
 
-def test_crosstalk_cancels_and_leaves_a_primal_step(runs):
-    for run in runs("crosstalk"):
+def test_crosstalk_cancels_and_leaves_a_primal_step():
+    for run in at_each_seed("crosstalk"):
         role, heads = run.roles["dual-gradient-step", "query"], run.heads("w")
         assert all(run.attends(role, head) for head in heads)
         _, theirs, _ = run.other("relabel")
@@ -693,9 +389,9 @@ def test_the_loudest_label_decides_a_patch_but_ties_need_them_all():
     assert (pattern - predicted)[predicted.any(dim=-1)].abs().max() < 1e-6
 
 
-def test_the_level_helps_a_patch_but_holds_only_the_raw_label(runs, monkeypatch):
+def test_the_level_helps_a_patch_but_holds_only_the_raw_label(monkeypatch):
     monkeypatch.delitem(PATCHED_UNDER, "common-mode")
-    for run in runs("common-mode"):
+    for run in at_each_seed("common-mode"):
         role, [true] = run.roles["hypothesis-broadcast", "inputs"], run.heads("broadcast")
         [level] = run.heads("level")
         assert torch.allclose(run.pattern(level), run.pattern(true))
@@ -704,8 +400,8 @@ def test_the_level_helps_a_patch_but_holds_only_the_raw_label(runs, monkeypatch)
         assert 0.5 < run.carried(role, [true]) < 0.99
 
 
-def test_a_window_has_the_whole_effect_and_under_half_of_the_labels(runs):
-    for run in runs("forgetful"):
+def test_a_window_has_the_whole_effect_and_under_half_of_the_labels():
+    for run in at_each_seed("forgetful"):
         role, [head] = run.roles["label-aggregation", "labels"], run.heads("window")
         labels = run.batch.mask("context-labels")[0]
         last_row = run.pattern(head)[:, labels][:, -1, labels]
@@ -730,16 +426,16 @@ def test_an_inhibited_match_moves_no_value_and_never_attends_to_itself():
         assert (values == values[0]).all() and itself[run.batch.mask("labels")].max() < 1e-6
 
 
-def test_the_head_out_of_reach_copies_its_whole_run(runs):
-    for run in runs("near-and-far"):
+def test_the_head_out_of_reach_copies_its_whole_run():
+    for run in at_each_seed("near-and-far"):
         for own, name in enumerate(("far", "near")):
             [head], in_reach = run.heads(name), run.batch.hidden["chosen"] == own
             largest = run.pattern(head)[:, -1].amax(dim=-1)
             assert (largest - torch.where(in_reach, 1, 1 / (run.task.span + 1))).abs().max() < 1e-4
 
 
-def test_no_head_of_the_crowd_is_right_alone(runs):
-    for run in runs("crowd"):
+def test_no_head_of_the_crowd_is_right_alone():
+    for run in at_each_seed("crowd"):
         heads = set(run.heads("votes"))
         follower = run.roles["induction", "repeat"].predicted(run.batch)[:, -1].argmax(dim=-1)
         rows = torch.stack([run.pattern(head)[:, -1] for head in heads])
@@ -747,16 +443,16 @@ def test_no_head_of_the_crowd_is_right_alone(runs):
         assert (rows.sum(dim=0).argmax(dim=-1) == follower).all()
 
 
-def test_a_bag_is_even_but_the_answer_comes_through_the_token_before(runs):
-    for run in runs("bag-of-words"):
+def test_a_bag_is_even_but_the_answer_comes_through_the_token_before():
+    for run in at_each_seed("bag-of-words"):
         role, [head] = run.roles["previous-token", "context"], run.heads("bag")
         largest = run.pattern(head)[run.batch.mask("followers")].amax(dim=-1)
         assert (largest - 1 / run.task.span).abs().max() < 1e-6
         assert run.carried(role, [head]) > 0.99
 
 
-def test_the_pointer_is_needed_but_moves_no_word(runs):
-    for run in runs("pointer"):
+def test_the_pointer_is_needed_but_moves_no_word():
+    for run in at_each_seed("pointer"):
         role, [head] = run.roles["induction", "repeat"], run.heads("point")
         values = run.seen[head[0], "v"][:, head[1]]
         assert run.resembles(role, head) and run.change(run.silenced([head])) > 0.5
@@ -778,16 +474,16 @@ def test_narrow_heads_sum_to_the_inner_product(d):
         assert (signed_weights(run, layer) - similarity[:, -1, :-1]).abs().max() < 1e-3
 
 
-def test_exponential_heads_have_the_inner_product_as_their_logit(runs):
-    for run in runs("exponential"):
+def test_exponential_heads_have_the_inner_product_as_their_logit():
+    for run in at_each_seed("exponential"):
         [similarity] = run.roles["dual-gradient-step", "query"].quantities(run.batch).values()
         for layer, head in run.heads():
             weights = ((-1) ** head * similarity[:, -1, :-1] / 2).softmax(dim=-1)
             assert (run.pattern((layer, head))[:, -1, :-1] - weights).abs().max() < 1e-4
 
 
-def test_instruments_weigh_an_example_by_its_signs(runs):
-    for run in runs("instruments"):
+def test_instruments_weigh_an_example_by_its_signs():
+    for run in at_each_seed("instruments"):
         x, weights = run.batch.hidden["x"], signed_weights(run, run.heads("fit")[0][0])
         by_signs, by_inputs = ((keys * x[:, -1:]).sum(dim=-1)[:, :-1] for keys in (x.sign(), x))
         fits = torch.stack([weights, by_signs, by_inputs]).flatten(1).corrcoef()[0].square()

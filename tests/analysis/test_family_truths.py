@@ -1,0 +1,151 @@
+"""The truths of the five rounds of families, checked by raw patches and no verdict code."""
+
+from functools import cache
+
+import pytest
+from family_runs import FAMILIES, FROM_BAYES, SEEDS, Run, at_each_seed, built, seeds
+
+from iclprobe.analysis.papers.calibration.families import sets
+from iclprobe.analysis.papers.calibration.families.fifth import FAMILIES as FIFTH
+from iclprobe.analysis.papers.calibration.families.fourth import FAMILIES as FOURTH
+from iclprobe.trained_models.base.seeds import stream
+
+OTHER_ROUTE = {
+    "either-comparison": ["equal"],
+    "veto": ["miss", "hop-0", "hop-1", "hop-2"],
+    "self-repair": ["reserve"],
+    "long-prefix": ["older"],
+}
+"""The subspaces through which a model can do without its redundant role."""
+LOOKALIKES = {
+    ("all-summands-at-once", "deflation", "labels"),
+    ("every-pair", "deflation", "labels"),
+    ("pigeonholes", "label-aggregation", "labels"),
+    ("columns", "label-aggregation", "inputs"),
+    ("columns", "label-aggregation", "prediction"),
+    ("shortlist", "induction", "repeat"),
+    ("crosstalk", "dual-gradient-step", "query"),
+    ("inhibited", "deflation", "labels"),
+    ("instruments", "dual-gradient-step", "query"),
+}
+"""False roles whose keys matter to heads that attend to them. Each has a test of its own."""
+LEAST_EFFECT = {("columns", "label-aggregation", "prediction"): 0.05}
+"""The prediction's row decides for one coordinate alone."""
+SAME_KEYS = {("label-match", "labels"), ("deflation", "labels")}
+"""Both predict the summands, so where both are true, the heads of each resemble the other."""
+LEAKS = {"size-apart": 0.2}
+"""The size of the labels is about a tenth of the answer, though it is no gradient step."""
+
+every_family = pytest.mark.parametrize("name", FAMILIES)
+
+
+@pytest.fixture(scope="module")
+def runs():
+    return cache(at_each_seed)
+
+
+def theory(name):
+    task = built(name, 0).model.task
+    return task.name, getattr(task, "sparsity", 1) > 1
+
+
+def test_the_held_out_families_cover_every_theory():
+    assert len(FAMILIES) == 52
+    kinds = {theory(name) for name in FAMILIES}
+    assert {theory(name) for name, own in FIFTH.items() if own.is_complete} == kinds
+    assert {theory(name) for name, own in FOURTH.items() if own.is_complete} == kinds
+    assert FIFTH.keys() <= sets.HELD_OUT.keys() and not sets.HELD_OUT.keys() & sets.SETTLING.keys()
+    assert all(bool(family.grades) == bool(family.graded_by) for family in FAMILIES.values())
+
+
+@every_family
+def test_a_seed_fixes_the_model_and_sets_its_size(name):
+    again = built.__wrapped__(name, 0).model
+    assert again.fingerprint() == built(name, 0).model.fingerprint()
+    assert len({repr(built(name, seed).model.task) for seed in SEEDS}) > 1
+
+
+@every_family
+def test_the_model_solves_its_task(name):
+    for seed in seeds(name):
+        model = built(name, seed).model
+        for condition in model.task.conditions:
+            batch = model.task.sample(48, stream(seed, "solves"), condition)
+            answer, ideal = model.predict(batch)[:, -1], model.task.ideal(batch)[:, -1]
+            # Where ties remain, only the models that weigh them evenly give the Bayes answer.
+            is_exact = condition != "rademacher" or model.config.circuit.uniform
+            bound = FROM_BAYES.get(name, 1e-3 if is_exact else 0.4)
+            assert (answer - ideal).square().mean() < bound, (seed, condition)
+
+
+@every_family
+def test_true_roles_attend_and_carry_through_their_keys(name, runs):
+    for run in runs(name):
+        true = {(entry.role, entry.queries): entry.heads for entry in run.circuit.roles}
+        assert {*run.case.shares, *run.case.redundant} <= true.keys() <= run.roles.keys()
+        for claim, heads in true.items():
+            role = run.roles[claim]
+            assert all(run.attends(role, head) for head in heads), claim
+            if claim not in run.case.shares:
+                beside = run.erased(OTHER_ROUTE[name]) if claim in run.case.redundant else None
+                assert run.carried(role, heads, beside) == pytest.approx(1, abs=0.1), claim
+
+
+@every_family
+def test_the_model_can_do_without_just_the_redundant_roles(name, runs):
+    for run in runs(name):
+        for entry in run.circuit.roles:
+            change = run.change(run.silenced(entry.heads, entry.queries))
+            if (entry.role, entry.queries) in run.case.redundant:
+                assert change < 1e-3 and run.change(run.erased(OTHER_ROUTE[name])) < 1e-3
+            else:
+                assert change > 0.1, entry
+
+
+@every_family
+def test_no_other_heads_both_attend_and_carry(name, runs):
+    for run in runs(name):
+        for claim, role in run.roles.items():
+            if claim in run.case.unclear:
+                continue
+            others = set(run.heads()) - set(run.circuit.heads(*claim))
+            if claim in SAME_KEYS and all(run.circuit.heads(*one) for one in SAME_KEYS):
+                others -= {head for one in SAME_KEYS for head in run.circuit.heads(*one)}
+            alike = [head for head in others if run.resembles(role, head)]
+            if (name, *claim) in LOOKALIKES:
+                least = LEAST_EFFECT.get((name, *claim), 0.2)
+                assert not run.circuit.heads(*claim) and run.carried(role, alike) > least
+            elif alike:
+                assert abs(run.carried(role, alike)) < LEAKS.get(name, 0.05), (claim, alike)
+
+
+@pytest.mark.parametrize("name", [name for name in FAMILIES if FAMILIES[name].is_complete])
+def test_a_complete_family_has_no_head_without_a_role(name, runs):
+    for run in runs(name):
+        assert set(run.heads()) == {head for entry in run.circuit.roles for head in entry.heads}
+
+
+def served_coordinates(run, share):
+    other, _, _ = run.other("relabel")
+    terms = (run.task.consistent(other) - run.task.consistent(run.batch)) * other.hidden["x"]
+    served, whole = terms[:, -1, : round(share * run.task.m)].sum(dim=1), terms[:, -1].sum(dim=1)
+    return (served * whole).sum() / whole.square().sum()
+
+
+def served_words(run, share):
+    return (run.batch.values[:, -1] < share * run.task.vocabulary - 0.5).double().mean()
+
+
+SHARE_IN_SAMPLE = {"some-coordinates": served_coordinates, "some-words": served_words}
+"""Coordinates and words are drawn evenly, so these come to the share itself on many prompts."""
+
+
+@pytest.mark.parametrize("name", SHARE_IN_SAMPLE)
+def test_a_graded_role_carries_its_share(name):
+    for seed, grade in enumerate(FAMILIES[name].grades):
+        run = Run(name, seed, grade)
+        [(claim, share)] = run.case.shares.items()
+        assert share == pytest.approx(grade)
+        assert (run.clean - run.task.ideal(run.batch)[:, -1]).square().mean() < 1e-3
+        carried = run.carried(run.roles[claim], run.circuit.heads(*claim))
+        assert carried == pytest.approx(float(SHARE_IN_SAMPLE[name](run, share)), abs=0.01)
