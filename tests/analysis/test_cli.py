@@ -72,10 +72,10 @@ def test_a_run_writes_the_documented_files(report):
 
 def test_the_sentences_carry_the_tables_numbers(report):
     page = (report / "report.html").read_text()
-    rows = pd.read_csv(report / "tables/verdicts.csv").query("verdict == 'supported'")
+    rows = pd.read_csv(report / "tables/verdicts.csv").dropna(subset="transfer")
     assert len(rows) and "This model has learned the task" in page
     for row in rows.itertuples():
-        assert f"{row.effect:.2f} [{row.low:.2f}, {row.high:.2f}]" in page
+        assert f"{row.transfer:z.2f} [{row.transfer_low:z.2f}, {row.transfer_high:z.2f}]" in page
 
 
 def test_the_page_works_offline_in_a_browser(report):
@@ -137,7 +137,7 @@ def test_fit_finds_the_constructions_hypothesis(tmp_path):
 def test_a_comparison_shows_where_verdicts_differ(tmp_path, capsys):
     save(load("construction:one-sparse-argmax,m=3,examples=3"), tmp_path / AWKWARD_NAME)
     models = ["construction:one-sparse,m=3,examples=3", str(tmp_path / AWKWARD_NAME)]
-    assert main(["compare", *models, "--out", str(tmp_path / "out"), "--prompts", "64"]) == 0
+    assert main(["compare", *models, "--out", str(tmp_path / "out"), "--prompts", "256"]) == 0
     terminal, page = capsys.readouterr().out, (tmp_path / "out/report.html").read_text()
     assert "differ on 2 of 14 claims" in terminal and AWKWARD_NAME in terminal
     assert page.count('class="differs"') == 2 and "<img src=x" not in page

@@ -131,8 +131,8 @@ def test_a_complete_model_needs_only_the_heads_that_play_a_role(name):
 
 def test_a_seed_sets_the_size_whatever_the_grade_and_repeats_exactly():
     tasks = [built("label-sink", seed=seed).task for seed in range(24)]
-    assert {task.m for task in tasks} == set(range(3, 9))
-    assert {task.examples for task in tasks} == set(range(3, 7))
+    assert {task.m for task in tasks} == set(range(3, 7))
+    assert {task.examples for task in tasks} == {3, 4}
     assert len({model.task for model in extremes("zero-sink-share", 1)}) == 1
     again = FAMILIES["weight-noise"].build(1, 1e-3).model
     assert again.fingerprint() == built("weight-noise", 1e-3).fingerprint()

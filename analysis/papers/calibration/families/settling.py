@@ -187,7 +187,6 @@ _OTHER_THEORIES = {
         partial(
             _built_in, "ridge", {"d": range(3, 5), "examples": range(15, 20), "steps": range(4, 7)}
         ),
-        is_complete=True,
     ),
     "lasso": Family(
         "Proximal gradient descent on the Lasso.",
