@@ -38,7 +38,7 @@ def _folded(keys: Keys, batch: Batch, usual: Usual) -> Keys:
     return (keys & (rank <= last)) | (is_beyond & usual & (rank == last))
 
 
-def _positions(keys: Keys) -> Tensor:
+def _positions(keys: Tensor) -> Tensor:
     return torch.arange(keys.shape[-1])
 
 
