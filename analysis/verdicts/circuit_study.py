@@ -17,6 +17,9 @@ from iclprobe.trained_models.tasks import Task
 from ..theory import Roles, Theories, named, theories_in
 from .trial import RoleVerdicts, judge
 
+_VERDICT_FACTOR = 4
+"""A verdict needs more prompts than the search. By default it gets as many as in a probe."""
+
 
 @dataclass(frozen=True)
 class CircuitFindings:
@@ -40,7 +43,7 @@ def study_circuit(
     """`options` go to `discover_circuit`."""
     discovery = discover_circuit(model, prompts=prompts, seed=seed, on_stage=on_stage, **options)
     on_stage("Finding each head's role")
-    judgement = judge(model, roles, prompts=prompts, seed=seed)
+    judgement = judge(model, roles, prompts=_VERDICT_FACTOR * prompts, seed=seed)
     theory = model if model.config.circuit else construction_for(model.task, theories_in(roles))
     return CircuitFindings(model, prompts, seed, discovery, judgement, theory)
 

@@ -10,6 +10,7 @@ from iclprobe.analysis.loading import load
 from iclprobe.analysis.report import circuit_page as sentences
 from iclprobe.analysis.report.circuit_page import circuit_page
 from iclprobe.analysis.verdicts.circuit_study import construction_for, study_circuit
+from iclprobe.analysis.verdicts.trial import judge
 from iclprobe.tasks import SparseRetrieval, VectorRetrieval
 
 SMALL = "construction:one-sparse-decoy,m=3,examples=3"
@@ -89,6 +90,8 @@ def test_the_shipped_models_circuit_is_faithful_and_beats_random_ones(tmp_path):
     size = len(json.loads((tmp_path / "run.json").read_text())["circuit"])
     row = pd.read_csv(tmp_path / "tables" / "faithfulness.csv", index_col="size").loc[size]
     assert row["low"] > 0.8 and row["random_best"] < 0.5
+    verdicts = pd.read_csv(tmp_path / "tables" / "verdicts.csv")["verdict"]
+    assert list(verdicts) == list(judge(load("retrieval-mixed")).verdicts["verdict"])
 
 
 @pytest.mark.lens
