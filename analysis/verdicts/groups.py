@@ -74,13 +74,14 @@ class Shortlist:
 
     def _described(self, heads: Heads) -> Heads:
         """Less each head that a rival describes better, unless it completes the others' pattern."""
-        own = self.sample.weighed[self.role]
+        own, kept = self.sample.weighed[self.role], heads
         for head in sorted(heads, key=lambda head: own.overlap([head])):
-            rest = _without(heads, head)
-            completes = rest and self._fit(own, heads) > self._fit(own, rest) + 1e-6
+            rest = _without(kept, head)
+            completes = rest and self._fit(own, kept) > self._fit(own, rest) + 1e-6
             if self._is_claimed(head) or (self.is_outdone((head,)) and not completes):
-                heads = rest
-        return heads
+                kept = rest
+        # A head may have completed only others that have since been left out.
+        return kept if kept == heads else self._described(kept)
 
     def _fit(self, own: Weighed, heads: Heads) -> float:
         # Where an even spread is a claim of its own, it has its own verdict.

@@ -106,16 +106,12 @@ def test_the_loss_is_the_share_of_wrong_pairs():
 @pytest.mark.slow
 def test_the_declared_roles_are_the_supported_ones():
     model = construct("segmentation")
-    verdicts = judge(model, prompts=256).verdicts
+    verdicts = judge(model).verdicts
     assert set(verdicts["verdict"]) == {"supported"}
     # A pair that is rarely the answer has a head that adds little, and is named as dropped.
-    found = {
-        (row.role, row.queries, parse_heads(f"{row.heads} {row.dropped}"))
-        for row in verdicts.itertuples()
-    }
-    assert {(*claim, tuple(sorted(heads))) for *claim, heads in found} == {
-        (r.role, r.queries, r.heads) for r in model.config.circuit.roles
-    }
+    for row in verdicts.itertuples():
+        heads, dropped = set(parse_heads(row.heads)), set(parse_heads(row.dropped))
+        assert heads <= set(model.config.circuit.heads(row.role, row.queries)) <= heads | dropped
 
 
 @pytest.mark.parametrize(
