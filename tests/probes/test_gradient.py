@@ -154,7 +154,7 @@ def test_a_constructions_declared_heads_are_supported_in_the_primal_form_alone(s
     found = judge(model, prompts=128).verdicts
     declared = set(model.config.circuit.heads("gradient-step", "query"))
     for row in found.query("role == 'gradient-step'").itertuples():
-        # Its choice between ridges magnifies small changes, and few prompts leave that undecided.
+        # It passes narrowly, so few prompts leave it undecided.
         is_excused = spec == "select-ridge" and row.reason == "undecided" and row.transfer > 0.5
         assert (row.verdict == "supported" or is_excused) and set(
             parse_heads(row.heads)
