@@ -131,6 +131,7 @@ def test_a_plugins_parts_are_listed_and_its_experiments_run(tmp_path, capsys):
 
 
 @pytest.mark.lens
+@pytest.mark.slow
 def test_a_sweep_sends_its_plugin_to_a_worker_and_notices_when_it_changes(tmp_path, capsys):
     (tmp_path / "grid.toml").write_text(GRID)
     words = ("sweep", tmp_path / "grid.toml", "--out", tmp_path / "out", "--device", "cpu")

@@ -36,6 +36,7 @@ def of(table, method=VERDICTS):
     return table[table["method"] == method]
 
 
+@pytest.mark.slow
 def test_the_marking_sees_a_rule_that_is_too_lax_or_too_strict(decoy):
     every = marked(decoy, 0)
     assert (of(every)["found"] == of(every)["true"]).all() and not of(every)["false"].any()
@@ -94,6 +95,7 @@ def test_generated_wrong_roles_fool_the_old_rule_and_seldom_the_verdicts(family)
     assert of(same[~same["role"].isin(ALIKE_BUT_UNTRUE)])["accepted"].all()
 
 
+@pytest.mark.slow
 def test_near_roles_are_judged_as_if_each_were_alone():
     case = FAMILIES["induction"].build(0)
     together = of(marked_near_roles(case, 0))

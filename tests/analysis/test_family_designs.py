@@ -18,6 +18,8 @@ from iclprobe.analysis.papers.calibration.families.fifth import FAMILIES as FIFT
 from iclprobe.analysis.papers.calibration.families.fourth import FAMILIES as FOURTH
 from iclprobe.trained_models.base.seeds import stream
 
+pytestmark = pytest.mark.slow
+
 # The first round's designs.
 
 

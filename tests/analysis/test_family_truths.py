@@ -10,6 +10,8 @@ from iclprobe.analysis.papers.calibration.families.fifth import FAMILIES as FIFT
 from iclprobe.analysis.papers.calibration.families.fourth import FAMILIES as FOURTH
 from iclprobe.trained_models.base.seeds import stream
 
+pytestmark = pytest.mark.slow
+
 OTHER_ROUTE = {
     "either-comparison": ["equal"],
     "veto": ["miss", "hop-0", "hop-1", "hop-2"],

@@ -105,6 +105,7 @@ def test_a_second_counterfactual_tells_a_raw_label_from_a_hypothesis():
     assert (row["weakest"], row["verdict"]) == ("move", "pattern-only")
 
 
+@pytest.mark.slow
 def test_heads_that_are_small_alone_are_reported_together_when_no_role_covers_them():
     model = built(hard_cases.per_coordinate_match, m=8, examples=3)
     findings = probe(model, roles_for(model.task)[1:], prompts=64)

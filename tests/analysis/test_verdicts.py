@@ -164,6 +164,7 @@ def test_a_seed_fixes_the_result(random_model):
     assert not first.equals(other)
 
 
+@pytest.mark.slow
 def test_knockout_and_ablation_give_the_closed_form_on_the_construction(built):
     tables = probe(built, prompts=1024).tables
     knockout = tables["knockout"].set_index("condition")["loss"]
