@@ -142,11 +142,21 @@ def test_a_relu_heads_mass_is_a_share_of_its_row():
     assert scores.mean("mass").tolist() == pytest.approx([share, share, 0])
 
 
+KNOWN_MISS = pytest.mark.xfail(
+    reason="its validation heads join the group; see docs/calibration.md",
+    raises=AssertionError,
+    strict=True,
+)
+
+
 @pytest.mark.parametrize(
     "spec",
     [
         "ridge,d=2,steps=4",
-        *(pytest.param(name, marks=pytest.mark.slow) for name in CATALOGUE),
+        *(
+            pytest.param(name, marks=[pytest.mark.slow, *[KNOWN_MISS] * (name == "select-ridge")])
+            for name in CATALOGUE
+        ),
     ],
 )
 def test_a_constructions_declared_heads_are_supported_in_the_primal_form_alone(spec):
@@ -154,11 +164,7 @@ def test_a_constructions_declared_heads_are_supported_in_the_primal_form_alone(s
     found = judge(model, prompts=128).verdicts
     declared = set(model.config.circuit.heads("gradient-step", "query"))
     for row in found.query("role == 'gradient-step'").itertuples():
-        # It passes narrowly, so few prompts leave it undecided.
-        is_excused = spec == "select-ridge" and row.reason == "undecided" and row.transfer > 0.5
-        assert (row.verdict == "supported" or is_excused) and set(
-            parse_heads(row.heads)
-        ) <= declared
+        assert row.verdict == "supported" and set(parse_heads(row.heads)) <= declared
         if not spec.startswith(("logistic", "select-task")):  # Some of their heads are silent.
             assert set(parse_heads(row.with_pattern)) == declared
     assert set(found.query("role == 'dual-gradient-step'")["verdict"]) == {"refuted"}
