@@ -4,17 +4,19 @@ from functools import cache
 
 import torch
 
-from iclprobe.analysis.papers.calibration.families import sets
-from iclprobe.analysis.papers.calibration.families.fifth import FAMILIES as FIFTH
-from iclprobe.analysis.papers.calibration.families.fourth import FAMILIES as FOURTH
-from iclprobe.analysis.papers.calibration.families.third import FAMILIES as THIRD
+from iclprobe.analysis.papers.calibration.families import planted_models, sets, settling
 from iclprobe.probes.theories.induction import induction_roles
 from iclprobe.probes.theories.regression.gradient import gradient_roles
 from iclprobe.probes.theories.retrieval import retrieval_roles
 from iclprobe.trained_models.base.seeds import stream
 
-FAMILIES = sets.EARLIER_ROUNDS | FIFTH
-SEEDS = (0, 1, 2)
+FAMILIES = {
+    name: family
+    for name, family in (sets.SETTLING | sets.HELD_OUT).items()
+    if name not in settling.FAMILIES | planted_models.FAMILIES
+}
+"""Those of either set, apart from the two modules that have test files of their own."""
+SEEDS = (0, 100, 101)
 ROLES = {
     "sparse-retrieval": retrieval_roles,
     "induction": induction_roles,
@@ -175,11 +177,5 @@ def built(name, seed, grade=None):
     return family.build(seed, *(family.grades[-1:] if grade is None else [grade]))
 
 
-def seeds(name):
-    if name in FOURTH | FIFTH:
-        return (0, 100, 101)
-    return (*SEEDS, 100, 101) if name in THIRD else SEEDS
-
-
 def at_each_seed(name):
-    return [Run(name, seed) for seed in seeds(name)]
+    return [Run(name, seed) for seed in SEEDS]

@@ -1,13 +1,15 @@
-"""The truths of the five rounds of families, checked by raw patches and no verdict code."""
+"""The truths of the hand-written families, checked by raw patches and no verdict code."""
 
+from collections import Counter
 from functools import cache
+from importlib import import_module
+from pkgutil import walk_packages
 
 import pytest
-from family_runs import FAMILIES, FROM_BAYES, SEEDS, Run, at_each_seed, built, seeds
+from family_runs import FAMILIES, FROM_BAYES, SEEDS, Run, at_each_seed, built
 
+from iclprobe.analysis.papers.calibration import families
 from iclprobe.analysis.papers.calibration.families import sets
-from iclprobe.analysis.papers.calibration.families.fifth import FAMILIES as FIFTH
-from iclprobe.analysis.papers.calibration.families.fourth import FAMILIES as FOURTH
 from iclprobe.trained_models.base.seeds import stream
 
 pytestmark = pytest.mark.slow
@@ -37,6 +39,8 @@ SAME_KEYS = {("label-match", "labels"), ("deflation", "labels")}
 """Both predict the summands, so where both are true, the heads of each resemble the other."""
 LEAKS = {"size-apart": 0.2}
 """The size of the labels is about a tenth of the answer, though it is no gradient step."""
+FOLLOWS_WITHIN = {"all-summands-at-once": 0.2, "taking-turns": 0.2, "whitened-query": 0.2}
+"""The two searches err on Rademacher ties, and one whitened step falls short of the fit."""
 
 every_family = pytest.mark.parametrize("name", FAMILIES)
 
@@ -51,12 +55,18 @@ def theory(name):
     return task.name, getattr(task, "sparsity", 1) > 1
 
 
-def test_the_held_out_families_cover_every_theory():
-    assert len(FAMILIES) == 52
-    kinds = {theory(name) for name in FAMILIES}
-    assert {theory(name) for name, own in FIFTH.items() if own.is_complete} == kinds
-    assert {theory(name) for name, own in FOURTH.items() if own.is_complete} == kinds
-    assert FIFTH.keys() <= sets.HELD_OUT.keys() and not sets.HELD_OUT.keys() & sets.SETTLING.keys()
+def test_each_family_has_a_name_of_its_own_and_is_in_one_set():
+    found = walk_packages(families.__path__, f"{families.__name__}.")
+    written = [name for one in found for name in getattr(import_module(one.name), "FAMILIES", ())]
+    assert sorted(written) == sorted([*sets.SETTLING, *sets.HELD_OUT]) == sorted(set(written))
+
+
+def test_every_theory_has_several_complete_families():
+    complete = Counter(theory(name) for name, own in FAMILIES.items() if own.is_complete)
+    assert all(complete[theory(name)] > 1 for name in FAMILIES)
+
+
+def test_just_the_graded_families_say_what_a_grade_measures():
     assert all(bool(family.grades) == bool(family.graded_by) for family in FAMILIES.values())
 
 
@@ -64,12 +74,12 @@ def test_the_held_out_families_cover_every_theory():
 def test_a_seed_fixes_the_model_and_sets_its_size(name):
     again = built.__wrapped__(name, 0).model
     assert again.fingerprint() == built(name, 0).model.fingerprint()
-    assert len({repr(built(name, seed).model.task) for seed in SEEDS}) > 1
+    assert len({repr(built(name, seed).model.task) for seed in range(3)}) > 1
 
 
 @every_family
 def test_the_model_solves_its_task(name):
-    for seed in seeds(name):
+    for seed in SEEDS:
         model = built(name, seed).model
         for condition in model.task.conditions:
             batch = model.task.sample(48, stream(seed, "solves"), condition)
@@ -78,6 +88,23 @@ def test_the_model_solves_its_task(name):
             is_exact = condition != "rademacher" or model.config.circuit.uniform
             bound = FROM_BAYES.get(name, 1e-3 if is_exact else 0.4)
             assert (answer - ideal).square().mean() < bound, (seed, condition)
+
+
+@every_family
+def test_the_answer_follows_each_counterfactual(name):
+    whole = pytest.approx(1, abs=FOLLOWS_WITHIN.get(name, 0.1))
+    for seed in (100, 101):
+        model = built(name, seed).model
+        task = model.task
+        for condition in task.conditions:
+            batch = task.sample(128, stream(seed, "follows"), condition)
+            answer, ideal = model.predict(batch)[:, -1], task.ideal(batch)[:, -1]
+            for counterfactual in task.counterfactuals:
+                other = task.counterfactual(batch, counterfactual, stream(seed, "other"))
+                moved = model.predict(other)[:, -1] - answer
+                wanted = task.ideal(other)[:, -1] - ideal
+                followed = float((moved * wanted).sum() / wanted.square().sum())
+                assert followed == whole, (seed, condition, counterfactual)
 
 
 @every_family

@@ -1,4 +1,4 @@
-"""The sizes and the ordinary steps that the rounds of families share."""
+"""The sizes and the ordinary steps that the families share."""
 
 from collections.abc import Sequence
 
@@ -61,6 +61,13 @@ def retrieve(plan: Tokenised, logit: Signal, value: Signal) -> Signal:
     """`value` over an example's inputs, weighted by the softmax of each one's `logit`."""
     scores = [(2 * GATE * plan.input_of, plan.input_of), (1, logit)]
     return plan.attend("retrieve", scores, value, [CONSISTENT_SET])
+
+
+def retrieve_remaining(plan: Tokenised, excluded: Signal, value: Signal) -> Signal:
+    """The mean of `value` over an example's inputs whose coordinates are not `excluded`."""
+    own_entry = plan.coordinate - excluded - plan.input_of[0]
+    selected = plan.relu("selected", own_entry, torch.ones(plan.m))
+    return retrieve(plan, GATE / 2 * selected, value)
 
 
 def gated(plan: Blueprint, name: str, value: Signal, closed: Signal) -> Signal:

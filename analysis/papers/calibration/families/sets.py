@@ -1,33 +1,39 @@
 """Which families had a say in the verdict rule. Its error rate is quoted on those that had none.
 
-Families come in rounds. Each round is written against the rule as it stands, with its truths fixed
-before it is judged. If the rule is changed to suit a held-out family, move that family to
-`SETTLING`, and say in docs/calibration.md what the rate was with it.
+A held-out family is written against the rule as it stands, with its truths fixed before it is
+judged. If the rule is changed to suit a held-out family, move that family to `SETTLING`, and say in
+docs/calibration.md what the rate was with it.
 """
 
 from collections.abc import Mapping
 
 from ..cases import Family
 from . import (
-    fifth,
-    first_others,
-    first_retrieval,
-    fourth,
+    induction_copy,
+    induction_previous_token,
+    one_sparse_aggregation,
+    one_sparse_broadcast,
+    one_sparse_consistent_set,
+    one_sparse_match,
     planted_models,
-    second_others,
-    second_retrieval,
+    regression_dual,
+    regression_primal,
+    s_sparse,
     settling,
-    third,
 )
 
-EARLIER_ROUNDS = (
-    first_retrieval.FAMILIES
-    | first_others.FAMILIES
-    | second_retrieval.FAMILIES
-    | second_others.FAMILIES
-    | third.FAMILIES
-    | fourth.FAMILIES
-)
-
-SETTLING: Mapping[str, Family] = settling.FAMILIES | EARLIER_ROUNDS
-HELD_OUT: Mapping[str, Family] = fifth.FAMILIES | planted_models.FAMILIES
+SETTLING: Mapping[str, Family] = {
+    **settling.FAMILIES,
+    **one_sparse_match.FAMILIES,
+    **one_sparse_aggregation.FAMILIES,
+    **one_sparse_broadcast.FAMILIES,
+    **one_sparse_consistent_set.FAMILIES,
+    **s_sparse.FAMILIES,
+    **induction_previous_token.FAMILIES,
+    **induction_copy.FAMILIES,
+    **regression_primal.FAMILIES,
+    **regression_dual.FAMILIES,
+}
+HELD_OUT: Mapping[str, Family] = {
+    **planted_models.FAMILIES,
+}

@@ -1,4 +1,4 @@
-"""The second round of families: induction and regression."""
+"""Linear regression by primal steps, which descend on the weights."""
 
 import torch
 
@@ -8,44 +8,22 @@ from iclprobe.circuits.constructions.retrieval.tokenised import GATE
 from iclprobe.circuits.constructions.signals import as_signal
 
 from ..cases import Case, Family
-from .parts import INDUCTION, PREVIOUS_TOKEN, Runs, gated, regression_task
+from .parts import PRIMAL, gated, regression_task
 
 
-def _some_words(seed: int, share: float) -> Case:
-    """The query's word is uniform and picks the route, so k of n words carry k / n of the answer.
-
-    For the other words, a head finds the earlier copy, and its position plus one is looked up.
-    """
-    plan = Runs(seed)
-    served = round(share * plan.vocabulary)
-    is_served = torch.arange(plan.vocabulary) < served
-    scores = [
-        (2 * GATE * plan.word * ~is_served, plan.word),
-        (-2 * GATE * plan.place, plan.place),
-        (GATE, plan.place[0]),
-    ]
-    copy_at = plan.attend("earlier-copy", scores, plan.place * (plan.index > 0))
-    scores = [
-        (GATE * plan.word * is_served, plan.word_before()),
-        (GATE * copy_at, plan.place @ plan.step_back),
-    ]
-    copied = plan.attend("copy", scores, plan.word, [INDUCTION])
-    model = plan.assemble(GATE / 2 * copied, "some-words")
-    return Case(model, {PREVIOUS_TOKEN: served / plan.vocabulary})
-
-
-def _elimination(seed: int) -> Case:
-    """The answer is all of the context's words, less all of them but the follower."""
-    plan = Runs(seed)
-    count = 2 * (plan.span + 1)
-    in_context = (2 * GATE, plan.place[1 : count + 1].sum())
-    before = plan.word_before()
-    every = plan.attend("every", [in_context], plan.word)
-    others = plan.attend("others", [in_context, (-GATE * plan.word, before)], plan.word)
-    scores = [(2 * GATE * plan.word, before), (GATE, plan.place[0])]
-    is_repeat = plan.attend("is-repeat", scores, 1 - plan.place[0])
-    answer = plan.relu("answer", count * every - (count - 1) * others + is_repeat - 1)
-    return Case(plan.assemble(GATE / 2 * answer, "elimination"))
+def _register(seed: int) -> Case:
+    """Every token descends to the same w, but only the first token's copy is ever applied."""
+    plan = Descent(regression_task(seed))
+    w, length = plan.start, plan.task.length
+    for _ in range(4):
+        for sign in (1, -1):
+            scores = [(-sign * w, plan.x), (1, sign * plan.y - MASK * plan.is_query)]
+            plan.attend("w", scores, sign * 0.7 * length / plan.seen * plan.x, add=True)
+        w = plan["w"]
+    is_later = plan.position("is-later", torch.arange(length) > 0)
+    for sign in (1, -1):
+        plan.attend("answer", [(sign * plan.x, w), (-MASK, is_later)], sign * length, add=True)
+    return Case(plan.assemble(plan["answer"], "register"))
 
 
 def _faint(seed: int) -> Case:
@@ -83,18 +61,27 @@ def _whitened_query(seed: int) -> Case:
     return Case(plan.assemble(plan["answer"], "whitened-query"))
 
 
-FAMILIES = {
-    "some-words": Family(
-        "The previous-token head always has the right pattern, but serves only some words, and "
-        "arithmetic on positions serves the rest.",
-        _some_words,
-        grades=(0.1, 0.3, 0.4, 0.6, 0.7, 0.9),
-        graded_by="share of the words that the previous-token head serves",
-    ),
-    "elimination": Family(
-        "The answer comes from a head that shuns the follower. The head that attends to it is "
-        "needed too, but only reports that the word has been seen.",
-        _elimination,
+def _crosstalk(seed: int) -> Case:
+    """The answer is that of primal descent, whatever the size of the leak.
+
+    The residual is a small part of any head's weights, so the primal role is left unmarked.
+    """
+    plan = Descent(regression_task(seed))
+    w, leak, value = plan.start, 2 * plan.x, 0.7 * plan.task.length / plan.seen * plan.x
+    for _ in range(4):
+        for query, key, gain in ((leak - w, plan.y, 1), (leak, 0, -1)):
+            for sign in (1, -1):
+                scores = [(sign * query, plan.x), (1, sign * key - MASK * plan.is_query)]
+                plan.attend("w", scores, gain * sign * value, add=True)
+        w = plan["w"]
+    return Case(plan.assemble(plan.apply("answer", w), "crosstalk"), unclear=frozenset({PRIMAL}))
+
+
+FAMILIES: dict[str, Family] = {
+    "register": Family(
+        "The query weighs the examples by their residuals, in heads that the answer needs, but "
+        "only the steps that those heads take at another token are read.",
+        _register,
     ),
     "faint": Family(
         "Softmax heads take true gradient steps by tilting an almost even pattern, so nearly all "
@@ -105,5 +92,10 @@ FAMILIES = {
         "Heads weigh the examples by their inner product with the query, as a dual step does, but "
         "only whiten the query's input for one primal step, and carry no label.",
         _whitened_query,
+    ),
+    "crosstalk": Family(
+        "The query's input leaks into the logits of primal steps and other heads cancel it, so "
+        "the heads with the whole effect look like a dual step, but have no label in their values.",
+        _crosstalk,
     ),
 }
