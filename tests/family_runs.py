@@ -37,12 +37,21 @@ FROM_BAYES = {
     "exponential": 0.06,
     "instruments": 0.06,
     "warm-start": 0.06,
+    "loud-keys": 0.06,
+    "tide": 0.06,
 }
 """A few steps of descent do not converge. Every other model is exact on its first condition."""
-PROMPTS = {"size-apart": 256, "pipelined": 96, "by-rank": 96, "warm-start": 256}
+PROMPTS = {
+    "size-apart": 256,
+    "pipelined": 96,
+    "by-rank": 96,
+    "interference": 256,
+    "odd-one-out": 256,
+    "warm-start": 256,
+}
 """A few prompts measure a mean over w badly, and so too a greedy search's rare errors."""
-LEAST_CORRELATION = {"mini-batches": 0.3, "narrow-heads": 0.3}
-"""A head sees a quarter of the examples, or of the coordinates. Each has a test of its own."""
+LEAST_CORRELATION = {"mini-batches": 0.3, "narrow-heads": 0.3, "loud-keys": 0.3}
+"""A head favours a quarter of the examples, or of the coordinates. Each has a test of its own."""
 LEAST_MASS = {"cargo": 0.1}
 """The rest is on the sink."""
 PATCHED_UNDER = {"common-mode": "move"}

@@ -120,3 +120,23 @@ def test_no_head_of_the_crowd_is_right_alone():
         rows = torch.stack([run.pattern(head)[:, -1] for head in heads])
         assert (rows.argmax(dim=-1) != follower).all()
         assert (rows.sum(dim=0).argmax(dim=-1) == follower).all()
+
+
+@pytest.mark.parametrize("layers", [3, 4, 5])
+def test_the_last_looped_head_has_the_previous_token_pattern_too_late(layers):
+    run = Run("looped", grade=layers)
+    role, heads = run.roles["previous-token", "context"], run.heads("held")
+    assert (run.model.predict(run.batch) - run.batch.targets).abs().max() < 1e-3
+    assert all(run.resembles(role, head) for head in heads)
+    assert run.carried(role, heads[:-1]) > 0.99
+    assert run.carried(run.roles["induction", "repeat"], heads[1:]) > 0.99
+    assert run.change(run.silenced(heads[-1:], "context")) < 1e-6
+
+
+def test_a_patch_of_one_of_a_dormant_pair_wakes_an_unused_path():
+    for run in at_each_seed("dormant-pair"):
+        role, pair = run.roles["previous-token", "context"], run.heads("pair")
+        assert all(run.resembles(role, head) for head in pair)
+        assert run.carried(role, pair[:1]) > 0.99
+        assert run.change(run.silenced(pair)) < 1e-6
+        assert run.change(run.silenced(run.heads("earlier-copy"))) > 0.5

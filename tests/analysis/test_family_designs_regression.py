@@ -127,3 +127,21 @@ def test_the_two_forms_of_a_warm_start_have_their_shares(gain):
     for claim, share in run.case.shares.items():
         carried = run.carried(run.roles[claim], run.circuit.heads(*claim))
         assert carried == pytest.approx(share, abs=0.06)
+
+
+def test_loud_keys_change_the_pattern_and_not_the_steps():
+    plain, loud = Run("loud-keys", grade=1), Run("loud-keys")
+    role = loud.roles["dual-gradient-step", "query"]
+    assert (loud.clean - plain.clean).abs().max() < 1e-3
+    assert all(loud.correlation(role, head) < 0.6 for head in loud.heads("fit"))
+    assert all(plain.correlation(role, head) > 0.8 for head in plain.heads("fit"))
+
+
+def test_the_tide_looks_like_a_dual_step_but_has_constant_values():
+    for run in at_each_seed("tide"):
+        role, heads = run.roles["dual-gradient-step", "query"], run.heads("answer")
+        assert all(run.attends(role, head) for head in heads)
+        assert run.carried(role, heads) > 0.99
+        for layer, head in heads:
+            values = run.seen[layer, "v"][:, head]
+            assert (values == values[0, 0]).all()

@@ -222,3 +222,60 @@ def test_ranked_heads_are_even_only_together():
     high, low = (run.pattern(head)[:, -2, query] for head in (larger, smaller))
     assert (high + low - hypothesis).abs().max() < 1e-3 and high.amax(dim=-1).mean() > 0.8
     assert (((high - low) * run.batch.hidden["x"][:, -1]).sum(dim=-1) >= 0).all()
+
+
+def test_an_uneven_pool_seems_to_pick_but_needs_its_faint_labels():
+    run = Run("uneven-pool")
+    [head] = run.heads("pool")
+    assert run.pattern(head)[:, -run.task.period - 1].amax(dim=-1).mean() > 0.6
+    run = Run("uneven-pool", condition="rademacher")
+    assert run.change(run.confined([head], run.pattern(head) > 0.05)) > 0.01
+
+
+def test_need_to_know_broadcasts_to_the_prediction_alone():
+    for run in at_each_seed("need-to-know"):
+        role, [head] = run.roles["hypothesis-broadcast", "inputs"], run.heads("broadcast")
+        mass = (run.pattern(head) * role.keys(run.batch)).sum(dim=-1)
+        *idle, prediction = mass[:, -run.task.period : -1].mean(dim=0)
+        assert max(idle) < 1e-6 and prediction > 0.99
+        assert run.change(run.confined([head], role.keys(run.batch))) < 1e-6
+
+
+@pytest.mark.parametrize("share", FAMILIES["stowaway"].grades)
+def test_a_stowaway_gives_the_broadcast_the_whole_effect_at_any_share(share):
+    run = Run("stowaway", grade=share)
+    role, [head] = run.roles["hypothesis-broadcast", "inputs"], run.heads("broadcast")
+    assert run.resembles(role, head)
+    assert run.carried(role, [head], keys=torch.ones_like(role.keys(run.batch))) > 0.99
+    for claim in run.case.shares:
+        carried = run.carried(run.roles[claim], run.circuit.heads(*claim))
+        assert carried == pytest.approx(share, abs=0.02)
+
+
+def test_the_odd_one_out_is_found_by_plain_means_that_look_like_roles():
+    for run in at_each_seed("odd-one-out"):
+        deflation, [rest], [mean] = (
+            run.roles["deflation", "labels"],
+            *map(run.heads, ("rest", "mean")),
+        )
+        assert run.resembles(deflation, rest)
+        assert run.resembles(run.roles["consistent-set", "prediction"], mean)
+        assert run.carried(deflation, [rest], keys=torch.ones_like(deflation.keys(run.batch))) > 0.9
+        for head in (rest, mean):
+            assert run.pattern(head).std(dim=0).max() < 1e-6
+            assert run.change(run.silenced([head])) > 0.1
+
+
+@pytest.mark.parametrize("count", FAMILIES["interference"].grades)
+def test_interference_spoils_a_patch_that_leaves_out_one_head(count):
+    run = Run("interference", grade=count)
+    role, heads = run.roles["hypothesis-broadcast", "inputs"], run.heads("broadcast")
+    _, theirs, wanted = run.other("relabel")
+
+    def error(patched):
+        edits = run.edits(patched, "z", lambda z, at: theirs[at.index, "z"], "query-inputs")
+        return (run.answer(edits) - wanted).square().mean()
+
+    assert len(heads) == count and all(run.attends(role, head) for head in heads)
+    assert error(heads) < 1e-3
+    assert all(error(set(heads) - {head}) > 0.5 for head in heads)

@@ -31,10 +31,15 @@ LOOKALIKES = {
     ("crosstalk", "dual-gradient-step", "query"),
     ("inhibited", "deflation", "labels"),
     ("instruments", "dual-gradient-step", "query"),
+    ("odd-one-out", "deflation", "labels"),
+    ("tide", "dual-gradient-step", "query"),
 }
 """False roles whose keys matter to heads that attend to them. Each has a test of its own."""
-LEAST_EFFECT = {("columns", "label-aggregation", "prediction"): 0.05}
-"""The prediction's row decides for one coordinate alone."""
+LEAST_EFFECT = {
+    ("columns", "label-aggregation", "prediction"): 0.05,
+    ("odd-one-out", "deflation", "labels"): 0.05,
+}
+"""The prediction's row decides for one coordinate alone, and the odd input is no predicted key."""
 SAME_KEYS = {("label-match", "labels"), ("deflation", "labels")}
 """Both predict the summands, so where both are true, the heads of each resemble the other."""
 LEAKS = {"size-apart": 0.2}
@@ -64,6 +69,11 @@ def test_each_family_has_a_name_of_its_own_and_is_in_one_set():
 def test_every_theory_has_several_complete_families():
     complete = Counter(theory(name) for name, own in FAMILIES.items() if own.is_complete)
     assert all(complete[theory(name)] > 1 for name in FAMILIES)
+
+
+def test_the_hand_built_held_out_families_have_a_complete_one_for_every_theory():
+    complete = [name for name, own in FAMILIES.items() if name in sets.HELD_OUT and own.is_complete]
+    assert set(map(theory, complete)) == set(map(theory, FAMILIES))
 
 
 def test_just_the_graded_families_say_what_a_grade_measures():
