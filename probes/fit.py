@@ -81,6 +81,8 @@ class Fit:
     reach: Reach
     own: Float[Tensor, "head part"]
     null: Float[Tensor, "head part"]
+    products: Float[Tensor, "head_or_part head_or_part"]
+    """Of the heads' weights and then the parts, centred on all of the role's keys."""
 
     def terms(
         self, rows: Rows, batch: Batch, other: Batch
@@ -116,12 +118,20 @@ class Fit:
         return rows.centred(fitted, self.reach)
 
     def of(self, heads: list[int]) -> Self:
-        return replace(self, reach=self.reach[heads], own=self.own[heads], null=self.null[heads])
+        kept = [*heads, *range(len(self.own), len(self.products))]
+        reach, own, null = self.reach[heads], self.own[heads], self.null[heads]
+        return type(self)(self.role, reach, own, null, self.products[kept][:, kept])
 
-    def covered(self, batch: Batch) -> float:
-        """The share of the role's keys that some head reaches."""
-        shares = self.role.predicted(batch[:_REACH_PROMPTS]).sum(dim=(0, 1))
-        return float(shares[self.reach.any(dim=0)].sum() / shares.sum())
+    @property
+    def together(self) -> float:
+        """The best fit of any blend of the heads: their squared canonical correlation.
+
+        A head may serve some of the keys, or some of a product's terms. Their sum serves all.
+        """
+        heads, parts = slice(len(self.own)), slice(len(self.own), None)
+        on_heads = _inverse(self.products[heads, heads]) @ self.products[heads, parts]
+        on_parts = _inverse(self.products[parts, parts]) @ self.products[parts, heads]
+        return float(torch.linalg.eigvals(on_parts @ on_heads).real.max())
 
     def imposed(self, batch: Batch, patterns: Float[Tensor, "batch head query key"]) -> Tensor:
         """The patterns, with the fitted weights at the role's keys."""
@@ -137,7 +147,7 @@ def fit_heads(model: Model, batch: Batch, roles: Sequence[Role]) -> dict[Role, F
         return {}
     batch, size = batch[:FITTING_PROMPTS], model.chunk_size
     reach = _reaches(model, batch[:_REACH_PROMPTS], roles)
-    grams, pulls = ({role: torch.zeros(()) for role in roles} for _ in range(2))
+    grams, pulls, products = ({role: torch.zeros(()) for role in roles} for _ in range(3))
     for chunk, other in zip(batch.chunks(size), batch.rolled().chunks(size), strict=True):
         patterns = attention_patterns(model, chunk, signed=True).flatten(1, 2)
         for role in roles:
@@ -146,9 +156,12 @@ def fit_heads(model: Model, batch: Batch, roles: Sequence[Role]) -> dict[Role, F
             observed = rows.centred(rows.weights, reach[role])
             grams[role] = grams[role] + torch.stack([rows.gram(own, reach[role]) for own in parts])
             pulls[role] = pulls[role] + torch.einsum("bhrk,sbprk->shp", observed, parts)
+            both = torch.cat([rows.centred(rows.weights), parts[0]], dim=1)
+            products[role] = products[role] + torch.einsum("bprk,bqrk->pq", both, both)
+    slopes = {role: (_inverse(grams[role]) @ pulls[role][..., None])[..., 0] for role in roles}
     return {
-        role: Fit(role, reach[role], *(_inverse(grams[role]) @ pulls[role][..., None])[..., 0])
-        for role in roles
+        role: Fit(role, reach[role], own, null, products[role])
+        for role, (own, null) in slopes.items()
     }
 
 

@@ -4,9 +4,11 @@ A head parks spare attention on a *sink*: a key whose value the counterfactuals 
 That hides the pattern of a head that does its job with the rest, so it is discounted here.
 """
 
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
+from itertools import chain
 
 import torch
 from jaxtyping import Float
@@ -157,28 +159,36 @@ def _discounted(shares: Tensor, seen: Tensor, factors: Tensor) -> Tensor:
 def _key_weights(
     model: Model, batch: Batch, partners: Mapping[str, Batch], roles: Sequence[Role]
 ) -> dict[Role, Float[Tensor, "head key"]]:
-    """How far the counterfactuals move each key's value, beside what the role says is moved."""
-    moved = {role: torch.zeros(()) for role in roles}
-    claimed, size = dict(moved), torch.zeros(())
+    """How far each key's value moves, beside what the role says is moved.
+
+    The mean is geometric: a value that any one counterfactual leaves alone is not the answer.
+    Where a pattern is patched, the values need only differ from another prompt's.
+    """
+    others: dict[str | None, Batch] = {None: batch.rolled()}
+    others |= partners
+    names = {r: (None,) if r.test.component == "pattern" else r.test.counterfactuals for r in roles}
+    moved: dict[str | None, Tensor] = defaultdict(partial(torch.zeros, ()))
+    claimed: dict[tuple[Role, str | None], Tensor] = defaultdict(partial(torch.zeros, ()))
+    size = torch.zeros(())
     for start in range(0, len(batch) if roles else 0, model.chunk_size):
         prompts = slice(start, min(start + model.chunk_size, len(batch)))
         own = _written(model, batch[prompts])
         size = size + own.square().sum(dim=(0, -1)).mean(dim=-1, keepdim=True)
-        for name, partner in partners.items():
-            if not (tested := [role for role in roles if name in role.test.counterfactuals]):
-                continue
-            theirs = _written(model, partner[prompts])
-            for role in tested:
-                before, after = (role.predicted(b[prompts])[:, None] for b in (batch, partner))
+        for name in dict.fromkeys(chain(*names.values())):
+            partner = others[name][prompts]
+            theirs = _written(model, partner)
+            moved[name] = moved[name] + (theirs - own).square().sum(dim=(0, -1))
+            for role in (role for role in roles if name in names[role]):
+                before, after = (role.predicted(b)[:, None] for b in (batch[prompts], partner))
                 gaps = (after.to(own) @ theirs - before.to(own) @ own).square().sum(dim=(0, -1))
                 rows = max(1, int(before.any(dim=-1).any(dim=0).sum()))
-                claimed[role] = claimed[role] + gaps.sum(dim=-1, keepdim=True) / rows
-                moved[role] = moved[role] + (theirs - own).square().sum(dim=(0, -1))
+                claimed[role, name] = claimed[role, name] + gaps.sum(dim=-1, keepdim=True) / rows
     floor = _ROUNDING**2 * size + torch.finfo(torch.float32).tiny
-    return {
-        role: ((moved[role] + floor) / (claimed[role] + floor)).sqrt().clamp(_LEAST_WEIGHT, 1)
-        for role in roles
-    }
+    weights = {}
+    for role, tested in names.items():
+        ratios = [(moved[name] + floor) / (claimed[role, name] + floor) for name in tested]
+        weights[role] = (torch.stack(ratios).log().mean(dim=0) / 2).exp().clamp(_LEAST_WEIGHT, 1)
+    return weights
 
 
 def _written(model: Model, batch: Batch) -> Float[Tensor, "batch head key size"]:

@@ -192,7 +192,7 @@ def _tested(row: Row) -> str:
             return f"{shown} and {carried}: too little for support, and perhaps next to nothing."
         case "undecided":
             return f"{shown} and {carried}, which does not decide."
-        case "gate" | "one-key" | "only-erases":
+        case "gate" | "one-key" | "only-erases" | "loose-fit":
             return f"{shown} and {carried}, but {REASONS[row['reason']]}."
     return f"{shown} and {carried}."
 

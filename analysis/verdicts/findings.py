@@ -28,7 +28,7 @@ from .rule import MOVED, THRESHOLDS
 from .trial import RoleVerdicts, Trial
 
 _MAX_FITTED_PROMPTS, _SUBSPACE_RANK = 4096, 4
-_CHANGE_GROUPS = ("lift", "rival", "adds")
+_CHANGE_GROUPS = ("lift", "rival", "fit", "adds")
 """Moving one of these needs new patches."""
 
 

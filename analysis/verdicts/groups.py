@@ -5,11 +5,24 @@ from dataclasses import dataclass, replace
 from itertools import chain, zip_longest
 from statistics import fmean
 
+import torch
+from torch import Tensor
+
 from iclprobe.probes.roles import Role
 from iclprobe.probes.weighed import Weighed
 from iclprobe.trained_models.network.sites import Head
 
-from .evidence import Edits, Heads, Imposed, Sample, Silenced, Whole, outputs_of, sites_of, throughs
+from .evidence import (
+    Edits,
+    Heads,
+    Imposed,
+    Sample,
+    Silenced,
+    Whole,
+    outputs_of,
+    sites_of,
+    throughs,
+)
 from .rule import Thresholds
 
 Carried = Callable[[Heads], float]
@@ -30,6 +43,8 @@ class Group:
     """They carry the answer too, and hide the group's part until they are ablated."""
     sharing: Heads = ()
     """Those dropped or opposing that divide the predicted keys with the group's own heads."""
+    is_loose: bool = False
+    """Whether even the best blend of the heads hardly follows the role's quantity."""
 
     @property
     def given(self) -> Edits:
@@ -56,18 +71,24 @@ class Shortlist:
 
     def __init__(self, sample: Sample, role: Role, thresholds: Thresholds) -> None:
         self.sample, self.role, self.thresholds = sample, role, thresholds
-        lifts = zip(sample.model.shape.heads, sample.lifts[role].value, strict=True)
-        self.with_pattern = tuple(head for head, lift in lifts if lift >= thresholds.lift)
+        self.with_pattern = self._lifted(thresholds.lift)
+        if role.follows and self.is_outdone(self.with_pattern):
+            # Narrow heads each hold a few terms of a product, and only their sum has its lift.
+            faint = self._lifted(min(thresholds.adds, thresholds.lift))
+            self.with_pattern = self.with_pattern if self.is_outdone(faint) else faint
         self.offered = self.with_pattern if role.follows else self._described(self.with_pattern)
+
+    def _lifted(self, least: float) -> Heads:
+        lifts = zip(self.sample.model.shape.heads, self.sample.lifts[self.role].value, strict=True)
+        return tuple(head for head, lift in lifts if lift >= least)
 
     def is_outdone(self, heads: Heads, in_every_row: bool = False) -> bool:
         """Whether a simple rival describes the heads' summed attention better than the role.
 
         A head may rest on most prompts, but a whole group must show the pattern `in_every_row`.
         """
-        if self.role.follows:  # Its one rival follows the same quantity over fewer keys.
-            covered = self.sample.fit_of(self.role, heads).covered(self.sample.batch)
-            return covered < 1 - self.thresholds.rival
+        if self.role.follows:  # Its rivals cannot be listed, so it must leave them little room.
+            return not heads or self.sample.fit_of(self.role, heads).together < self.thresholds.fit
         own = self.sample.weighed[self.role]
         own = own.row_by_row(heads) if in_every_row else own
         return own.rival(heads) > self._fit(own, heads) + self.thresholds.rival
@@ -124,10 +145,13 @@ class _Choice:
             yield from self._find_other_route()
         yield self._runs(offered)
         opposing = opposed(offered, self._carried, self.thresholds, self.full)
-        heads = agreeing = _without(offered, *opposing)
+        heads = _without(offered, *opposing)
         if self.full:
-            yield self._runs(agreeing)
-            heads = pruned(agreeing, self._carried, self.thresholds)
+            yield self._runs(heads)
+            heads = tuple(h for h in heads if not self._is_one_sided(h, heads)) or heads[:1]
+            yield self._runs(heads)
+            partly = () if self.role.follows else self._partial(heads)
+            heads = pruned(heads, self._carried, self.thresholds, partly)
             yield self._ablations((*heads, *opposing))
             heads = _without(self._with_stand_ins((*heads, *opposing), offered), *opposing)
         others = _without(offered, *heads)
@@ -136,12 +160,18 @@ class _Choice:
             heads=heads,
             opposing=opposing,
             dropped=_without(others, *opposing),
-            sharing=tuple(head for head in others if self.shortlist.is_outdone((head,))),
+            sharing=self._partial(others),
         )
-        # A late step of a descent adds little, though its keys may be read by no other.
-        whole = _joined(heads, self.group.sharing) if self.role.follows else heads
-        if self.shortlist.is_outdone(whole, in_every_row=True):
+        if self.role.follows:
+            # A late step of a descent adds little, though its keys may be read by no other.
+            whole = _joined(heads, self.group.sharing)
+            self.group = replace(self.group, is_loose=self.shortlist.is_outdone(whole))
+        elif self.shortlist.is_outdone(heads, in_every_row=True):
             self.group = Group(self.role, self.group.with_pattern)
+
+    def _partial(self, heads: Heads) -> Heads:
+        """Those that have only a part of the pattern."""
+        return tuple(head for head in heads if self.shortlist.is_outdone((head,)))
 
     def _runs(self, heads: Heads) -> Iterator[Edits]:
         parts: list[Heads] = [(head,) for head in heads if len(heads) > 1]
@@ -153,6 +183,17 @@ class _Choice:
         """The transfer under the counterfactual on which it is the least in size."""
         patches = throughs(self.role, heads)
         return min((self.sample.transfer(patch, self.group.given) for patch in patches), key=abs)
+
+    def _is_one_sided(self, head: Head, heads: Heads) -> bool:
+        """Whether one counterfactual hardly moves the head's part, which is then not the answer."""
+
+        def moved(part: Heads) -> Tensor:
+            patches = throughs(self.role, part)
+            return torch.stack([self.sample.moved((p,), self.group.given) for p in patches])
+
+        on_top = moved(heads) - (moved(rest) if (rest := _without(heads, head)) else 0)
+        sizes = moved((head,)).norm(dim=1) + on_top.norm(dim=1)
+        return bool(sizes.min() < self.thresholds.minor * sizes.max())
 
     def _is_spare(self, *ablations: Edits) -> bool:
         return self.sample.kept_at_best(ablations).value >= self.thresholds.kept
@@ -218,19 +259,23 @@ def opposed(heads: Heads, carried: Carried, thresholds: Thresholds, full: bool =
     return found if on_top <= 0 and fmean((alone, on_top)) <= -thresholds.adds else ()
 
 
-def pruned(heads: Heads, carried: Carried, thresholds: Thresholds) -> Heads:
+def pruned(heads: Heads, carried: Carried, thresholds: Thresholds, partly: Heads = ()) -> Heads:
     """Where the group carries something, drop each head that adds little both alone and on top.
 
-    The weakest go first, and only while the group keeps what it carries: heads that each add
-    little can add much together.
+    One that only `partly` has the pattern is there to complete it, and must add on top. The weakest
+    go first, and only while the group keeps what it carries: heads that each add little can add
+    much together.
     """
     if len(heads) < 2 or not carried(heads) >= thresholds.minor:
         return heads
-    adds = {head: max(map(abs, _adds((head,), heads, carried))) for head in heads}
+    adds = {}
+    for head in heads:
+        alone, on_top = _adds((head,), heads, carried)
+        adds[head] = on_top if head in partly or abs(alone) < thresholds.adds else abs(alone)
     kept = heads
     for head in sorted((h for h in heads if adds[h] < thresholds.adds), key=adds.__getitem__):
         rest = _without(kept, head)
-        if rest and abs(carried(heads) - carried(rest)) < thresholds.adds:
+        if rest and carried(heads) - carried(rest) < thresholds.adds:
             kept = rest
     return kept
 

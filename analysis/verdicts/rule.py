@@ -16,6 +16,7 @@ REASONS = {
     "undecided": "an interval does not decide",
     "gate": "the model has not learned the task",
     "one-key": "one key alone does as much, so nothing shows that the keys are pooled",
+    "loose-fit": "the heads follow the quantity only loosely, and may follow a related one",
     "only-erases": "the counterfactual only erases the answer, as breaking the model would",
     "not-enough": "the model fails with the predicted shares put on the predicted keys",
     "rival": "a simple rival pattern describes the heads better",
@@ -33,6 +34,7 @@ class Thresholds:
     gate: float = 0.8
     lift: float = 0.25
     rival: float = 0.15
+    fit: float = 0.8
     adds: float = 0.05
     minor: float = 0.1
     supported: float = 0.5
@@ -72,6 +74,7 @@ THRESHOLDS = Thresholds()
 _ALTERNATIVES = {
     "lift": (0.1, 0.4, 0.6),
     "rival": (0.05, 0.3),
+    "fit": (0.7, 0.9),
     "adds": (0.02, 0.1),
     "supported": (0.3, 0.7, 0.9),
     "kept": (0.6, 0.9),

@@ -229,6 +229,8 @@ def _obstacle(group: Group, sample: Sample, thresholds: Thresholds) -> str:
     """The reason, if there is one, why even a full transfer would not show the role."""
     if all(sample.pairs[name].only_erases for name in group.role.test.counterfactuals):
         return "only-erases"
+    if group.is_loose:
+        return "loose-fit"
     # A head can spread its attention evenly, and yet only one key's part of it be read.
     whole = sample.transfer(throughs(group.role, group.heads)[0], group.given)
     alone = (sample.transfer(patch, group.given) for patch in single_keys(group.role, group.heads))

@@ -76,8 +76,6 @@ def test_a_head_that_carries_the_hypothesis_by_attending_to_itself_is_no_aggrega
     assert set(of(rows)["verdict"]) <= {"refuted", "pattern-only"}
 
 
-KNOWN_MISSES = {"shuffled": {("rademacher", "consistent-set, never the last candidates")}}
-"""Wrong roles that the verdicts accept, as docs/calibration.md says."""
 ALIKE_BUT_UNTRUE = ["label-aggregation, the whole example", "consistent-set, later keys more"]
 """Their likeness is 1, yet one is even over every key, and the other has the wrong shares."""
 
@@ -86,12 +84,11 @@ ALIKE_BUT_UNTRUE = ["label-aggregation, the whole example", "consistent-set, lat
     "family",
     ["induction", *(pytest.param(f, marks=pytest.mark.slow) for f in ("ridge", "shuffled"))],
 )
-def test_generated_wrong_roles_fool_the_old_rule_and_seldom_the_verdicts(family):
+def test_generated_wrong_roles_fool_the_old_rule_and_not_the_verdicts(family):
     near = marked_near_roles(FAMILIES[family].build(0), 0)
     wrong, same = near[near["likeness"] <= WRONG_UP_TO], near[near["likeness"] > 0.999]
     assert of(wrong, WHOLE_HEADS)["accepted"].mean() > 0.5
-    accepted = of(wrong).query("accepted")[["condition", "role"]]
-    assert set(accepted.itertuples(False, None)) == KNOWN_MISSES.get(family, set())
+    assert not of(wrong)["accepted"].any()
     assert of(same[~same["role"].isin(ALIKE_BUT_UNTRUE)])["accepted"].all()
 
 

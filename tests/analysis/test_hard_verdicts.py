@@ -133,6 +133,20 @@ def test_heads_that_stand_in_for_each_other_are_one_group_and_no_second_route():
     assert list(verdicts["heads"]) == ["L0H0 L0H1 L0H2", "L1H0 L1H1 L1H2"]
 
 
+def test_a_head_that_one_counterfactual_leaves_alone_is_no_member():
+    model = SETTLING["common-mode"].build(0).model
+    role = role_named(model, "hypothesis-broadcast", "inputs")
+    true = name_heads(model.config.circuit.heads(role.name, role.queries))
+    for row in judge(model, [role], prompts=256).verdicts.itertuples():
+        assert row.heads == true and len(row.dropped.split()) == 1
+
+
+def test_a_key_that_one_counterfactual_leaves_alone_is_a_sink():
+    model = SETTLING["cargo"].build(0, 0.85).model
+    role = role_named(model, "hypothesis-broadcast", "inputs")
+    assert set(judge(model, [role], prompts=256).verdicts["verdict"]) == {"supported"}
+
+
 def coordinates(count, batch):
     return own_inputs(batch, (torch.arange(5) < count).expand_as(batch.hidden["x"]).double())
 
@@ -165,7 +179,7 @@ def test_true_keys_that_a_role_never_names_are_not_taken_for_sinks(like):
     true = role_named(model, *like)
     folded = next(role for role in near_roles(model, [true]) if "never" in role.name)
     verdicts = judge(model, [folded], prompts=256).verdicts.query("condition == 'gaussian'")
-    assert verdicts["lift"].min() > 0.9 and list(verdicts["reason"]) == ["rival"]
+    assert verdicts["lift"].min() > 0.75 and list(verdicts["reason"]) == ["rival"]
 
 
 @pytest.mark.parametrize("component", ["pattern", "z"])

@@ -94,11 +94,19 @@ def test_small_opposing_heads_are_set_apart_if_they_matter_together(scale, oppos
         (lambda heads: float(A in heads and B in heads), (A, B)),
         (lambda heads: 0.0, (A, B, C)),
         (lambda heads: 0.5 * (A in heads) + 0.04 * (B in heads) + 0.03 * (C in heads), (A, B)),
+        (lambda heads: (A in heads) * (0.9 - 0.2 * (B in heads)), (A,)),
     ],
-    ids=["split", "backup", "both-needed", "no-effect", "small-parts-add-up"],
+    ids=["split", "backup", "both-needed", "no-effect", "small-parts-add-up", "only-hinders"],
 )
 def test_pruning_drops_only_what_adds_nothing(effect, kept):
     assert pruned((A, B, C), effect, THRESHOLDS) == kept
+
+
+def test_a_head_with_part_of_the_pattern_must_add_on_top():
+    def effect(heads):
+        return 0.5 * (A in heads or B in heads) + 0.5 * (C in heads)
+
+    assert pruned((A, B, C), effect, THRESHOLDS, partly=(B, C)) == (A, C)
 
 
 def test_the_construction_gets_its_own_roles_and_no_others(built):

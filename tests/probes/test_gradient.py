@@ -6,9 +6,11 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
+from sklearn.cross_decomposition import CCA
 from sklearn.linear_model import LinearRegression as LeastSquares
 
 from iclprobe.analysis.loading import construct
+from iclprobe.analysis.papers.calibration.families.sets import SETTLING
 from iclprobe.analysis.report.picker import picker_data
 from iclprobe.analysis.theory import roles_for
 from iclprobe.analysis.verdicts.findings import assess
@@ -16,7 +18,7 @@ from iclprobe.analysis.verdicts.trial import judge
 from iclprobe.circuits.constructions.regression.descent import MASK, SQUARED_LOSS, Descent
 from iclprobe.circuits.constructions.regression.named import CATALOGUE
 from iclprobe.probes.attention import score_heads
-from iclprobe.probes.fit import against_quantities
+from iclprobe.probes.fit import against_quantities, fit_heads
 from iclprobe.probes.roles import check_roles
 from iclprobe.probes.theories.regression.gradient import DUAL_STEP
 from iclprobe.probes.theories.retrieval import BROADCAST
@@ -142,30 +144,20 @@ def test_a_relu_heads_mass_is_a_share_of_its_row():
     assert scores.mean("mass").tolist() == pytest.approx([share, share, 0])
 
 
-KNOWN_MISS = pytest.mark.xfail(
-    reason="its validation heads join the group; see docs/calibration.md",
-    raises=AssertionError,
-    strict=True,
-)
-
-
 @pytest.mark.parametrize(
     "spec",
-    [
-        "ridge,d=2,steps=4",
-        *(
-            pytest.param(name, marks=[pytest.mark.slow, *[KNOWN_MISS] * (name == "select-ridge")])
-            for name in CATALOGUE
-        ),
-    ],
+    ["ridge,d=2,steps=4", *(pytest.param(name, marks=pytest.mark.slow) for name in CATALOGUE)],
 )
 def test_a_constructions_declared_heads_are_supported_in_the_primal_form_alone(spec):
     model = construct(spec)
-    found = judge(model, prompts=128).verdicts
+    # Its two ridges share one imposed pattern, which costs enough to need the default sample.
+    found = judge(model, prompts=1024 if spec == "select-ridge" else 128).verdicts
     declared = set(model.config.circuit.heads("gradient-step", "query"))
     for row in found.query("role == 'gradient-step'").itertuples():
         assert row.verdict == "supported" and set(parse_heads(row.heads)) <= declared
-        if not spec.startswith(("logistic", "select-task")):  # Some of their heads are silent.
+        if spec == "select-ridge":  # Its validation heads follow the residual too.
+            assert {layer for layer, _ in set(parse_heads(row.with_pattern)) - declared} == {9}
+        elif not spec.startswith(("logistic", "select-task")):  # Some of their heads are silent.
             assert set(parse_heads(row.with_pattern)) == declared
     assert set(found.query("role == 'dual-gradient-step'")["verdict"]) == {"refuted"}
 
@@ -211,12 +203,40 @@ def test_heads_that_divide_the_examples_among_them_play_the_role():
     assert row.verdict == "supported" and row.lift > 0.95
 
 
-def test_a_role_is_refuted_if_no_head_ever_reaches_many_of_its_keys():
+def test_a_role_is_not_supported_if_no_head_ever_reaches_many_of_its_keys():
     fewer = replace(
         DUAL_STEP, name="fewer", weights=lambda b: DUAL_STEP.weights(b) * (torch.arange(41) % 5 < 3)
     )
     found = judge(in_batches([[0, 1, 2]] * 4), [DUAL_STEP, fewer], 128).verdicts
-    assert list(found["reason"]) == ["rival", "carries"]
+    assert list(found["reason"]) == ["loose-fit", "carries"]
+
+
+def test_the_fit_of_heads_together_is_scikit_learns_canonical_correlation():
+    plan = Descent(TASK)
+    scores = [[(plan.x[0], plan.x[0])], [(-plan.x, plan.x), (2, plan.y)], [(plan.x[1], plan.x[0])]]
+    model = plan.assemble(sum(plan.attend(str(i), own, 1) for i, own in enumerate(scores)))
+    weights = attention_patterns(model, BATCH).flatten(1, 2)[:, :, -1, :-1].double().mT
+    similarity = BATCH.hidden["x"][:, :-1] @ BATCH.hidden["x"][:, -1:].mT
+    parts = torch.cat([similarity, -similarity], dim=-1).relu()
+    fit = fit_heads(model, BATCH, [DUAL_STEP])[DUAL_STEP]
+    for heads in ([0], [2, 0], [0, 1, 2]):
+        sides = [
+            (own - own.mean(1, keepdim=True)).flatten(0, 1) for own in (weights[..., heads], parts)
+        ]
+        blends = CCA(1, tol=1e-12).fit_transform(*(side.numpy() for side in sides))
+        expected = np.corrcoef(*(blend.ravel() for blend in blends))[0, 1] ** 2
+        assert fit.of(heads).together == pytest.approx(expected, abs=1e-4) and expected < 0.8
+
+
+def test_heads_that_follow_a_related_quantity_get_no_support():
+    (row,) = judge(SETTLING["instruments"].build(0).model, [DUAL_STEP], 256).verdicts.itertuples()
+    assert row.transfer_low > 0.5 and (row.verdict, row.reason) == ("inconclusive", "loose-fit")
+
+
+def test_heads_that_each_hold_one_term_of_the_product_play_the_role_together():
+    model = SETTLING["narrow-heads"].build(0, 4).model
+    (row,) = judge(model, [DUAL_STEP], 256).verdicts.itertuples()
+    assert row.lift < 0.25 and row.verdict == "supported"
 
 
 def test_random_weights_support_nothing():

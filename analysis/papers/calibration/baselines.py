@@ -1,6 +1,6 @@
 """Two simpler rules, to show what the verdicts' tests are worth. Each names a role's heads."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 
 import torch
@@ -13,7 +13,6 @@ from iclprobe.trained_models.network.hooks import attention_patterns
 
 from ...verdicts.causal import lacks_keys
 from ...verdicts.evidence import Heads, Sample, Whole, sites_of
-from ...verdicts.groups import pruned
 from ...verdicts.rule import THRESHOLDS
 
 
@@ -38,7 +37,7 @@ def by_whole_heads(
     choosing.prepare(
         (_patch(role, part),) for role, heads in groups.items() for part in _parts(heads)
     )
-    groups = {r: pruned(h, partial(_effect, choosing, r), THRESHOLDS) for r, h in groups.items()}
+    groups = {r: _pruned(h, partial(_effect, choosing, r)) for r, h in groups.items()}
     patches = {role: _patch(role, heads) for role, heads in groups.items() if heads}
     testing.prepare((patch,) for patch in patches.values())
     return dict.fromkeys(roles, ()) | {
@@ -69,6 +68,21 @@ def _has_lift(sample: Sample, role: Role) -> Bool[Tensor, " head"]:
 
 def _where(sample: Sample, chosen: Bool[Tensor, " head"]) -> Heads:
     return tuple(head for head, own in zip(sample.model.shape.heads, chosen, strict=True) if own)
+
+
+def _pruned(heads: Heads, effect: Callable[[Heads], float]) -> Heads:
+    """Less those that move the effect little either way, both alone and on top of the rest."""
+    if len(heads) < 2 or not (whole := effect(heads)) >= THRESHOLDS.minor:
+        return heads
+    others = _parts(heads)[-len(heads) :]
+    sizes = {
+        head: max(abs(effect((head,))), abs(whole - effect(rest)))
+        for head, rest in zip(heads, others, strict=True)
+    }
+    for head in sorted((h for h in heads if sizes[h] < THRESHOLDS.adds), key=sizes.__getitem__):
+        rest = tuple(other for other in heads if other != head)
+        heads = rest if rest and abs(whole - effect(rest)) < THRESHOLDS.adds else heads
+    return heads
 
 
 def _parts(heads: Heads) -> list[Heads]:

@@ -104,9 +104,10 @@ def test_the_loss_is_the_share_of_wrong_pairs():
 
 @pytest.mark.lens
 @pytest.mark.slow
-def test_the_declared_roles_are_the_supported_ones():
+@pytest.mark.parametrize("prompts", [256, 1024])
+def test_the_declared_roles_are_the_supported_ones(prompts):
     model = construct("segmentation")
-    verdicts = judge(model).verdicts
+    verdicts = judge(model, prompts=prompts).verdicts
     assert set(verdicts["verdict"]) == {"supported"}
     # A pair that is rarely the answer has a head that adds little, and is named as dropped.
     for row in verdicts.itertuples():
