@@ -8,7 +8,7 @@ Heads may also divide the keys among them, so each is fitted on those that it ev
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Self
 
 import pandas as pd
