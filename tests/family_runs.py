@@ -39,6 +39,8 @@ FROM_BAYES = {
     "warm-start": 0.06,
     "loud-keys": 0.06,
     "tide": 0.06,
+    "unit-query": 0.06,
+    "chaperone": 0.06,
 }
 """A few steps of descent do not converge. Every other model is exact on its first condition."""
 PROMPTS = {
@@ -48,14 +50,18 @@ PROMPTS = {
     "interference": 256,
     "odd-one-out": 256,
     "warm-start": 256,
+    "muted": 96,
+    "chaperone": 256,
 }
 """A few prompts measure a mean over w badly, and so too a greedy search's rare errors."""
 LEAST_CORRELATION = {"mini-batches": 0.3, "narrow-heads": 0.3, "loud-keys": 0.3}
 """A head favours a quarter of the examples, or of the coordinates. Each has a test of its own."""
-LEAST_MASS = {"cargo": 0.1}
+LEAST_MASS = {"cargo": 0.1, "datum": 0.1}
 """The rest is on the sink."""
 PATCHED_UNDER = {"common-mode": "move"}
 """It keeps the raw labels, and so their leak. The other counterfactual has a test of its own."""
+PATCHED_AT = {("muted", "consistent-set"): "z"}
+"""Its values change with its pattern. The pattern alone has a test of its own."""
 
 
 class Run:
@@ -137,13 +143,15 @@ class Run:
             for batch in (self.batch, other)
         )
 
+        component = PATCHED_AT.get((self.name, role.name), role.test.component)
+
         def replacement(activation, at):
             pattern = theirs[at.index, "pattern"]
-            if role.test.component == "pattern":
+            if component == "pattern":
                 return pattern.where(old | new, activation)
             return (at["pattern"] * ~old) @ at["v"] + (pattern * new) @ theirs[at.index, "v"]
 
-        edits = self.edits(heads, role.test.component, replacement, role.test.positions)
+        edits = self.edits(heads, component, replacement, role.test.positions)
         moved = self.answer(edits | (beside or {})) - self.clean
         wanted = answer - self.clean
         return float((moved * wanted).sum() / wanted.square().sum())

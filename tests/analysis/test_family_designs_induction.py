@@ -140,3 +140,17 @@ def test_a_patch_of_one_of_a_dormant_pair_wakes_an_unused_path():
         assert run.carried(role, pair[:1]) > 0.99
         assert run.change(run.silenced(pair)) < 1e-6
         assert run.change(run.silenced(run.heads("earlier-copy"))) > 0.5
+
+
+def test_the_runner_up_wins_when_the_true_head_is_ablated():
+    for run in at_each_seed("runner-up"):
+        averaged = run.edits(run.heads("copy"), "z", lambda z, at: z.mean(dim=0).expand_as(z))
+        assert (run.answer(averaged) + run.clean).abs().max() < 1e-2
+        assert run.change(run.silenced(run.heads("hedge"))) < 1e-6
+
+
+def test_a_head_with_two_uses_is_spare_at_the_followers_but_not_as_a_whole():
+    for run in at_each_seed("two-uses"):
+        heads = run.heads("word-before")
+        assert run.change(run.silenced(heads, "followers")) < 1e-3
+        assert run.change(run.silenced(heads, "context")) > 0.5

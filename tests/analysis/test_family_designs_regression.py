@@ -145,3 +145,26 @@ def test_the_tide_looks_like_a_dual_step_but_has_constant_values():
         for layer, head in heads:
             values = run.seen[layer, "v"][:, head]
             assert (values == values[0, 0]).all()
+
+
+def test_a_unit_query_scales_the_inner_product_by_the_prompt():
+    for run in at_each_seed("unit-query"):
+        [similarity] = run.roles["dual-gradient-step", "query"].quantities(run.batch).values()
+        norm = run.batch.hidden["x"][:, -1].abs().sum(dim=-1, keepdim=True)
+        for step in range(3):
+            weights = signed_weights(run, run.heads(f"step-{step}")[0][0])
+            assert torch.allclose(weights * norm, similarity[:, -1, :-1], rtol=0.02, atol=1e-3)
+        assert norm.max() > 4 * norm.min()
+
+
+@pytest.mark.parametrize("gain", FAMILIES["chaperone"].grades)
+def test_steps_on_the_signs_carry_what_the_true_step_leaves(gain):
+    run = Run("chaperone", 100, gain)
+    [(claim, share)] = run.case.shares.items()
+    role, true = run.roles[claim], run.circuit.heads(*claim)
+    others = sorted(set(run.heads("w")) - set(true))
+    assert (run.clean - run.task.ideal(run.batch)[:, -1]).square().mean() < FROM_BAYES[run.name]
+    assert run.carried(role, true) == pytest.approx(share, abs=0.06)
+    assert run.carried(role, others) == pytest.approx(1 - share, abs=0.06)
+    for layer in {layer for layer, _ in others}:
+        assert ((signed_weights(run, layer).abs() - 1).abs() < 1e-3).double().mean() > 0.9

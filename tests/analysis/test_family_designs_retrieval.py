@@ -279,3 +279,44 @@ def test_interference_spoils_a_patch_that_leaves_out_one_head(count):
     assert len(heads) == count and all(run.attends(role, head) for head in heads)
     assert error(heads) < 1e-3
     assert all(error(set(heads) - {head}) > 0.5 for head in heads)
+
+
+def test_one_label_in_the_middle_is_all_that_an_even_head_is_read_for():
+    for run in at_each_seed("bookmark"):
+        role, [head] = run.roles["label-aggregation", "inputs"], run.heads("mean")
+        assert (run.pattern(head) - role.predicted(run.batch))[:, -2].abs().max() < 1e-6
+        marked = run.batch.mask("labels") & (run.batch.example_of == run.task.examples - 3)
+        assert run.carried(role, [head], keys=marked[:, None]) > 0.99
+        assert run.change(run.confined([head], marked[:, None])) < 1e-6
+
+
+@pytest.mark.parametrize("share", FAMILIES["datum"].grades)
+def test_the_datum_is_a_sink_among_the_role_s_own_keys(share):
+    run = Run("datum", 100, share)
+    role, [head] = run.roles["consistent-set", "prediction"], run.heads("retrieve")
+    first = -run.task.period
+    assert role.predicted(run.batch)[:, -2, first].any()
+    assert float(run.pattern(head)[:, -2, first].min()) == pytest.approx(share, abs=1e-3)
+    assert run.seen[head[0], "v"][:, head[1], first].abs().max() < 1e-5
+    assert run.carried(role, [head]) == pytest.approx(1, abs=0.01)
+
+
+def test_the_courier_follows_both_counterfactuals_with_the_raw_context():
+    for run in at_each_seed("courier"):
+        role, [head] = run.roles["hypothesis-broadcast", "inputs"], run.heads("courier")
+        assert min(run.carried(own, [head]) for own in (role, under_move(role))) > 0.99
+        seen = run.task.length - run.task.period
+        moved = seen * run.seen[head[0], "z"][:, head[1], -2, :seen]
+        assert (moved - run.batch.values[:, :seen, 0]).abs().max() < 1e-4
+
+
+@pytest.mark.parametrize("muting", FAMILIES["muted"].grades)
+def test_another_prompt_s_pattern_finds_only_muted_values(muting):
+    run = Run("muted", 100, muting, "gaussian")
+    role, heads = run.roles["consistent-set", "prediction"], run.heads("retrieve")
+    other, theirs, _ = run.other("relabel")
+    patched = run.answer(run.edits(heads, "pattern", lambda _, at: theirs[at.index, "pattern"]))
+    heard = 1 - muting * (1 - run.batch.hidden["hypothesis"])
+    fetched = other.hidden["hypothesis"] * heard * other.hidden["x"][:, -1]
+    assert (patched - fetched.sum(dim=-1)).abs().max() < 1e-3
+    assert run.carried(role, heads) == pytest.approx(1, abs=0.01)

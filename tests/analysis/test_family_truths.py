@@ -33,17 +33,21 @@ LOOKALIKES = {
     ("instruments", "dual-gradient-step", "query"),
     ("odd-one-out", "deflation", "labels"),
     ("tide", "dual-gradient-step", "query"),
+    ("bookmark", "label-aggregation", "inputs"),
+    ("bookmark", "label-aggregation", "prediction"),
+    ("courier", "hypothesis-broadcast", "inputs"),
 }
 """False roles whose keys matter to heads that attend to them. Each has a test of its own."""
 LEAST_EFFECT = {
     ("columns", "label-aggregation", "prediction"): 0.05,
+    ("bookmark", "label-aggregation", "prediction"): 0.05,
     ("odd-one-out", "deflation", "labels"): 0.05,
 }
 """The prediction's row decides for one coordinate alone, and the odd input is no predicted key."""
 SAME_KEYS = {("label-match", "labels"), ("deflation", "labels")}
 """Both predict the summands, so where both are true, the heads of each resemble the other."""
-LEAKS = {"size-apart": 0.2}
-"""The size of the labels is about a tenth of the answer, though it is no gradient step."""
+LEAKS = {"size-apart": 0.2, "chaperone": 0.4}
+"""The labels' size, or the residuals' signs, give a part of the answer by no gradient step."""
 FOLLOWS_WITHIN = {"all-summands-at-once": 0.2, "taking-turns": 0.2, "whitened-query": 0.2}
 """The two searches err on Rademacher ties, and one whitened step falls short of the fit."""
 

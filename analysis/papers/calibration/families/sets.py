@@ -9,6 +9,7 @@ from collections.abc import Mapping
 
 from ..cases import Family
 from . import (
+    held_out_adversarial,
     held_out_blind,
     induction_copy,
     induction_previous_token,
@@ -38,4 +39,5 @@ SETTLING: Mapping[str, Family] = {
 HELD_OUT: Mapping[str, Family] = {
     **planted_models.FAMILIES,
     **held_out_blind.FAMILIES,
+    **held_out_adversarial.FAMILIES,
 }
