@@ -1,0 +1,209 @@
+"""One head's description: a formula for its attention, checked in its place on fresh prompts."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from itertools import takewhile
+
+import torch
+from jaxtyping import Bool, Float
+from torch import Tensor
+
+from iclprobe.circuits.engine.interventions import Impose
+from iclprobe.circuits.engine.run import Intervention
+from iclprobe.probes.formula import Formula, fit_formula, overlap
+from iclprobe.probes.vocabulary import Rows, Term, vocabulary
+from iclprobe.trained_models.base.intervals import RELIABLE_PROMPTS, Estimate, ratio_interval
+from iclprobe.trained_models.base.seeds import stream
+from iclprobe.trained_models.network.hooks import read_hooked
+from iclprobe.trained_models.network.model import Model
+from iclprobe.trained_models.network.sites import Head, Site
+from iclprobe.trained_models.tasks import Batch
+
+from .evidence import Edit, Sample, Whole
+from .rule import THRESHOLDS
+
+_ENTRIES, _LEAST_ROWS = 2**13, 64
+"""A fit sees about this many weights, and at least this many rows of them."""
+
+_View = tuple[Rows, Tensor]
+"""Some of a head's rows, and its attention in them."""
+
+
+@dataclass(frozen=True)
+class Subject:
+    """A head at one token set, and the counterfactual under which its effect is measured."""
+
+    head: Head
+    queries: str
+    counterfactual: str
+
+    def at(self, component: str) -> tuple[Site]:
+        return (Site(component, *self.head, self.queries),)
+
+    @property
+    def patched(self) -> Whole:
+        return Whole(self.at("z"), self.counterfactual)
+
+    @property
+    def ablated(self) -> Whole:
+        return Whole(self.at("z"))
+
+
+@dataclass(frozen=True)
+class Check:
+    """What the model does with something in the head's place."""
+
+    kept: Estimate[float]
+    restored: float
+    """1, less the squared change in the prediction over that under the head's mean ablation."""
+
+    @property
+    def passes(self) -> bool:
+        """`kept` alone would pass any story about a head whose loss the model hardly feels."""
+        return self.kept.low >= THRESHOLDS.kept and not self.restored < THRESHOLDS.kept
+
+
+@dataclass(frozen=True)
+class Description:
+    subject: Subject
+    formula: Formula
+    rows: Rows
+    pattern: Float[Tensor, "row key"]
+    """The head's own attention in those `rows`, which the fit did not see."""
+    check: Check
+    spare: int
+    """How many of the formula's first terms can be left out, with the check still passing."""
+    control: Check
+    """With one more left out. If it has no more, or fits poorly, with the head's mean output."""
+    effect: Estimate[float]
+    lost: Estimate[float]
+    by_value: dict[str, tuple[Estimate[float], Estimate[float]]]
+    """The effect and the share lost, in the prompts with each hidden value."""
+    serves: tuple[str, ...]
+    """The hidden values at which the effect is clearly larger than at the rest."""
+
+    @property
+    def fit(self) -> float:
+        return overlap(self.formula.pattern(self.rows), self.pattern)
+
+    @property
+    def holds(self) -> bool:
+        return self.fit >= THRESHOLDS.fit and self.check.passes
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Replaced(Whole):
+    """A formula's pattern stands at the site."""
+
+    formula: Formula
+
+
+class _Fresh(Sample):
+    def _intervention(self, edit: Edit) -> Intervention:
+        if isinstance(edit, _Replaced):
+            return Impose(edit.sites, partial(edit.formula.rewrite, str(edit.sites[0].positions)))
+        return super()._intervention(edit)
+
+
+def describe(
+    fitting: Sample, subjects: Sequence[Subject], prompts: int, seed: int
+) -> Iterator[Description]:
+    """Formulas are fitted on `fitting`, and all else is measured on `prompts` fresh prompts."""
+    if not subjects:
+        return
+    model, terms = fitting.model, vocabulary(fitting.model.task, fitting.batch)
+    fresh = _Fresh(model, (), fitting.condition, prompts, seed, "describe")
+    fresh.means = fitting.means
+    seen, unseen = (_attention(model, own.batch, subjects, seed) for own in (fitting, fresh))
+    ladders = {
+        subject: _ladder(model, terms, subject, old, new)
+        for subject, old, new in zip(subjects, seen, unseen, strict=True)
+    }
+    fresh.prepare((e,) for s, ladder in ladders.items() for e in (*ladder, s.ablated, s.patched))
+    groups = model.task.groups(fresh.batch)
+    for (subject, ladder), (rows, pattern) in zip(ladders.items(), unseen, strict=True):
+        check, *fewer = (_check(fresh, subject, edit) for edit in (*ladder, subject.ablated))
+        spare = len([*takewhile(lambda own: own.passes, fewer[:-1])])
+        effect, lost = _shares(fresh, subject)
+        yield Description(
+            *(subject, ladder[0].formula, rows, pattern, check, spare, fewer[spare]),
+            effect=effect.interval(),
+            lost=lost.interval(),
+            by_value={v: (effect.interval(own), lost.interval(own)) for v, own in groups.items()},
+            serves=served(effect, groups),
+        )
+
+
+def _ladder(
+    model: Model, terms: Sequence[Term], subject: Subject, seen: _View, unseen: _View
+) -> list[_Replaced]:
+    """The formula and, if it fits, its refits without the first term, the first two, and so on."""
+    ladder = [formula := fit_formula(model.config, terms, *seen)]
+    if overlap(formula.pattern(unseen[0]), unseen[1]) >= THRESHOLDS.fit:
+        own = [part.term for part in formula.parts]
+        fewer = (own[count + 1 :] for count in range(len(own)))
+        ladder += [fit_formula(model.config, rest, *seen, choose=False) for rest in fewer]
+    return [_Replaced(subject.at("pattern"), formula=rung) for rung in ladder]
+
+
+def _attention(model: Model, batch: Batch, subjects: Sequence[Subject], seed: int) -> list[_View]:
+    """For each subject, some of its rows, drawn at random."""
+    batch = batch[:RELIABLE_PROMPTS]
+    count, chosen = max(_LEAST_ROWS, _ENTRIES // model.task.length), []
+    for subject in subjects:
+        every = batch.mask(subject.queries).nonzero()
+        order = torch.randperm(len(every), generator=stream(seed, "rows"))
+        chosen.append(Rows(model.task, batch, *every[order[:count].sort().values].T))
+    found: list[list[Tensor]] = [[] for _ in subjects]
+    keys, size = [(subject.head[0], "pattern") for subject in subjects], model.chunk_size
+    for index, chunk in enumerate(batch.chunks(size)):
+        patterns = read_hooked(model, chunk, keys)
+        for subject, key, rows, own in zip(subjects, keys, chosen, found, strict=True):
+            here = rows.prompt // size == index
+            own.append(patterns[key][rows.prompt[here] % size, subject.head[1], rows.query[here]])
+    return [(rows, torch.cat(own).cpu().double()) for rows, own in zip(chosen, found, strict=True)]
+
+
+def _check(fresh: Sample, subject: Subject, edit: Whole) -> Check:
+    harm, whole = (fresh.moved((own,)).square().sum() for own in (edit, subject.ablated))
+    return Check(fresh.kept((edit,)), float(1 - harm / whole.where(whole > 0, torch.nan)))
+
+
+@dataclass(frozen=True)
+class Share:
+    """How much of a `wanted` change in the prediction is `moved`: a slope over prompts."""
+
+    moved: Float[Tensor, " batch"]
+    wanted: Float[Tensor, " batch"]
+
+    def interval(
+        self, among: Bool[Tensor, " batch"] | None = None, alpha: float = 0.05
+    ) -> Estimate[float]:
+        wanted = self.wanted if among is None else self.wanted * among
+        return ratio_interval(self.moved * wanted, wanted**2, alpha).at()
+
+
+def _shares(fresh: Sample, subject: Subject) -> tuple[Share, Share]:
+    """As in `Sample.effect` and `Sample.lost`."""
+    task, batch = fresh.model.task, fresh.batch
+    learned = (task.ideal(batch) - task.context_free(batch))[:, -1]
+    effect = Share(fresh.moved((subject.patched,)), fresh.pairs[subject.counterfactual].gap)
+    return effect, Share(-fresh.moved((subject.ablated,)), learned)
+
+
+def served(effect: Share, groups: dict[str, Bool[Tensor, " batch"]]) -> tuple[str, ...]:
+    """The values above the widest gap in effect, if each one's interval clears that of the rest."""
+    sign = -1 if effect.interval().value < 0 else 1
+    effect, alpha = Share(sign * effect.moved, effect.wanted), THRESHOLDS.alpha / (len(groups) or 1)
+    found = {value: effect.interval(own, alpha) for value, own in groups.items()}
+    sizes = torch.tensor([own.value for own in found.values()])
+    if len(found) < 2 or sizes.isnan().any():
+        return ()
+    ordered = sizes.sort().values
+    is_above = (sizes > ordered[ordered.diff().argmax()]).tolist()
+    above = tuple(value for value, own in zip(found, is_above, strict=True) if own)
+    if not above:
+        return ()
+    rest = effect.interval(~torch.stack([groups[value] for value in above]).any(dim=0), alpha)
+    return above if all(found[value].low > rest.high for value in above) else ()

@@ -1,0 +1,152 @@
+"""Which heads matter though they play no role, and the tables that describe them."""
+
+from collections.abc import Mapping, Sequence
+from itertools import product
+from typing import Any
+
+import pandas as pd
+
+from iclprobe.trained_models.base.intervals import MIN_PROMPTS
+from iclprobe.trained_models.network.model import Model
+from iclprobe.trained_models.network.sites import Head, Site, parse_heads
+
+from .budget import Budget
+from .descriptions import Description, Subject, describe
+from .evidence import Sample, Whole
+from .rule import PLAYED, THRESHOLDS
+from .trial import ends, with_ends
+from .wording import label, sentence
+
+MAX_HEADS = 8
+"""In each condition, a probe describes the strongest this many."""
+
+_ADDRESS = ("condition", "layer", "head", "queries", "counterfactual")
+_SIZES = (*with_ends("effect"), *with_ends("lost"))
+COLUMNS = {
+    "descriptions": (
+        *(*_ADDRESS, "label", "sentence", "described", *_SIZES, "fit", *with_ends("kept")),
+        *("restored", "control", "control_restored", "formula", "spare_terms"),
+    ),
+    "effect_by_value": (*_ADDRESS, "value", *_SIZES),
+}
+_SCAN = ("layer", "head", "positions", "counterfactual", "effect", "low", "high")
+
+
+def other_heads(
+    model: Model, verdicts: pd.DataFrame, patching: pd.DataFrame, budget: Budget, seed: int
+) -> dict[str, pd.DataFrame]:
+    """The heads that matter and play no role. A model too large for a full map has none."""
+    subjects = {}
+    for condition in model.task.conditions if budget.is_full else ():
+        played = verdicts[(verdicts["condition"] == condition) & verdicts["verdict"].isin(PLAYED)]
+        heads = sorted({*model.shape.heads} - {*parse_heads(" ".join(played["heads"]))})
+        effects = patching.query("condition == @condition and component == 'z'").dropna(
+            subset="head"
+        )
+        sample = Sample(model, (), condition, budget.map_prompts, seed, "map")
+        found = _strongest(sample, heads, effects)
+        subjects[sample] = [subject for subject, matters in found if matters][:MAX_HEADS]
+    return _tables(subjects, budget, seed)
+
+
+def describe_heads(
+    model: Model,
+    heads: Sequence[Head],
+    condition: str | None = None,
+    prompts: int | None = None,
+    seed: int = 0,
+) -> dict[str, pd.DataFrame]:
+    """The same tables for any heads, each at the token set where it matters most."""
+    budget, subjects, heads = Budget.of(model, prompts), {}, list(dict.fromkeys(heads))
+    for name in model.task.chosen_conditions(condition):
+        sample = Sample(model, (), name, budget.map_prompts, seed, "map")
+        effects = _scan(sample, heads, list(model.task.counterfactuals))
+        subjects[sample] = [subject for subject, _ in _strongest(sample, heads, effects)]
+    return _tables(subjects, budget, seed)
+
+
+def _scan(
+    sample: Sample, heads: Sequence[Head], counterfactuals: Sequence[str | None]
+) -> pd.DataFrame:
+    """Each head's effect in each region. With no counterfactual, the share lost without it."""
+    cases = list(product(heads, sample.model.task.regions, counterfactuals))
+    patches = [Whole((Site("z", *head, region),), name) for head, region, name in cases]
+    sample.prepare((patch,) for patch in patches)
+    sizes = (
+        sample.effect(patch, 0.05)[list(_SCAN[-3:])]
+        if patch.counterfactual
+        else sample.lost((patch,))
+        for patch in patches
+    )
+    rows = [(*head, *rest, *size) for (head, *rest), size in zip(cases, sizes, strict=True)]
+    return pd.DataFrame(rows, columns=_SCAN)
+
+
+def _mattering(scan: pd.DataFrame) -> pd.DataFrame:
+    return scan[(scan["effect"].abs() >= THRESHOLDS.minor) & (scan["low"] * scan["high"] > 0)]
+
+
+def _of(scan: pd.DataFrame, head: Head) -> pd.DataFrame:
+    return scan[(scan["layer"] == head[0]) & (scan["head"] == head[1])]
+
+
+def _strongest(
+    sample: Sample, heads: Sequence[Head], effects: pd.DataFrame
+) -> list[tuple[Subject, bool]]:
+    """Each head's subject, and whether it matters. The strongest come first.
+
+    A head with no effect is ablated too, since it may carry what no counterfactual changes.
+    """
+    by_effect = _mattering(effects)
+    by_loss = _mattering(_scan(sample, [h for h in heads if _of(by_effect, h).empty], [None]))
+    tokens = {name: int(sample.batch.mask(name).sum()) for name in sample.model.task.regions}
+    found = []
+    for head in heads:
+        strong = [own for scan in (by_effect, by_loss) if len(own := _of(scan, head))]
+        own = (strong or [_of(effects, head)])[0]
+        sizes = own["effect"].abs().fillna(0)
+        # Regions may overlap. The smallest that does nearly as much is the more exact address.
+        near = own["positions"][sizes >= THRESHOLDS.kept * sizes.max()]
+        queries = min(near, key=lambda name: (not tokens[name], tokens[name]))
+        there = _of(effects, head).query("positions == @queries")
+        name = there["counterfactual"].iloc[there["effect"].abs().fillna(0).argmax()]
+        found.append((sizes.max(), Subject(head, queries, name), bool(strong)))
+    return [(subject, matters) for _, subject, matters in sorted(found, key=lambda own: -own[0])]
+
+
+def _tables(
+    subjects: Mapping[Sample, Sequence[Subject]], budget: Budget, seed: int
+) -> dict[str, pd.DataFrame]:
+    prompts = max(MIN_PROMPTS, budget.prompts // 2)
+    rows: dict[str, list[dict[str, Any]]] = {name: [] for name in COLUMNS}
+    for sample, own in subjects.items():
+        for found in describe(sample, sorted(own, key=lambda s: s.head), prompts, seed):
+            subject = found.subject
+            place = (sample.condition, *subject.head, subject.queries, subject.counterfactual)
+            address = dict(zip(_ADDRESS, place, strict=True))
+            rows["descriptions"].append(address | _row(found))
+            rows["effect_by_value"] += [
+                address | {"value": value} | ends("effect", effect) | ends("lost", lost)
+                for value, (effect, lost) in found.by_value.items()
+            ]
+    return {name: pd.DataFrame(own, columns=COLUMNS[name]) for name, own in rows.items()}
+
+
+def _row(found: Description) -> dict[str, Any]:
+    terms = [f"{part.weight:+.3g} [{part.term.keys}]" for part in found.formula.parts]
+    if found.formula.config.attention != "softmax":
+        terms.insert(0, f"{found.formula.constant:.3g}")
+    return {
+        "label": label(found),
+        "sentence": sentence(found),
+        "described": found.holds,
+        **ends("effect", found.effect),
+        **ends("lost", found.lost),
+        "fit": found.fit,
+        **ends("kept", found.check.kept),
+        "restored": found.check.restored,
+        "control": found.control.kept.value,
+        "control_restored": found.control.restored,
+        "formula": " ".join(terms) or "0",
+        "spare_terms": found.spare,
+    }

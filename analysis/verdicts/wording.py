@@ -1,0 +1,113 @@
+"""A head's description in words. Each phrase follows from a number."""
+
+from collections.abc import Sequence
+from itertools import groupby
+from math import isnan
+
+import torch.nn.functional as F
+
+from iclprobe.probes.formula import Part, overlap
+from iclprobe.trained_models.network.sites import name_heads
+
+from .descriptions import Description
+from .rule import THRESHOLDS
+
+UNDESCRIBED = "no simple description"
+
+
+def label(found: Description) -> str:
+    """At most four words. It names content only by a term without which the check fails."""
+    if not found.holds:
+        return UNDESCRIBED
+    if isnan(found.check.restored):
+        return "has no effect"
+    needed = found.formula.parts[found.spare :]
+    if needed and (term := needed[0].term).reads:
+        words = term.label if needed[0].weight > 0 else term.opposite
+        return f"softly {words}" if _is_soft(found) and len(words.split()) < 4 else words
+    visible = found.rows.visible(found.formula.config.model.causal)
+    sets = {p.term.label: p.term(found.rows) for p in found.formula.parts if not p.term.reads}
+    shares = F.normalize(found.pattern.abs(), p=1, dim=-1)
+    fits = {
+        words: overlap(F.normalize((keys > 0) * visible.double(), p=1, dim=-1), shares)
+        for words, keys in (sets | {"pools all tokens": visible}).items()
+    }
+    best = max(fits, key=fits.__getitem__)
+    if fits[best] >= THRESHOLDS.fit:
+        return best
+    if not needed:
+        return "even attention is enough"
+    return "position is enough" if found.spare else "attends by position"
+
+
+def sentence(found: Description) -> str:
+    task = found.rows.task
+    head = f"{name_heads([found.subject.head])} at the {found.subject.queries} tokens"
+    effect = f"its effect is {_number(found.effect.value)}"
+    if found.serves:
+        effect += f", largest where the hidden {task.group_name} is {_listed(found.serves, 'or')}"
+    if abs(found.effect.value) < THRESHOLDS.minor <= abs(found.lost.value):
+        effect += f", though ablating it loses {_number(found.lost.value)} of the answer"
+    if not found.holds:
+        return f"No simple description was found for {head} ({_failure(found)}); {effect}."
+    return f"{head} {_habit(found)}; {effect}; {_tested(found)}."
+
+
+def _tested(found: Description) -> str:
+    if isnan(found.check.restored):
+        return "the prediction does not depend on it, so the pattern cannot be checked in its place"
+    restored = (
+        f"put in its place, that pattern restores {_number(found.check.restored)} of what it does"
+    )
+    count, spare, control = len(found.formula.parts), found.spare, _number(found.control.restored)
+    if spare == count:
+        return restored + ", though an even pattern passes that check too" * bool(count)
+    without = "with an even pattern" if spare + 1 == count else f"without {_first(spare + 1)}"
+    needless = f" (the model can do without {_first(spare)})" if spare else ""
+    return f"{restored}, against {control} {without}{needless}"
+
+
+def _first(count: int) -> str:
+    return "the first term" if count == 1 else f"the first {count} terms"
+
+
+def _habit(found: Description) -> str:
+    if not (parts := found.formula.parts):
+        return "attends evenly to every token that it sees" if found.pattern.any() else "is silent"
+    sides = groupby(parts, lambda part: "favours" if part.weight > 0 else "avoids")
+    habit = ", and ".join(f"{verb} {_listed([*map(_keys, own)], 'and')}" for verb, own in sides)
+    return "softly " * _is_soft(found) + habit
+
+
+def _keys(part: Part) -> str:
+    """Twins among positions are one set under two names. Twins in content are rival stories."""
+    twins = [twin.keys for twin in part.twins if twin.reads]
+    if not twins:
+        return part.term.keys
+    return f"{part.term.keys} (on these prompts, the same as {_listed(twins, 'or')})"
+
+
+def _is_soft(found: Description) -> bool:
+    """Whether much of a softmax goes to keys with under half of their row's largest weight."""
+    pattern = found.pattern
+    strong = pattern * (2 * pattern >= pattern.amax(dim=-1, keepdim=True))
+    is_softmax = found.formula.config.attention == "softmax"
+    return is_softmax and bool(strong.sum() < THRESHOLDS.fit * pattern.sum())
+
+
+def _failure(found: Description) -> str:
+    check, best = found.check, "the best formula"
+    if not found.fit >= THRESHOLDS.fit:
+        return f"{best} fits only {_number(found.fit)} of its attention"
+    if check.restored < THRESHOLDS.kept:
+        return f"in its place, {best} restores only {_number(check.restored)} of what it does"
+    return f"with {best} in its place, the model may keep as little as {_number(check.kept.low)}"
+
+
+def _number(value: float) -> str:
+    return f"{value:z.2f}"
+
+
+def _listed(phrases: Sequence[str], word: str) -> str:
+    *most, last = phrases
+    return f"{', '.join(most)} {word} {last}" if most else last

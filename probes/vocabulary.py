@@ -1,0 +1,207 @@
+"""The terms in which a head's attention is described. Each is a number for every query and key."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from enum import IntEnum
+from functools import cached_property, partial
+
+import torch
+from jaxtyping import Bool, Float, Int
+from torch import Tensor
+
+from iclprobe.trained_models.tasks import Batch, Task
+from iclprobe.trained_models.tasks.tokens import TokenTask
+
+_MAX_OFFSET, _MAX_SLOTS, _MAX_CHANNELS = 8, 32, 32
+
+
+@dataclass(frozen=True)
+class Rows:
+    """Some queries of some prompts: the rows of attention that are described."""
+
+    task: Task
+    batch: Batch
+    prompt: Int[Tensor, " row"]
+    query: Int[Tensor, " row"]
+
+    def at_query(self, by_token: Tensor) -> Tensor:
+        """From [batch, pos, ...] to [row, 1, ...]."""
+        return by_token[self.prompt, self.query][:, None]
+
+    def at_keys(self, by_token: Tensor) -> Tensor:
+        """From [batch, pos, ...] to [row, key, ...]."""
+        return by_token[self.prompt]
+
+    @cached_property
+    def tokens_back(self) -> Int[Tensor, "row key"]:
+        return self.query[:, None] - torch.arange(self.task.length)
+
+    @cached_property
+    def examples_back(self) -> Int[Tensor, "row key"]:
+        return self.at_query(self.batch.example_of) - self.at_keys(self.batch.example_of)
+
+    @cached_property
+    def slots(self) -> Int[Tensor, "batch pos"]:
+        """Each token's place in its example."""
+        example = self.batch.example_of
+        position = torch.arange(self.task.length).expand_as(example)
+        starts = position * (example != example.roll(1, dims=1))
+        return position - starts.cummax(dim=1).values
+
+    @cached_property
+    def variables(self) -> dict[str, Tensor]:
+        return self.task.variables(self.batch)
+
+    def visible(self, causal: bool) -> Bool[Tensor, "row key"]:
+        return (self.tokens_back >= 0) | (not causal)
+
+
+class Reads(IntEnum):
+    POSITION = 0
+    KEY = 1
+    """The key's value alone."""
+    PAIR = 2
+    """The key, together with what the query holds or could know."""
+
+
+@dataclass(frozen=True)
+class Term:
+    keys: str
+    """The keys at which it is high, as in "it favours ..."."""
+    label: str
+    """What a head that favours them does, in at most four words."""
+    compute: Callable[[Rows], Tensor]
+    """Gives [row, key]: booleans for a set of keys, and numbers for a quantity."""
+    reads: Reads = Reads.POSITION
+    opposite: str = ""
+    """The label of a head that avoids them, for a term that reads content."""
+
+    def __call__(self, rows: Rows) -> Float[Tensor, "row key"]:
+        return self.compute(rows).double().expand_as(rows.tokens_back)
+
+
+def vocabulary(task: Task, batch: Batch) -> list[Term]:
+    """In order of preference, for terms that the prompts cannot tell apart."""
+    return [*_places(task, batch), *_matches(task), *_variables(task, batch), *_key_values(task)]
+
+
+def _places(task: Task, batch: Batch) -> Iterator[Term]:
+    yield Term("itself", "attends to itself", lambda r: r.tokens_back == 0)
+    yield Term("its own example", "pools its example", lambda r: r.examples_back == 0)
+    yield Term("the previous example", "pools previous example", lambda r: r.examples_back == 1)
+    for name in batch.masks:
+        yield Term(f"the {name} tokens", f"pools {_word(name)}", partial(_in_set, name))
+    for slot, name in _slot_names(task, batch).items():
+        at, the = partial(_in_slot, slot), name if " " in name else f"the {name}"
+        yield Term(f"{the} of its own example", f"fetches {name}", partial(at, 0))
+        yield Term(f"{the} of the previous example", f"fetches previous {name}", partial(at, 1))
+        yield Term(f"{the} of every example", f"pools every {name}", partial(at, None))
+    yield Term(
+        "its own slot in every example",
+        "pools its column",
+        lambda r: r.at_keys(r.slots) == r.at_query(r.slots),
+    )
+    yield Term("the first token", "reads first token", lambda r: r.tokens_back == r.query[:, None])
+    yield Term("the previous token", "fetches previous token", partial(_back, 1))
+    for offset in range(2, _MAX_OFFSET + 1):
+        yield Term(f"the token {offset} back", f"fetches {offset} back", partial(_back, offset))
+    yield Term("nearer tokens", "favours nearer tokens", lambda r: -r.tokens_back.abs())
+
+
+def _slot_names(task: Task, batch: Batch) -> dict[int, str]:
+    """Such as "input 2": a token set that every example has, and a count within it.
+
+    There are none unless all the examples have the same length.
+    """
+    lengths = batch.example_of.flatten().unique(return_counts=True)[1] // len(batch)
+    if (lengths != (period := int(lengths[0]))).any() or not 1 < period <= _MAX_SLOTS:
+        return {}
+    names: dict[int, str] = {}
+    for name, mask in batch.masks.items():
+        slots = mask.reshape(-1, period).all(dim=0).nonzero()[:, 0].tolist()
+        for count, slot in enumerate(slots):
+            noun = _word(name).removesuffix("s")
+            names.setdefault(slot, f"{noun} {count}" if len(slots) > 1 else noun)
+    return {slot: names.get(slot, f"slot {slot}") for slot in range(period)}
+
+
+def _word(name: str) -> str:
+    return "-".join(name.split())
+
+
+def _in_set(name: str, rows: Rows) -> Tensor:
+    return rows.at_keys(rows.batch.mask(name))
+
+
+def _in_slot(slot: int, examples_back: int | None, rows: Rows) -> Tensor:
+    found = rows.at_keys(rows.slots) == slot
+    return found if examples_back is None else found & (rows.examples_back == examples_back)
+
+
+def _back(offset: int, rows: Rows) -> Tensor:
+    return rows.tokens_back == offset
+
+
+_COMPARISONS: dict[str, tuple[str, Callable[[Tensor, Tensor], Tensor]]] = {
+    "product": ("has a high product with its own", lambda q, k: (q * k).sum(dim=-1)),
+    "distance": ("is near its own", lambda q, k: -(q - k).square().sum(dim=-1)),
+    "equality": ("equals its own", lambda q, k: (q == k).all(dim=-1)),
+}
+
+
+def _matches(task: Task) -> Iterator[Term]:
+    """A symbol's index is no quantity, so symbols can only be equal."""
+    kinds = [("keys", "matches"), ("keys that follow a token", "matches predecessor")]
+    for shift, (keys, verb) in enumerate(kinds):
+        for name in ["equality"] if isinstance(task, TokenTask) else _COMPARISONS:
+            phrase, compare = _COMPARISONS[name]
+            compute = partial(_compared, compare, shift)
+            label = f"{verb} by {name}"
+            yield Term(f"{keys} whose value {phrase}", label, compute, Reads.PAIR, "avoids matches")
+
+
+def _compared(compare: Callable[[Tensor, Tensor], Tensor], shift: int, rows: Rows) -> Tensor:
+    values = rows.batch.values
+    found = compare(rows.at_query(values), rows.at_keys(values.roll(shift, dims=1)))
+    return found * (torch.arange(rows.task.length) >= shift)
+
+
+def _variables(task: Task, batch: Batch) -> Iterator[Term]:
+    """A variable has an entry for each channel of a token, or else for each slot of an example."""
+    for name, value in task.variables(batch).items():
+        if 1 < value.shape[-1] <= task.channels:
+            keys, read = f"keys whose value has a high product with the task's {name}", _along
+        else:
+            keys, read = f"the slots in the task's {name}", _by_slot
+        word = _word(name)
+        yield Term(keys, f"follows {word}", partial(read, name), Reads.PAIR, f"opposes {word}")
+
+
+def _along(name: str, rows: Rows) -> Tensor:
+    variable = rows.at_query(rows.variables[name])
+    return (variable * rows.at_keys(rows.batch.values[..., : variable.shape[-1]])).sum(dim=-1)
+
+
+def _by_slot(name: str, rows: Rows) -> Tensor:
+    variable, slots = rows.at_query(rows.variables[name])[:, 0], rows.at_keys(rows.slots)
+    size = variable.shape[-1]
+    return variable.gather(1, slots.clamp(max=size - 1)) * (slots < size)
+
+
+def _key_values(task: Task) -> Iterator[Term]:
+    """The query's value alone is the same at every key, so it is no term."""
+    if isinstance(task, TokenTask):
+        return
+    for channel in range(task.channels if task.channels <= _MAX_CHANNELS else 0):
+        name = "value" if task.channels == 1 else f"channel {channel}"
+        high, low = (f"favours {side} {name}" for side in ("high", "low"))
+        yield Term(f"keys with a high {name}", high, partial(_channel, channel), Reads.KEY, low)
+    yield Term("keys far from 0", "favours large values", _size, Reads.KEY, "favours small values")
+
+
+def _channel(channel: int, rows: Rows) -> Tensor:
+    return rows.at_keys(rows.batch.values[..., channel])
+
+
+def _size(rows: Rows) -> Tensor:
+    return rows.at_keys(rows.batch.values.square().sum(dim=-1))
