@@ -24,6 +24,7 @@ from ..theory import Roles, Study, named, theories_in
 from . import causal, members
 from .budget import Budget, Map
 from .evidence import Heads, Sample, joined_tables
+from .other_heads import other_heads
 from .rule import MOVED, THRESHOLDS
 from .trial import RoleVerdicts, Trial
 
@@ -146,6 +147,8 @@ def measure(
     tables = {
         name: joined_tables(part, causal.COLUMNS.get(name, ())) for name, part in parts.items()
     }
+    on_stage("Describing the other heads")
+    tables |= other_heads(model, judgement.verdicts, tables["patching"], budget, seed)
     for name, study in studies.items():
         if isinstance(study, Study):
             tables |= resolve_name(study.tables)(model, budget.prompts, seed, on_stage)
