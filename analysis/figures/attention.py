@@ -10,9 +10,11 @@ from matplotlib.figure import Figure
 
 from iclprobe.probes.views import MeanPattern
 
-from .style import SEQUENTIAL, WIDTH, colour_bar, grid, heatmap, panels, prompts_title, styled
+from .style import GREY, SEQUENTIAL, WIDTH, colour_bar, grid, heatmap, panels, prompts_title, styled
+from .ticks import label_cells
 
 _DIFFERENCE = "observed − predicted"
+_TOKEN_SIZE = 6
 
 
 def labelled(table: pd.DataFrame) -> pd.DataFrame:
@@ -28,7 +30,7 @@ def heads_by_roles(tables: Mapping[str, pd.DataFrame]) -> Figure:
     grids = {title: grid(labelled(t), "label", "name", "lift") for title, t in tables.items()}
     columns = min(2, len(grids)) if max(g.shape[1] for g in grids.values()) <= 10 else 1
     rows = -(-len(grids) // columns)
-    height = rows * (0.75 + 0.3 * max(len(cells) for cells in grids.values()))
+    height = rows * (0.75 + 0.3 * max(len(cells) for cells in grids.values())) + 0.2
     figure, axes = panels(rows, columns, height)
     for index, (title, cells) in enumerate(grids.items()):
         ax = axes.flat[index]
@@ -46,27 +48,27 @@ def heads_by_roles(tables: Mapping[str, pd.DataFrame]) -> Figure:
 @styled
 def predicted_and_observed(patterns: Mapping[str, MeanPattern]) -> Figure:
     """For each condition, the prediction and each head. A lone head has its difference too."""
-    maps: list[tuple[str, pd.DataFrame] | None] = []
+    maps: list[tuple[str, str, pd.DataFrame] | None] = []
     for condition, pattern in patterns.items():
-        maps.append((f"predicted, {prompts_title(condition)}", pattern.predicted))
-        maps += [(f"observed in {head}", cells) for head, cells in pattern.observed.items()]
+        own = {"predicted": pattern.predicted}
+        own |= {f"observed in {head}": cells for head, cells in pattern.observed.items()}
         if len(pattern.observed) == 1:
-            maps.append((_DIFFERENCE, next(iter(pattern.observed.values())) - pattern.predicted))
+            own[_DIFFERENCE] = next(iter(pattern.observed.values())) - pattern.predicted
+        maps += [(prompts_title(condition), title, cells) for title, cells in own.items()]
         maps += [None] * (-len(maps) % 3)
     tallest = max(len(pattern.predicted) for pattern in patterns.values())
     rows = len(maps) // 3
-    figure, axes = panels(rows, 3, rows * (0.9 + 0.1 * min(tallest, 32)) + 0.7)
+    figure, axes = panels(rows, 3, rows * (1.1 + 0.1 * min(tallest, 32)) + 0.7)
     scales = {}
     for index, (ax, drawn) in enumerate(zip(axes.flat, maps, strict=True)):
         ax.set_visible(drawn is not None)
         if drawn:
-            title, cells = drawn
-            _token_map(ax, cells, title, title == _DIFFERENCE, ticks="x" if index % 3 else "xy")
-            ax.set_ylabel("" if index % 3 else "query")
+            prompts, title, cells = drawn
+            _token_map(ax, cells, f"{prompts}\n{title}", title == _DIFFERENCE, not index % 3)
             scales["difference" if title == _DIFFERENCE else "attention"] = ax
-    for (name, own), columns in zip(scales.items(), (axes[:, :2], axes[:, 2:]), strict=False):
+    for (name, ax), columns in zip(scales.items(), (axes[:, :2], axes[:, 2:]), strict=False):
         place = {"location": "bottom", "pad": 0.02, "shrink": 0.6 / columns.shape[1], "aspect": 25}
-        colour_bar(figure, columns, name, of=own, **place)
+        colour_bar(figure, columns, name, of=ax, **place)
     return figure
 
 
@@ -94,25 +96,39 @@ def against_quantities(points: Mapping[str, pd.DataFrame]) -> Figure:
 
 
 @styled
-def side_by_side(patterns: Mapping[str, pd.DataFrame]) -> Figure:
-    """Titled attention maps, three to a row."""
-    rows, tallest = -(-len(patterns) // 3), max(len(cells) for cells in patterns.values())
-    figure, axes = panels(rows, 3, rows * (1.0 + 0.1 * min(tallest, 32)) + 0.1)
-    for ax, (title, cells) in zip(axes.flat, patterns.items(), strict=False):
-        _token_map(ax, cells, title)
-    for ax in axes.flat[len(patterns) :]:
-        ax.set_visible(False)
+def side_by_side(patterns: Mapping[str, Mapping[str, pd.DataFrame]]) -> Figure:
+    """For each condition, its titled attention maps, three to a row."""
+    maps: list[tuple[str, pd.DataFrame] | None] = []
+    for condition, own in patterns.items():
+        maps += [(f"{prompts_title(condition)}\n{title}", cells) for title, cells in own.items()]
+        maps += [None] * (-len(maps) % 3)
+    rows, tallest = len(maps) // 3, max(len(drawn[1]) for drawn in maps if drawn)
+    lines = max(drawn[0].count("\n") for drawn in maps if drawn)
+    figure, axes = panels(rows, 3, rows * (0.9 + 0.16 * lines + 0.1 * min(tallest, 32)) + 0.1)
+    for ax, drawn in zip(axes.flat, maps, strict=True):
+        ax.set_visible(drawn is not None)
+        if drawn:
+            _token_map(ax, drawn[1], drawn[0])
     colour_bar(figure, axes, "attention", pad=0.01, shrink=min(1, 1.5 / rows))
     return figure
 
 
 def _token_map(
-    ax: Axes, cells: pd.DataFrame, title: str, signed: bool = False, ticks: str = "xy"
+    ax: Axes, cells: pd.DataFrame, title: str, signed: bool = False, name_rows: bool = True
 ) -> None:
-    heatmap(ax, cells, signed=signed, numbers=False, ticks=ticks)
+    """Rows that are labelled by prompt and query are single prompts, with lines between them."""
+    heatmap(ax, cells, signed=signed, numbers=False, ticks="")
     ax.set_title(title, fontsize=9.5)
-    ax.tick_params(labelsize=6, pad=1.5)
-    ax.tick_params(axis="x", rotation=90)
+    ax.set_xlabel("key", fontsize=8, labelpad=1)
+    label_cells(ax.xaxis, list(cells.columns), _TOKEN_SIZE)
+    queries = "query"
+    if cells.index.nlevels > 1:
+        starts = np.flatnonzero(np.diff(cells.index.get_level_values(0))) + 1
+        ax.hlines(starts, 0, cells.shape[1], color=GREY, lw=0.6)
+        queries += f", in {len(starts) + 1} prompts" if len(starts) else ", in one prompt"
+    if name_rows:
+        ax.set_ylabel(queries, fontsize=8)
+        label_cells(ax.yaxis, list(cells.index.get_level_values(-1)), _TOKEN_SIZE)
 
 
 @styled
@@ -135,16 +151,28 @@ def division_of_labour(splits: Mapping[str, pd.DataFrame]) -> Figure:
 
 
 @styled
-def against_values(mean: pd.DataFrame, points: pd.DataFrame) -> Figure:
+def mean_and_single(mean: pd.DataFrame, single: pd.DataFrame, title: str) -> Figure:
+    """Where a head looks on average, and in one prompt."""
+    figure, axes = panels(1, 2, 3.3)
+    _head_map(figure, axes[0, 0], mean, "mean attention")
+    _head_map(figure, axes[0, 1], single, "in one prompt")
+    figure.suptitle(title)
+    return figure
+
+
+def _head_map(figure: Figure, ax: Axes, cells: pd.DataFrame, title: str) -> None:
+    _token_map(ax, cells, title)
+    if not np.allclose(cells.sum(axis=1), 1, atol=1e-3):  # ReLU weights have no natural scale.
+        ax.collections[0].set_clim(0, cells.to_numpy().max() or 1)
+    colour_bar(figure, [ax], "", pad=0.02)
+
+
+@styled
+def against_values(mean: pd.DataFrame, points: pd.DataFrame, title: str) -> Figure:
     """Where a head looks on average, and how its attention moves with the tokens' values."""
-    figure, axes = panels(1, 3 if len(points) else 1, 3.1, WIDTH if len(points) else WIDTH / 2)
-    _token_map(axes[0, 0], mean, "mean attention")
-    if not np.allclose(mean.sum(axis=1), 1, atol=1e-3):  # ReLU weights have no natural scale.
-        axes[0, 0].collections[0].set_clim(0, mean.to_numpy().max() or 1)
-    axes[0, 0].set(xlabel="key", ylabel="query")
-    colour_bar(figure, axes[:, 0], "", pad=0.02)
-    if not len(points):
-        return figure
+    figure, axes = panels(1, 3, 3.3)
+    _head_map(figure, axes[0, 0], mean, "mean attention")
+    figure.suptitle(title)
     plane, gap = axes[0, 1:]
     points = points.assign(gap=points["key"] - points["query"])
     discrete = points["key"].nunique() <= 8

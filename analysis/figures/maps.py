@@ -1,5 +1,7 @@
 """Heatmaps of effects and scores: by layer and region, and by layer and head."""
 
+from statistics import NormalDist
+
 import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
@@ -9,16 +11,29 @@ from .style import colour_bar, grid, heatmap, panels, prompts_title, styled
 _COLUMNS = 2
 
 
+def without_noise(
+    table: pd.DataFrame, value: str, prefix: str = "", cells: int = 1
+) -> pd.DataFrame:
+    """Sets to 0, which is drawn blank, each `value` that is not shown to differ from 0.
+
+    The 95% intervals, `prefix` + `low` and `high`, are first widened as Bonferroni's correction for
+    so many `cells` would widen a normal one.
+    """
+    quantile = NormalDist().inv_cdf
+    wider = quantile(0.025 / cells) / quantile(0.025)
+    low, high = (table[value] + wider * (table[prefix + e] - table[value]) for e in ("low", "high"))
+    return table.assign(**{value: table[value].mask((low <= 0) & (high >= 0), 0.0)})
+
+
 @styled
 def lift_by_layer_and_head(attention: pd.DataFrame) -> Figure:
     """A panel for each role and condition."""
-    several = attention["condition"].nunique() > 1
     claims = attention.groupby(["role", "queries", "condition"], sort=False)
     rows, columns = -(-len(claims) // _COLUMNS), min(_COLUMNS, len(claims))
     figure, axes = panels(rows, columns, rows * _height(attention))
     for ax, ((role, queries, condition), table) in zip(axes.flat, claims, strict=False):
         _layers_by_heads(ax, table, "lift")
-        ax.set_title(f"{role} ({queries})" + f", {prompts_title(condition)}" * several)
+        ax.set_title(f"{role} ({queries}), {prompts_title(condition)}")
     for ax in axes.flat[len(claims) :]:
         ax.set_visible(False)
     colour_bar(figure, axes, "lift", shrink=0.7 / rows, pad=0.02)
@@ -38,6 +53,7 @@ def coarse_maps(table: pd.DataFrame) -> Figure:
         _layers_by_heads(heads, single, "effect")
         heads.set_title(f"{name}: head output at {single['positions'].iloc[0]}")
     colour_bar(figure, axes, "effect", shrink=0.7 / len(maps), pad=0.02)
+    figure.suptitle(prompts_title(table["condition"].iloc[0]))
     return figure
 
 
@@ -61,7 +77,7 @@ def patching_maps(table: pd.DataFrame) -> Figure:
     counterfactuals = table["counterfactual"].unique()
     components = [name for name in _COMPONENTS if name in set(table["component"])]
     tallest = min(table.groupby("component")["name"].nunique().max(), 40)
-    height = len(counterfactuals) * (0.4 + 0.22 * tallest) + 0.9
+    height = len(counterfactuals) * (0.4 + 0.22 * tallest) + 1.1
     figure, axes = panels(len(counterfactuals), len(components), height, sharex=True)
     for row, counterfactual in zip(axes, counterfactuals, strict=True):
         for ax, component in zip(row, components, strict=True):
@@ -72,6 +88,7 @@ def patching_maps(table: pd.DataFrame) -> Figure:
         for label in ax.get_xticklabels():
             label.set(rotation=35, ha="right", rotation_mode="anchor")
     colour_bar(figure, axes, "effect", shrink=min(1, 2.5 / height), pad=0.02)
+    figure.suptitle(prompts_title(table["condition"].iloc[0]))
     return figure
 
 

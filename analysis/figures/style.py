@@ -68,6 +68,12 @@ def prompts_title(condition: str) -> str:
     return f"{condition.capitalize()} prompts"
 
 
+@styled
+def name_prompts(figure: Figure, conditions: Sequence[str]) -> None:
+    """Title a whole figure by its prompts, since its file travels without the caption."""
+    figure.suptitle(" and ".join(name.capitalize() for name in conditions) + " prompts")
+
+
 def grid(table: pd.DataFrame, rows: str, columns: str, values: str) -> pd.DataFrame:
     """A pivot that keeps the order of first appearance."""
     cells = table.pivot(index=rows, columns=columns, values=values)

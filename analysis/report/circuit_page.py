@@ -13,10 +13,11 @@ from iclprobe.trained_models.network.sites import Edge, Head, Site, name_heads
 
 from ..figures import edges as plots
 from ..figures.edges import FLOOR, Drawing, diagram, found_share
+from ..figures.style import name_prompts
 from ..verdicts.circuit_study import CircuitFindings
 from .page import Page, interval, number, provenance
 from .probe_page import describe
-from .sentences import counted, listed
+from .sentences import counted, leak, listed, preview
 
 _BOLD_EDGES = 30
 
@@ -44,6 +45,8 @@ def circuit_page(findings: CircuitFindings) -> Page:
     }
     if found.circuit:
         figures["minimality"] = plots.minimality(found.minimality, found.threshold)
+    for figure in figures.values():
+        name_prompts(figure, found.conditions)
     context = {
         "model": model,
         "description": describe(model),
@@ -132,6 +135,11 @@ def replacement(findings: CircuitFindings) -> str:
 
 
 def opening(findings: CircuitFindings) -> str:
+    parts = _result(findings), preview(findings.prompts), leak(findings.model)
+    return " ".join(filter(None, parts))
+
+
+def _result(findings: CircuitFindings) -> str:
     found, row = findings.discovery, findings.discovery.summary
     size, total = len(found.circuit), len(found.edges)
     faithful = interval(row["faithfulness"], row["low"], row["high"])

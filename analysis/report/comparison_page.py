@@ -13,13 +13,13 @@ from iclprobe.trained_models.tasks import Task
 from iclprobe.trained_models.training.evaluation import share_learned
 
 from ..figures import attention, curves
-from ..figures.style import prompts_title
+from ..figures.style import name_prompts
 from ..verdicts.findings import CLAIM, Lineup, Measurements
-from ..verdicts.rule import REASONS
 from ..verdicts.trial import as_judged
 from . import sentences
 from .page import Page, provenance
-from .probe_page import describe, figure_name, role_patterns
+from .patterns import figure_name, role_patterns
+from .probe_page import describe
 
 _MAX_DRAWN, _MAX_HEADS = 8, 2
 _LABEL_WIDTH = 26
@@ -42,23 +42,23 @@ def comparison_page(comparison: Lineup, command: str = "compare") -> Page:
             for name, found in drawn.items()
             if condition in found.model.task.conditions
         }
-        figures[f"heads-by-roles-{condition}"] = attention.heads_by_roles(scores)
+        figures[f"heads-by-roles-{condition}"] = lifts = attention.heads_by_roles(scores)
+        name_prompts(lifts, [condition])
 
-    maps: dict[str, dict[str, pd.DataFrame]] = defaultdict(dict)
+    maps: dict[str, dict[str, dict[str, pd.DataFrame]]] = defaultdict(lambda: defaultdict(dict))
     roles: dict[str, Role] = {}
     for name, found in drawn.items():
-        # Each task's last condition is the one that leaves the most open.
-        condition = found.model.task.conditions[-1]
-        for role, pattern in role_patterns(found, condition, _MAX_HEADS).items():
-            own, roles[figure_name(role)] = maps[figure_name(role)], role
-            if not any(pattern.predicted.equals(other) for other in own.values()):
-                own["predicted" if same_task else f"predicted for\n{name}"] = pattern.predicted
-            own |= {f"{name}\n{head}": cells for head, cells in pattern.observed.items()}
-    figures |= {
-        name: attention.side_by_side(own)
-        for name, own in maps.items()
-        if all(map(len, own.values()))
-    }
+        for condition in found.model.task.conditions:
+            for role, pattern in role_patterns(found, condition, _MAX_HEADS).items():
+                if pattern.predicted.empty:
+                    continue
+                own, roles[figure_name(role)] = maps[figure_name(role)][condition], role
+                if not any(pattern.predicted.equals(other) for other in own.values()):
+                    own[f"predicted for\n{name}" if own or not same_task else "predicted"] = (
+                        pattern.predicted
+                    )
+                own |= {f"{name}\n{head}": cells for head, cells in pattern.observed.items()}
+    figures |= {name: attention.side_by_side(own) for name, own in maps.items()}
 
     tables = {
         name: comparison.table(name) for name in ("verdicts", "gate", "behaviour", "attention")
@@ -68,13 +68,11 @@ def comparison_page(comparison: Lineup, command: str = "compare") -> Page:
         "opening": opening(comparison),
         "models": [_summary(name, found) for name, found in every.items()],
         "claims": _claims(comparison),
-        "reasons": REASONS,
         "drawn": len(drawn),
         "heads_drawn": _MAX_HEADS,
         "same_task": same_task,
         "conditions": conditions,
-        "pattern_prompts": prompts_title(first.model.task.conditions[-1]),
-        "roles": {name: role for name, role in roles.items() if name in figures},
+        "roles": roles,
     }
     arguments = {"models": list(every), "prompts": first.prompts, "seed": first.seed}
     run = provenance(command, arguments, *(found.model for found in every.values()))
@@ -93,7 +91,8 @@ def opening(comparison: Lineup) -> str:
     for name, found in comparison.findings.items():
         if failed := sentences.unlearned_conditions(found):
             text += f" {name} has not learned the task {sentences.on(failed)}."
-    return text
+    fewest = min(found.prompts for found in comparison.findings.values())
+    return f"{text} {sentences.preview(fewest)}".strip()
 
 
 def _wrapped(name: str) -> str:
@@ -113,6 +112,7 @@ def _summary(name: str, found: Measurements) -> dict[str, Any]:
     return {
         "name": name,
         "description": describe(found.model),
+        "leak": sentences.leak(found.model),
         "is_pruned": found.budget.is_full,
         "learning": [(c, f"{share:z.0%}", c not in failed) for c, share in shares.items()],
     }
@@ -121,8 +121,9 @@ def _summary(name: str, found: Measurements) -> dict[str, Any]:
 def _claims(comparison: Lineup) -> list[Mapping[str, Any]]:
     """For each claim, its row of every model's verdicts, or None where it was not judged."""
     rows = {
-        (*(row[key] for key in CLAIM), row["model"]): row
-        for row in as_judged(comparison.table("verdicts")).to_dict("records")
+        (*(row[key] for key in CLAIM), name): row | {"sentence": sentences.result(found, row)}
+        for name, found in comparison.findings.items()
+        for row in as_judged(found.verdicts).to_dict("records")
     }
     return [
         dict(zip(CLAIM, claim, strict=True))

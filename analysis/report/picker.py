@@ -72,6 +72,7 @@ def picker_data(findings: Measurements) -> dict[str, Any] | None:
         "heads": names,
         "normalised": model.config.attention == "softmax",
         "roles": [role.label for role in findings.roles],
+        "by_content": [bool(r.follows) or r.depends_on == "content" for r in findings.roles],
         "conditions": conditions,
         "start": {}
         if start is None

@@ -1,31 +1,27 @@
 """The page of `iclprobe probe`."""
 
-import re
 from pkgutil import resolve_name
 from typing import Any
 
 import pandas as pd
 from matplotlib.figure import Figure
 
-from iclprobe.probes.fit import against_quantities
-from iclprobe.probes.roles import Role
-from iclprobe.probes.views import MeanPattern, attention_against_values, mean_patterns
 from iclprobe.trained_models.network.model import Model
-from iclprobe.trained_models.network.sites import Head, Site, name_heads, parse_heads
+from iclprobe.trained_models.network.sites import Site
 from iclprobe.trained_models.tasks.specs import describe_task
 
 from ..figures import attention, curves, maps
 from ..figures.style import prompts_title
 from ..theory import Study, about
-from ..verdicts.evidence import Heads
 from ..verdicts.findings import CLAIM, NOT_JUDGED, Measurements, has_variables
-from ..verdicts.rule import THRESHOLDS
+from ..verdicts.rule import REASONS, THRESHOLDS
 from . import sentences
 from .page import Page, provenance
+from .patterns import figure_name, followed, outside_head, role_patterns
 from .picker import picker_data
 from .sentences import counted
 
-_MAX_UNEXPLAINED_FIGURES, _MAX_HEADS, _MAX_PATTERNS = 3, 4, 5
+_MAX_UNEXPLAINED_FIGURES, _MAX_PATTERNS = 3, 5
 _MAX_HEADS_IN_A_ROW, _RANKED_HEADS = 32, 8
 
 
@@ -38,13 +34,14 @@ def probe_page(findings: Measurements) -> Page:
         ),
         "heads-by-roles": _lifts(findings),
         **{
-            f"patching-{c}": draw(t) for c, t in tables["patching"].groupby("condition", sort=False)
+            f"patching-{condition}": draw(maps.without_noise(rows, "effect"))
+            for condition, rows in tables["patching"].groupby("condition", sort=False)
         },
         **_division_of_labour(findings),
     }
     if (moved := tables.get("interchange")) is not None:
-        clear = (moved["applied_low"] > 0) | (moved["applied_high"] < 0)
-        moved = moved.assign(applied=moved["applied"].where(clear))
+        # Here a cell that holds nothing is as noisy as any other, so some would stand out by luck.
+        moved = maps.without_noise(moved, "applied", "applied_", cells=len(moved))
         figures["interchange"] = maps.by_layer_and_region(moved, "applied", "applied")
     linear = tables.get("linear", pd.DataFrame(columns=["variable", "control"]))
     for variable, rows in linear[linear["control"] == "none"].groupby("variable", sort=False):
@@ -52,15 +49,13 @@ def probe_page(findings: Measurements) -> Page:
     patterns = {c: role_patterns(findings, c, _MAX_PATTERNS) for c in model.task.conditions}
     for role in findings.roles:
         if role.follows:
-            figures[figure_name(role)] = _followed(findings, role)
+            figures[figure_name(role)] = followed(findings, role)
         elif drawn := {c: own[role] for c, own in patterns.items() if len(own[role].predicted)}:
             figures[figure_name(role)] = attention.predicted_and_observed(drawn)
     unexplained = _strongest_unexplained(findings)
     for row in unexplained:
-        views = attention_against_values(
-            model, Site.parse(row["site"]), row["condition"], findings.seed, budget.showcase_prompts
-        )
-        figures[f"unexplained-{row['heads']}"] = attention.against_values(*views)
+        site = Site.parse(row["site"])
+        figures[f"unexplained-{row['heads']}"] = outside_head(findings, row["condition"], site)
     studies: dict[str, tuple[object, ...]] = {}
     for name, study in findings.studies.items():
         studies[name] = about(study), None, None
@@ -90,6 +85,7 @@ def probe_page(findings: Measurements) -> Page:
         "picker": picker_data(findings),
         "sensitivity": _sensitivity(findings),
         "thresholds": THRESHOLDS,
+        "reasons": REASONS,
     }
     arguments = {"model": model.name, "prompts": findings.prompts, "seed": findings.seed}
     arguments |= {"fit": findings.fit, "task": model.task.model_dump(mode="json")}
@@ -126,37 +122,6 @@ def _lifts(findings: Measurements) -> Figure:
     return attention.heads_by_roles(
         {prompts_title(c): rows for c, rows in scores.groupby("condition", sort=False)}
     )
-
-
-def figure_name(role: Role) -> str:
-    return "pattern-" + re.sub(r"\W+", "-", f"{role.name}-{role.queries}")
-
-
-def role_patterns(findings: Measurements, condition: str, most: int) -> dict[Role, MeanPattern]:
-    """Up to `most` of each role's heads, or failing those its nearest head."""
-    chosen = {}
-    for role in (role for role in findings.roles if not role.follows):
-        nearest = _highest_lift(findings, condition, role)
-        own = list(_titled_members(findings, condition, role).items())[:most]
-        chosen[role] = dict(own) or {f"{name_heads(nearest)} (no group; highest lift)": nearest[0]}
-    return mean_patterns(findings.model, findings.showcase(condition)[0], chosen)
-
-
-def _titled_members(findings: Measurements, condition: str, role: Role) -> dict[str, Head]:
-    """The largest transfer first, of either sign, where each head's was measured."""
-    if "heads" not in findings.tables:
-        return {name_heads([head]): head for head in findings.groups[condition, role]}
-    rows = _rows_of(findings.tables["heads"], condition, role)
-    return {
-        row.heads + " (opposing)" * (row.part == "opposing"): parse_heads(row.heads)[0]
-        for row in rows.sort_values(
-            "transfer", key=abs, ascending=False, kind="stable"
-        ).itertuples()
-    }
-
-
-def _rows_of(table: pd.DataFrame, condition: str, role: Role) -> pd.DataFrame:
-    return table[(table[CLAIM] == [condition, role.name, role.queries]).all(axis=1)]
 
 
 def _division_of_labour(findings: Measurements) -> dict[str, Figure]:
@@ -201,21 +166,3 @@ def _sensitivity(findings: Measurements) -> list[dict[str, Any]]:
             {"name": name, "value": value, "usual": getattr(THRESHOLDS, name), "changes": changes}
         )
     return found
-
-
-def _followed(findings: Measurements, role: Role) -> Figure:
-    """The role's heads from the first to the last, or failing those the one with most lift."""
-    points = {}
-    for condition in findings.model.task.conditions:
-        batch, _ = findings.showcase(condition)
-        heads = findings.groups[condition, role] or _highest_lift(findings, condition, role)
-        places = (round(i * (len(heads) - 1) / (_MAX_HEADS - 1)) for i in range(_MAX_HEADS))
-        shown = tuple(dict.fromkeys(heads[place] for place in places))
-        points[condition] = against_quantities(findings.model, batch, role, shown)
-    return attention.against_quantities(points)
-
-
-def _highest_lift(findings: Measurements, condition: str, role: Role) -> Heads:
-    scores = _rows_of(findings.tables["attention"], condition, role)
-    best = scores.loc[scores["lift"].fillna(0 if role.follows is None else -1).idxmax()]
-    return ((int(best["layer"]), int(best["head"])),)

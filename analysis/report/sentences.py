@@ -1,15 +1,20 @@
 """A probe's results in plain sentences, generated from its tables."""
 
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 import pandas as pd
+import torch
 
 from iclprobe.trained_models.base.intervals import RELIABLE_PROMPTS
+from iclprobe.trained_models.base.seeds import stream
+from iclprobe.trained_models.network.model import Model
+from iclprobe.trained_models.network.sites import name_heads
 from iclprobe.trained_models.training.evaluation import PLATEAU, share_learned
 
 from ..verdicts.budget import USUAL_PROMPTS
-from ..verdicts.findings import Measurements
+from ..verdicts.findings import CLAIM, Measurements
 from ..verdicts.rule import PLAYED, REASONS, THRESHOLDS
 from ..verdicts.trial import with_ends
 from .page import interval, number, spoken
@@ -42,14 +47,34 @@ def opening(findings: Measurements) -> str:
     parts = [_learning(findings, failed)]
     if passed := [condition for condition in conditions if condition not in failed]:
         parts.append(_tally(findings, passed))
-    if findings.prompts < RELIABLE_PROMPTS:
-        parts.append(
-            f"With under {RELIABLE_PROMPTS} prompts the intervals can be too narrow and the gate "
-            "is noisy, so take this as a preview."
-        )
+    parts.append(preview(findings.prompts))
     if not findings.budget.is_full:
         parts.append("For its size it got a coarser probe, in which groups are not pruned.")
-    return " ".join(parts)
+    return " ".join(filter(None, [*parts, leak(findings.model)]))
+
+
+def preview(prompts: int) -> str:
+    """The warning that a small sample needs, or nothing."""
+    return (
+        f"With under {RELIABLE_PROMPTS} prompts the intervals can be too narrow and the gate is "
+        "noisy, so take this as a preview."
+    ) * (prompts < RELIABLE_PROMPTS)
+
+
+def leak(model: Model) -> str:
+    """The warning that an encoding needs if it reads the hidden hypothesis, or nothing."""
+    if not getattr(model.config.encoding, "additive", False):
+        return ""
+    text = (
+        "This model reads the hidden hypothesis through its encoding, which gives each label the "
+        "sum of its summands' codes. That is an easier task than the prompts alone set."
+    )
+    batch = model.task.sample(8, stream(0), model.task.conditions[0])
+    if (labels := batch.masks.get("labels")) is None:
+        return text
+    spoiled = replace(batch, values=batch.values + labels[..., None])
+    is_deaf = torch.allclose(model.predict(spoiled), model.predict(batch), atol=1e-4)
+    return text + " It ignores the values of its label tokens." * is_deaf
 
 
 def economies(findings: Measurements) -> list[str]:
@@ -136,13 +161,14 @@ def claims(findings: Measurements) -> list[Row]:
         }
         for name, (title, claim) in wordings.items():
             if own := rows[rows["role"] == name].to_dict("records"):
-                results = [row | {"sentence": _result(row)} for row in own]
+                results = [row | {"sentence": result(findings, row)} for row in own]
                 words = {"title": title or name, "claim": claim, "source": role.source}
                 found.append(words | {"results": results})
     return found
 
 
-def _result(row: Row) -> str:
+def result(findings: Measurements, row: Row) -> str:
+    """The evidence for one row of the verdicts, to follow "On such prompts,"."""
     if row["measure"] != "effect":
         heads, who = row["heads"].split(), row["heads"] or "the output"
         if len(heads) > 1:
@@ -153,7 +179,7 @@ def _result(row: Row) -> str:
             f"{THRESHOLDS.uniform} is needed."
         )
     if not row["heads"]:
-        return _no_group(row)
+        return _no_group(row, findings.tables["attention"])
     placed = " ".join(row[name] for name in ("heads", "opposing", "dropped")).split()
     asides = {
         "With the pattern but against the answer": row["opposing"].split(),
@@ -197,13 +223,20 @@ def _tested(row: Row) -> str:
     return f"{shown} and {carried}."
 
 
-def _no_group(row: Row) -> str:
+def _no_group(row: Row, scores: pd.DataFrame) -> str:
     if row["reason"] == "rival":
         heads = _named(row["with_pattern"].split())
         return f"some attention in {heads} is on these keys, but another pattern fits it better."
     if row["reason"] != "no-lift":
         return f"{REASONS[row['reason']]}."
-    return f"no head shows the pattern; the highest weighed lift is {number(row['lift'])}."
+    text = f"no head shows the pattern; the highest weighed lift is {number(row['lift'])}."
+    scores = scores[(scores[CLAIM] == [row[key] for key in CLAIM]).all(axis=1)]
+    for best in scores[scores["lift"] >= THRESHOLDS.lift].nlargest(1, "lift").itertuples():
+        text += (
+            f" {name_heads([(best.layer, best.head)])} has a plain lift of {number(best.lift)}, "
+            "but that also counts rows that are not patched, and keys that carry nothing."
+        )
+    return text
 
 
 def _named(heads: Sequence[str]) -> str:
@@ -234,9 +267,8 @@ def remarks(findings: Measurements) -> list[str]:
             else "so no more is shown to be needed"
         )
         found.append(
-            f"Confined to {keeps}, the {row['role']} heads take the loss "
-            f"{on([condition])} from {number(row['intact_loss'], 3)} to "
-            f"{number(row['loss'], 3)}, {reading}."
+            f"Confined to {keeps}, the {row['role']} heads change the loss {on([condition])} by "
+            f"{interval(row['rise'], row['low'], row['high'], 3)}, {reading}."
         )
     return found
 
@@ -267,9 +299,10 @@ def behaviour_sentence(findings: Measurements) -> str:
     last = table[table["example"] == table["example"].max()].set_index("condition")
     ideal = findings.model.task.ideal_name
     parts = (
-        f"{number(last.loc[condition, 'loss'], 3)} {on([condition])} ({ideal} "
+        f"{interval(*last.loc[condition, ['loss', 'low', 'high']], 3)} {on([condition])} ({ideal} "
         f"{number(last.loc[condition, 'ideal_loss'], 3)}"
         + (")" if pd.isna(share) else f"; {share:z.0%} of the way there from ignoring the context)")
         for condition, share in share_learned(table).items()
     )
-    return f"At the last example the loss is {listed(parts)}."
+    prompts = findings.budget.behaviour_prompts
+    return f"At the last example, over {prompts:,} prompts, the loss is {listed(parts)}."

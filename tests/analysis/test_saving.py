@@ -22,8 +22,8 @@ def drawn():
     maps = [pd.DataFrame(draw.random((3, 3)), names, names) for _ in range(4)]
     points = pd.DataFrame(draw.random((50, 3)), columns=["query", "key", "attention"])
     return [
-        attention.against_values(maps[0], points),
-        *(attention.side_by_side({"head": cells}) for cells in maps[1:]),
+        attention.against_values(maps[0], points, "L0H0"),
+        *(attention.side_by_side({"gaussian": {"head": cells}}) for cells in maps[1:]),
     ]
 
 

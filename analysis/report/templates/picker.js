@@ -1,7 +1,9 @@
 (() => {
   const data = JSON.parse(document.getElementById("picker-data").textContent);
   const size = data.tokens.length;
-  const margin = { left: 190, top: 60, bottom: 180 };
+  const margin = { left: 190, top: 60 };
+  const labels = { size: 24, room: 146 };
+  let pointed = null;
   const pick = (name) => document.getElementById(`pick-${name}`);
   const bytes = (text) => Uint8Array.from(atob(text), (c) => c.charCodeAt(0));
   for (const { observed, predicted, fitted } of Object.values(data.conditions)) {
@@ -12,9 +14,9 @@
   }
   const positions = data.tokens.map((_, position) => position);
 
-  function fill(name, labels) {
-    const kept = Math.min(Math.max(pick(name).selectedIndex, 0), labels.length - 1);
-    pick(name).replaceChildren(...labels.map((label) => new Option(label)));
+  function fill(name, options) {
+    const kept = Math.min(Math.max(pick(name).selectedIndex, 0), options.length - 1);
+    pick(name).replaceChildren(...options.map((text) => new Option(text)));
     pick(name).selectedIndex = kept;
   }
 
@@ -77,29 +79,61 @@
     pen.textBaseline = "middle";
     pen.textAlign = "center";
     pen.font = "40px sans-serif";
-    const scale = view.darkest === 1 ? "" : `, 0 to ${view.darkest.toFixed(view.digits)}`;
+    const side = size * cell;
     const title = {
       predicted: view.fitted ? "predicted, as fitted to this head" : name,
-      observed: `observed in ${pick("head").value}${scale}`,
-      difference: name,
+      observed: `observed in ${pick("head").value}`,
+      difference: "observed − predicted",
     }[name];
-    pen.fillText(title, margin.left + (size * cell) / 2, 28);
-    pen.textAlign = "right";
-    pen.font = "26px monospace";
-    for (let i = 0; i < size; i += Math.ceil(size / 32)) {
-      pen.fillText(view.labels[i], margin.left - 8, margin.top + (i + 0.5) * cell);
+    pen.fillText(title, margin.left + side / 2, 28);
+    const upright = (text, x, y, room) => {
       pen.save();
-      pen.translate(margin.left + (i + 0.5) * cell, margin.top + size * cell + 8);
+      pen.translate(x, y);
       pen.rotate(-Math.PI / 2);
-      pen.fillText(view.labels[i], 0, 0);
+      pen.fillText(text, 0, 0, room);
       pen.restore();
+    };
+    const foot = margin.top + side + labels.room + 30;
+    pen.font = "32px sans-serif";
+    upright("query", 18, margin.top + side / 2, side);
+    pen.fillText("key", margin.left + side / 2, foot);
+    paintScale(pen, foot + 40, side, view, name === "difference");
+    pen.textAlign = "right";
+    pen.font = `${labels.size}px monospace`;
+    for (let i = size - 1; i >= 0; i -= Math.ceil(labels.size / cell)) {
+      pen.fillText(view.labels[i], margin.left - 8, margin.top + (i + 0.5) * cell, labels.room);
+      upright(view.labels[i], margin.left + (i + 0.5) * cell, margin.top + side + 8, labels.room);
     }
+  }
+
+  function paintScale(pen, top, side, view, signed) {
+    const [left, width, low] = [margin.left + side / 6, (2 * side) / 3, signed ? -view.darkest : 0];
+    const at = (share) => low + share * (view.darkest - low);
+    for (const share of [0, 0.5, 1]) {
+      pen.fillText(at(share).toFixed(view.digits), left + share * width, top + 58);
+    }
+    pen.save();
+    for (let x = 0; x < width; x += 4) {
+      pen.fillStyle = colour(at(x / width), view.darkest, signed);
+      pen.fillRect(left + x, top, Math.min(5, width - x), 28);
+    }
+    pen.strokeRect(left, top, width, 28);
+    pen.restore();
   }
 
   function draw() {
     fill("prompt", data.conditions[pick("condition").value].prompts);
     const view = current();
     for (const name of ["predicted", "observed", "difference"]) paint(name, view);
+    read(view);
+  }
+
+  function read(view) {
+    if (!pointed) return;
+    const { query, key } = pointed;
+    const predicted = view.predicted(query, key)?.toFixed(view.digits) ?? "nothing";
+    pick("cell").textContent = `${view.labels[query]} → ${view.labels[key]} in ${pick("head").value}: ` +
+      `observed ${view.observed(query, key).toFixed(view.digits)}, predicted ${predicted}`;
   }
 
   function point(event) {
@@ -107,20 +141,17 @@
     const key = Math.floor((event.offsetX * scale - margin.left) / cellSize(event.target));
     const query = Math.floor((event.offsetY * scale - margin.top) / cellSize(event.target));
     if (Math.min(key, query) < 0 || Math.max(key, query) >= size) return;
-    const view = current();
-    const predicted = view.predicted(query, key)?.toFixed(view.digits) ?? "nothing";
-    pick("cell").textContent = `${view.labels[query]} → ${view.labels[key]}: ` +
-      `observed ${view.observed(query, key).toFixed(view.digits)}, predicted ${predicted}`;
+    pointed = { query, key };
+    read(current());
   }
 
   fill("condition", Object.keys(data.conditions));
   fill("head", data.heads);
   fill("role", data.roles);
   for (const [name, value] of Object.entries(data.start)) pick(name).value = value;
-  // A mean over prompts washes out attention that follows a quantity, so start at one prompt.
-  const { prompts, fitted } = data.conditions[pick("condition").value];
-  fill("prompt", prompts);
-  if (fitted[pick("role").selectedIndex]) pick("prompt").selectedIndex = 1;
+  // A mean over prompts washes out attention that depends on content, so start at one prompt.
+  fill("prompt", data.conditions[pick("condition").value].prompts);
+  if (data.by_content[pick("role").selectedIndex]) pick("prompt").selectedIndex = 1;
   for (const select of document.querySelectorAll(".controls select")) select.onchange = draw;
   for (const canvas of document.querySelectorAll(".maps canvas")) canvas.onmousemove = point;
   for (const button of document.querySelectorAll("button[data-pick]")) {
@@ -130,5 +161,7 @@
       draw();
     };
   }
+  // A browser may put the controls back as they were, without saying that they changed.
+  addEventListener("pageshow", draw);
   draw();
 })();
