@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from iclprobe.circuits.constructions.construction import Catalogue
+from iclprobe.probes.programs import Program, check_programs
 from iclprobe.probes.roles import Role, check_roles
 from iclprobe.trained_models.base.errors import InputError, called
 from iclprobe.trained_models.loading.importing import Importer
@@ -49,8 +50,8 @@ class Experiment:
 class Theory:
     """A paper's parts. It applies to its `tasks` and their subclasses or, with none, to any task.
 
-    `roles(task)` gives a list of roles. The other parts are functions by name, and the first line
-    of a function's docstring describes it:
+    `roles(task)` gives a list of roles, and `programs(task)` one of programs. The other parts are
+    functions by name, and the first line of a function's docstring describes it:
 
     - `constructions`: `f(**parameters)` gives a model, which opens as `construction:NAME`.
     - `studies`: `f(model, prompts, seed)` gives a table, which every probe adds to its report.
@@ -65,6 +66,7 @@ class Theory:
     citation: str = ""
     tasks: Sequence[type[Task]] = ()
     roles: Callable[[Any], Sequence[Role]] | None = field(default=None, repr=False)
+    programs: Callable[[Any], Sequence[Program]] | None = field(default=None, repr=False)
     constructions: Catalogue = field(default_factory=dict, repr=False)
     studies: Mapping[str, Study | Callable[..., Any]] = field(default_factory=dict, repr=False)
     experiments: Mapping[str, Experiment | Callable[..., Any]] = field(
@@ -80,7 +82,9 @@ class Theory:
         require(isinstance(self.tasks, list | tuple), "tasks must be a list of Task classes")
         for task in self.tasks:
             name_of(task)
-        require(self.roles is None or callable(self.roles), "roles must be a function of the task")
+        for part in ("roles", "programs"):
+            own = getattr(self, part)
+            require(own is None or callable(own), f"{part} must be a function of the task")
         for part in ("constructions", "studies", "experiments"):
             require(isinstance(own := getattr(self, part), Mapping), f"{part} must be a dict")
             for name, one in own.items():
@@ -151,21 +155,36 @@ def chosen_roles(task: Task, roles: Roles) -> list[Any]:
     if roles is not None and not theories_in(roles):
         given: Any = roles(task) if callable(roles) else roles
         return [given] if isinstance(given, Role) else list(given)
-    inherited, added = list[Role](), list[Role]()
+    return _gathered(task, roles, "roles", "label", check_roles)
+
+
+def chosen_programs(task: Task, roles: Roles) -> list[Program]:
+    """Those of the task's paper, and of any theories that a caller passed as `roles`."""
+    programs = _gathered(task, roles, "programs", "name", check_programs)
+    check_programs(task, programs)
+    return programs
+
+
+def _gathered(
+    task: Task, roles: Roles, part: str, key: str, check: Callable[[Task, list[Any]], None]
+) -> list[Any]:
+    """A user's own replaces a built-in one with the same `key`."""
+    inherited, added = list[Any](), list[Any]()
     for theory in theories(theories_in(roles), task):
-        own = called(f"{theory.name}'s roles", theory.roles, task) if theory.roles else None
+        make = getattr(theory, part)
+        own = called(f"{theory.name}'s {part}", make, task) if make else None
         if own and not isinstance(own, Iterable):
-            raise InputError(f"{theory.name}'s roles: got a {type(own).__name__}; return a list")
+            raise InputError(f"{theory.name}'s {part}: got a {type(own).__name__}; return a list")
         (inherited if theory in BUILT_IN.values() else added).extend(own or ())
     if type(task) not in TASKS.values():  # A subclass may have dropped what some of them need.
-        inherited = [role for role in inherited if _fits(task, role)]
-    labels = {getattr(role, "label", None) for role in added}
-    return [role for role in inherited if role.label not in labels] + added
+        inherited = [one for one in inherited if _passes(check, task, [one])]
+    keys = {getattr(one, key, None) for one in added}
+    return [one for one in inherited if getattr(one, key) not in keys] + added
 
 
-def _fits(task: Task, role: Role) -> bool:
+def _passes(check: Callable[..., None], *arguments: Any) -> bool:
     try:
-        check_roles(task, [role])
+        check(*arguments)
     except InputError:
         return False
     return True

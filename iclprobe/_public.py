@@ -12,6 +12,7 @@ from .circuits.interchange import interchange
 from .circuits.patching import ablate, patch
 from .circuits.subspace import subspace_interchange
 from .probes.linear import linear_probes
+from .probes.programs import Program
 from .probes.roles import CausalTest, Role
 from .probes.segment.prompts import Segmentation, segment
 from .trained_models.base.errors import InputError

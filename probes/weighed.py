@@ -165,7 +165,7 @@ def _key_weights(
     Where a pattern is patched, the values need only differ from another prompt's.
     """
     others: dict[str | None, Batch] = {None: batch.rolled()}
-    others |= partners
+    others.update(partners.items())
     names = {r: (None,) if r.test.component == "pattern" else r.test.counterfactuals for r in roles}
     moved: dict[str | None, Tensor] = defaultdict(partial(torch.zeros, ()))
     claimed: dict[tuple[Role, str | None], Tensor] = defaultdict(partial(torch.zeros, ()))

@@ -15,6 +15,7 @@ from ..report.comparison_page import comparison_page
 from ..report.page import Page, provenance
 from ..report.sentences import counted
 from ..verdicts.findings import CLAIM, Lineup
+from ..verdicts.programs import COLUMNS as PROGRAM_COLUMNS
 from ..verdicts.rule import VERDICTS
 from ..verdicts.trial import VERDICT_COLUMNS
 from .grid import GridRun
@@ -97,6 +98,7 @@ def verdict_shares(verdicts: pd.DataFrame, gates: pd.DataFrame) -> pd.DataFrame:
 # With no finished run these tables have no rows, and a script can still read them.
 _EMPTY = {
     "verdicts": VERDICT_COLUMNS,
+    "programs": PROGRAM_COLUMNS,
     "gate": ["condition", "counterfactual", "effect", "passed"],
     "behaviour": ["condition", "example", "loss", "ideal_loss", "excess"],
     "attention": [*CLAIM, "layer", "head", "mass", "null", "lift", "overlap", "uniformity"],

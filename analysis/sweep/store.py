@@ -19,7 +19,7 @@ from iclprobe.trained_models.training import run as training
 
 from ..plugins import digest
 from ..processes import Tell
-from ..theory import chosen_roles, tasks_of
+from ..theory import chosen_programs, chosen_roles, tasks_of
 from ..verdicts.findings import Measurements, assess
 from ..verdicts.rule import THRESHOLDS
 from .grid import GridRun
@@ -90,6 +90,7 @@ def read_findings(run: GridRun, folder: Path) -> tuple[Measurements, Workplace] 
     """The findings and where they were made, if they are of these weights and settings."""
     model = read_checkpoint(folder)
     roles = chosen_roles(model.task, run.plugin.roles)
+    programs = chosen_programs(model.task, run.plugin.roles)
     try:
         stored = json.loads((folder / FINDINGS).read_bytes())
         if stored["of"] != _identity(run, model):
@@ -99,7 +100,8 @@ def read_findings(run: GridRun, folder: Path) -> tuple[Measurements, Workplace] 
             for name, table in stored["tables"].items()
         }
         where = Workplace(stored["device"], stored.get("accelerator"))
-        return Measurements(model, run.prompts, run.probe_seed, roles, tables), where
+        found = Measurements(model, run.prompts, run.probe_seed, roles, tables, programs=programs)
+        return found, where
     except (FileNotFoundError, ValueError, KeyError, TypeError):
         return None  # Findings are cheap to make again.
 
@@ -126,6 +128,7 @@ def _identity(run: GridRun, model: Model) -> dict[str, Any]:
         "prompts": run.prompts,
         "seed": run.probe_seed,
         "roles": [role.label for role in chosen_roles(model.task, run.plugin.roles)],
+        "programs": [own.name for own in chosen_programs(model.task, run.plugin.roles)],
         "thresholds": asdict(THRESHOLDS),
         "iclprobe": version("iclprobe"),
         **({"plugin_sha256": digest(run.plugin.source)} if run.plugin.path else {}),

@@ -11,6 +11,7 @@ import pandas as pd
 from iclprobe.circuits.interchange import interchange
 from iclprobe.circuits.subspace import subspace_interchange
 from iclprobe.probes.linear import linear_probes
+from iclprobe.probes.programs import Program
 from iclprobe.probes.roles import Role
 from iclprobe.probes.views import showcase
 from iclprobe.trained_models.base.errors import InputError, called
@@ -20,11 +21,12 @@ from iclprobe.trained_models.network.sites import Site, parse_heads
 from iclprobe.trained_models.tasks import Batch, Task
 from iclprobe.trained_models.training.evaluation import behaviour
 
-from ..theory import Roles, Study, named, theories_in
+from ..theory import Roles, Study, chosen_programs, named, theories_in
 from . import causal, members
 from .budget import Budget, Map
 from .evidence import Heads, Sample, joined_tables
 from .other_heads import other_heads
+from .programs import fidelities
 from .rule import MOVED, THRESHOLDS
 from .trial import RoleVerdicts, Trial
 
@@ -43,6 +45,7 @@ class Measurements:
     fit: bool = False
     map: Map = "full"
     studies: Mapping[str, Any] = field(default_factory=dict, repr=False)
+    programs: Sequence[Program] = field(default=(), repr=False)
 
     @property
     def budget(self) -> Budget:
@@ -74,10 +77,11 @@ def has_variables(task: Task) -> bool:
 def assess(
     model: Model, roles: Roles = None, prompts: int | None = None, seed: int = 0
 ) -> Measurements:
-    """The behaviour, attention scores and verdicts alone: what a comparison needs."""
+    """The behaviour, attention scores, verdicts and fidelities alone: what a comparison needs."""
     budget = Budget.of(model, prompts)
     trial = Trial(model, roles, budget.prompts, seed, full=budget.is_full)
-    return _assessment(trial, trial.judge([THRESHOLDS])[0], budget, seed)
+    programs = chosen_programs(model.task, roles)
+    return _assessment(trial, trial.judge([THRESHOLDS])[0], programs, budget, seed)
 
 
 def measure(
@@ -95,10 +99,11 @@ def measure(
     if fits := fit and has_variables(task):
         model.require_fused()
     trial = Trial(model, roles, budget.prompts, seed, full=budget.is_full)
+    programs = chosen_programs(task, roles)
     on_stage("Scoring attention and testing each role")
     moved = [move for move in MOVED if budget.is_full or move[0] not in _CHANGE_GROUPS]
     judgement, *others = trial.judge([THRESHOLDS, *(MOVED[move] for move in moved)])
-    findings = _assessment(trial, judgement, budget, seed)
+    findings = _assessment(trial, judgement, programs, budget, seed)
     parts: dict[str, list[pd.DataFrame]] = {
         name: [] for name in ("heads", "outside", "patching", "unexplained", "ablation", "knockout")
     }
@@ -162,7 +167,9 @@ def measure(
     return replace(findings, tables=findings.tables | tables, fit=fit, studies=studies)
 
 
-def _assessment(trial: Trial, judgement: RoleVerdicts, budget: Budget, seed: int) -> Measurements:
+def _assessment(
+    trial: Trial, judgement: RoleVerdicts, programs: Sequence[Program], budget: Budget, seed: int
+) -> Measurements:
     task = trial.model.task
     scored = [(sample, s) for sample in trial.testing.values() for s in sample.scores.values()]
 
@@ -175,6 +182,7 @@ def _assessment(trial: Trial, judgement: RoleVerdicts, budget: Budget, seed: int
     tables = {
         "verdicts": judgement.verdicts,
         "gate": judgement.gates,
+        "programs": fidelities(trial.model, programs, budget, seed),
         "behaviour": behaviour(trial.model, budget.behaviour_prompts, seed),
         "attention": by_condition(lambda _, scores: scores.table()),
         "attention_by_example": by_condition(lambda _, scores: scores.table_by_example()),
@@ -183,7 +191,9 @@ def _assessment(trial: Trial, judgement: RoleVerdicts, budget: Budget, seed: int
         tables[f"attention_by_{task.group_name}"] = by_condition(
             lambda sample, scores: scores.table_by_group(task.group_name, task.groups(sample.batch))
         )
-    return Measurements(trial.model, budget.prompts, seed, trial.roles, tables, map=budget.map)
+    return Measurements(
+        trial.model, budget.prompts, seed, trial.roles, tables, map=budget.map, programs=programs
+    )
 
 
 def _heads_with_a_role(judgement: RoleVerdicts, condition: str) -> Heads:

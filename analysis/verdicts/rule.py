@@ -42,6 +42,7 @@ class Thresholds:
     unexplained: float = 0.25
     apart: float = 0.25
     uniform: float = 0.8
+    faithful: float = 0.8
     alpha: float = 0.05
 
     def passes_gate(self, effect: float) -> bool:

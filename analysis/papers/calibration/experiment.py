@@ -14,7 +14,7 @@ from iclprobe.trained_models.base.intervals import RELIABLE_PROMPTS, Estimate
 from ...processes import mapped
 from ...replicate.experiment import Claim, Exhibit, Setup, Writeup, judged
 from ...verdicts.rule import MOVED
-from . import figures, rates
+from . import figures, known_programs, rates
 from .cases import Family
 from .coverage import coverage
 from .families import sets, settling
@@ -57,7 +57,7 @@ class Job(NamedTuple):
 
 def run(setup: Setup) -> Writeup:
     """The verdict rule on models whose mechanism is known."""
-    under_all, near = judge_all(list(jobs(setup.seed)), setup)
+    under_all, near, programs = judge_all(list(jobs(setup.seed)), setup)
     claims = under_all[under_all["thresholds"] == AS_SHIPPED]
     families = rates.by_family(claims, near)
     overall = rates.overall(families)
@@ -117,6 +117,11 @@ def run(setup: Setup) -> Writeup:
                 "The verdicts' rates with one threshold moved at a time, on the first "
                 f"{len(settling.FAMILIES)} of those families.",
             ),
+            "programs-named": Exhibit(
+                known_programs.counts(programs),
+                "How often a program gets each verdict, where every head has a role and the roles "
+                "make up one program. These have the usual number of prompts.",
+            ),
             "misses": Exhibit(
                 _worst_coverage(covered),
                 "How often an interval misses the truth in simulation, on the distributions that "
@@ -134,6 +139,7 @@ def run(setup: Setup) -> Writeup:
         tables={
             "verdicts": side_by_side(claims),
             "near-roles": near,
+            "programs": programs,
             "families": families,
             "coverage": covered,
         },
@@ -153,24 +159,27 @@ def jobs(seed: int) -> Iterator[Job]:
                 yield Job(name, family, *case, case == tried)
 
 
-def judge_all(todo: list[Job], setup: Setup) -> tuple[pd.DataFrame, pd.DataFrame]:
-    """The marked claims of each model's own theory, and the marked near roles."""
+def judge_all(todo: list[Job], setup: Setup) -> list[pd.DataFrame]:
+    """The marked claims of each model's own theory, its near roles, and its programs."""
     workers, found = _MAX_WORKERS if setup.device == "cpu" else 1, []
     for tables in mapped(partial(_judge, device=setup.device), todo, workers):
         found.append(tables)
         setup.announce(f"Calibration: {len(found)} of {len(todo)} models judged")
-    claims, near = (pd.concat(own, ignore_index=True) for own in zip(*found, strict=True))
-    return claims, near
+    return [pd.concat(own, ignore_index=True) for own in zip(*found, strict=True)]
 
 
-def _judge(job: Job, device: str) -> tuple[pd.DataFrame, pd.DataFrame | None]:
-    case = SETS[job.set][job.family].build(job.seed, *[job.grade] * (job.grade is not None))
+def _judge(job: Job, device: str) -> list[pd.DataFrame | None]:
+    family = SETS[job.set][job.family]
+    case = family.build(job.seed, *[job.grade] * (job.grade is not None))
     case = replace(case, model=case.model.to(device))
     grade = nan if job.grade is None else job.grade
     names = {"set": job.set, "family": job.family, "seed": job.seed, "grade": grade}
-    near = marked_near_roles(case, job.seed).assign(**names) if job.tries_near_roles else None
-    variants = _MOVED if job.family in settling.FAMILIES else SHIPPED
-    return marked(case, job.seed, variants).assign(**names), near
+    tables = (
+        marked(case, job.seed, _MOVED if job.family in settling.FAMILIES else SHIPPED),
+        marked_near_roles(case, job.seed) if job.tries_near_roles else None,
+        known_programs.marked_programs(case.model, job.seed) if family.is_complete else None,
+    )
+    return [None if table is None else table.assign(**names) for table in tables]
 
 
 def _claims(overall: pd.DataFrame) -> Iterator[Claim]:

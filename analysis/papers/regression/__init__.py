@@ -4,6 +4,7 @@ from pathlib import Path
 
 from iclprobe.circuits.constructions.regression.named import CATALOGUE
 from iclprobe.probes.theories.regression.gradient import gradient_roles
+from iclprobe.probes.theories.regression.programs import descent_programs
 from iclprobe.trained_models.tasks.regression import families
 
 from ...theory import Experiment, Study, Theory
@@ -20,6 +21,7 @@ THEORY = Theory(
         families.TaskMixture,
     ),
     roles=gradient_roles,
+    programs=descent_programs,
     constructions=CATALOGUE,
     studies={
         "algorithms": Study(

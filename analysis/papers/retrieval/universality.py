@@ -14,6 +14,7 @@ from ...replicate.experiment import Exhibit, Setup, Writeup, judged
 from ...report.sentences import counted, listed
 from ...sweep.running import run_sweep
 from ...verdicts.findings import CLAIM
+from ...verdicts.programs import BEST
 from ...verdicts.rule import PLAYED
 from ...verdicts.trial import as_judged
 from .figures import verdicts_by_run
@@ -28,7 +29,8 @@ def remake(setup: Setup, folder: Path) -> stored.StoredTables:
     # Leaving out the runs that failed could bias the shares.
     for name, error in sweep.errors.items():
         raise InputError(f"the run {name} failed ({error}); run the same command again")
-    tables = {name: sweep.comparison.table(name) for name in ("verdicts", "gate", "behaviour")}
+    kept = ("verdicts", "gate", "behaviour", "programs")
+    tables = {name: sweep.comparison.table(name) for name in kept}
     models = {name: found.model for name, found in sweep.comparison.findings.items()}
     first = sweep.grid[0]
     return stored.results(tables | {"runs": sweep.runs}, models, first.prompts, first.probe_seed)
@@ -44,6 +46,14 @@ def shares(verdicts: pd.DataFrame, runs: pd.DataFrame) -> pd.DataFrame:
         rows.append((*claim, *counts, len(own), *proportion(int(supported.sum()), len(own))))
     columns = [*CLAIM, "default_shape", "other_shapes", "judged", "share", "low", "high"]
     return pd.DataFrame(rows, columns=columns).sort_values("condition", kind="stable")
+
+
+def by_program(programs: pd.DataFrame) -> pd.DataFrame:
+    told = programs.dropna(subset="fidelity").set_index(["model", "condition"])
+    best = told[told["verdict"].isin(BEST)]
+    named = (best["program"] + " (" + best["verdict"] + ")").groupby(level=[0, 1]).agg(", ".join)
+    wide = told.pivot_table("fidelity", ["model", "condition"], "program", sort=False)
+    return wide.assign(best=named).fillna({"best": "none"}).reset_index().rename_axis(columns=None)
 
 
 def run(setup: Setup) -> Writeup:
@@ -90,6 +100,11 @@ def run(setup: Setup) -> Writeup:
                 "D in a name are layers, heads and width. Blank cells were not judged.",
             ),
             "shares": Exhibit(table.drop(columns="judged"), "The runs that support each claim."),
+            "programs-by-run": Exhibit(
+                by_program(found.tables["programs"]),
+                "Each program's fidelity in each run, on the prompts that can tell them apart, and "
+                "the program that the run is shown to follow best.",
+            ),
             "learning": Exhibit(
                 runs[["model", "excess", "learned"]],
                 "How well each run learned: its mean squared distance to Bayes, and its share of "

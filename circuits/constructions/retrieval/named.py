@@ -11,7 +11,7 @@ from iclprobe.trained_models.tasks.retrieval.sparse import SparseRetrieval, Vect
 
 from ..blueprint import Blueprint
 from ..construction import Catalogue, Construction
-from .one_sparse import argmax_retrieval, uniform_retrieval
+from .one_sparse import argmax_retrieval, column_retrieval, direct_retrieval, uniform_retrieval
 from .searches import SHARPNESS, bit_search, deflating_retrieval
 from .tokenised import Code, Duplicating, OneSparseRole, Tokenised
 
@@ -66,6 +66,24 @@ class _Decoy(_Coded):
         return plan.assemble(uniform_retrieval(plan), name, uniform=True)
 
 
+class _Pooled(_Coded):
+    """The Bayes predictor with no running set: the query pools each label's own matches."""
+
+    def build(self, name: str) -> Model:
+        plan = Tokenised(self.task(SparseRetrieval), self.code())
+        return plan.assemble(direct_retrieval(plan), name, uniform=True)
+
+
+class _ColumnWise(_Retrieval):
+    """The Bayes predictor with no match at a label: each input compares its own column."""
+
+    examples: int = Field(5, ge=2, le=32)  # Each earlier example takes two heads.
+
+    def build(self, name: str) -> Model:
+        plan = Tokenised(self.task(SparseRetrieval), Fourier())
+        return plan.assemble(column_retrieval(plan), name, uniform=True)
+
+
 class _SSparse(_Coded):
     """Finds s coordinates one at a time, by deflating the label."""
 
@@ -93,6 +111,8 @@ CATALOGUE: Catalogue = {
     "one-sparse": _OneSparse,
     "one-sparse-argmax": _Argmax,
     "one-sparse-decoy": _Decoy,
+    "pooled-matches": _Pooled,
+    "column-wise": _ColumnWise,
     "s-sparse": _SSparse,
     "vector": _Vector,
 }

@@ -75,6 +75,23 @@ def direct_retrieval(plan: Tokenised, evidence: Signal | None = None) -> Signal:
     return plan.attend("retrieve", scores, plan.value, plays=[("consistent-set", "prediction")])
 
 
+def column_retrieval(plan: Tokenised) -> Signal:
+    """No token holds a match: each input fetches its column's earlier inputs, and their labels.
+
+    Two heads for each distance back write the gap between them, and an MLP adds up its sizes.
+    """
+    gaps = []
+    for back in range(1, plan.examples):
+        earlier = GATE * plan.input_of @ torch.ones(plan.examples - back).diag(-back)
+        column = [(earlier, plan.input_of), (GATE * plan.coordinate, plan.coordinate)]
+        plan.attend(f"gap-{back}", column, plan.value, add=True)
+        gaps.append(plan.attend(f"gap-{back}", [(earlier, plan.label_of)], -plan.value, add=True))
+    too_early = plan.is_label + plan.input_of @ torch.ones(plan.examples, len(gaps)).triu()
+    misfit = plan.relu("misfit", select(stack(*gaps), too_early), signs(len(gaps)).abs()).sum()
+    silent = plan.is_label + plan.input_of[0]
+    return plan.retrieve(plan.relu("selected", 1 - misfit / TOLERANCE - silent))
+
+
 def self_carried_retrieval(plan: Tokenised) -> Signal:
     """The direct circuit, with the evidence passing through a head that attends only to itself.
 

@@ -42,10 +42,12 @@ def brute_force(batch, sparsity, choose):
     [
         ("one-sparse", lambda alive: alive),
         ("one-sparse-decoy", lambda alive: alive),
+        ("pooled-matches", lambda alive: alive),
+        ("column-wise", lambda alive: alive),
         ("one-sparse-argmax", lambda alive: alive[:1]),
         ("vector", lambda alive: alive[-1:]),
     ],
-    ids=["bayes", "decoy", "lowest", "highest"],
+    ids=["bayes", "decoy", "pooled", "columns", "lowest", "highest"],
 )
 def test_one_sparse_predictions_equal_brute_force(name, choose, size, condition):
     model = construct(f"{name},{size}")
