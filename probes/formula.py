@@ -26,7 +26,11 @@ _SLACK = 0.02
 """Terms are dropped while they cost this much overlap in all, and none is added this near to 1."""
 _TRIED = 4
 """How many of the terms that look best from the slopes are fitted in full, at each step."""
-_STEPS, _RIDGE, _TIE, _ENTRIES_AT_ONCE = 25, 1e-7, 1e-3, 2**18
+_TIE = 1e-3
+"""Losses this close are equal, and the earlier term is taken."""
+_ROUGH, _EXACT = 1e-4, 1e-11
+"""The losses that count as 0 in the search, and in the end. A construction can feel a tiny leak."""
+_STEPS, _ENTRIES_AT_ONCE = 25, 2**18
 
 
 class Part(NamedTuple):
@@ -85,6 +89,7 @@ def fit_formula(
     columns = torch.stack([visible.double(), *(term(rows) * visible for term in terms)])
     search = _Search(config, columns, pattern.double() * _divisor(config, visible), visible)
     found = search.pruned(search.grown()) if choose else search.solve([*range(len(columns))])
+    found = search.descend(found.columns, found.weights, _EXACT)
     weights = (found.weights * search.unit / search.sizes[found.columns]).tolist()
     parts = {
         column: Part(terms[column - 1], weight, tuple(terms[c - 1] for c in search.twins(column)))
@@ -121,6 +126,7 @@ class _Search:
 
     def __init__(self, config: Config, columns: Tensor, target: Tensor, visible: Tensor) -> None:
         self.config, self.visible, self.is_softmax = config, visible, config.attention == "softmax"
+        target = F.normalize(target, p=1, dim=-1) if self.is_softmax else target
         self.unit = 1.0 if self.is_softmax else float(_row_norm(target)) or 1.0
         self.sizes = _row_norm(columns).clamp(min=1e-30)
         self.columns, self.target = columns / self.sizes[:, None, None], target / self.unit
@@ -165,7 +171,9 @@ class _Search:
         """
         gradient, curvature = self._slopes(self.columns, found.logits)
         shared = curvature[found.columns]
-        left = curvature.diag() - (shared * _solved(shared[:, found.columns], shared)).sum(dim=0)
+        left = curvature.diag() - (shared * _divided(shared, shared[:, found.columns], _ROUGH)).sum(
+            dim=0
+        )
         gain = gradient.square() / (left.clamp(min=0) + 1e-5)
         repeats = (self.alike > 1 - 1e-6).tril(-1).any(dim=1)
         avoided = (self.alike < 1e-6 - 1).any(dim=1) & (gradient > 0)
@@ -175,17 +183,20 @@ class _Search:
         return sorted(best.indices[best.values > 0].tolist())
 
     def solve(self, chosen: list[int], start: Tensor | None = None) -> _Solution:
-        """By Newton's method from `start` or 0, with steps shortened until the loss falls."""
-        if known := self._solved.get(frozenset(chosen)):
-            return known
+        if (key := frozenset(chosen)) not in self._solved:
+            start = self.sizes.new_zeros(len(chosen)) if start is None else start
+            self._solved[key] = self.descend(chosen, start, _ROUGH)
+        return self._solved[key]
+
+    def descend(self, chosen: list[int], weights: Tensor, floor: float) -> _Solution:
+        """Newton's method, with steps shortened until the loss falls."""
         columns = self.columns[chosen]
-        weights = columns.new_zeros(len(chosen)) if start is None else start
         logits = torch.tensordot(weights, columns, 1)
         loss = self._loss(logits)
         for _ in range(_STEPS):
             gradient, curvature = self._slopes(columns, logits)
-            step = _solved(curvature, gradient)
-            if gradient @ step < _TIE * (loss + 0.1):
+            step = _divided(gradient, curvature, floor)
+            if gradient @ step < _TIE * loss + floor:
                 break
             for _ in range(_STEPS):
                 moved = torch.tensordot(weights - step, columns, 1)
@@ -193,9 +204,10 @@ class _Search:
                     weights, logits, loss = weights - step, moved, new
                     break
                 step = step / 4
+            else:
+                break
         fit = overlap(_attended(self.config, logits, self.visible), self.target)
-        self._solved[frozenset(chosen)] = found = _Solution(chosen, weights, logits, loss, fit)
-        return found
+        return _Solution(chosen, weights, logits, loss, fit)
 
     def _loss(self, logits: Tensor) -> float:
         """For one row. It is 0 where the pattern is met."""
@@ -221,6 +233,6 @@ def _row_norm(rows: Tensor) -> Tensor:
     return rows.square().sum(dim=-1).mean(dim=-1).sqrt()
 
 
-def _solved(curvature: Tensor, wanted: Tensor) -> Tensor:
+def _divided(wanted: Tensor, curvature: Tensor, floor: float) -> Tensor:
     """The ridge is for the directions in which the loss is flat."""
-    return torch.linalg.solve(curvature + _RIDGE * torch.eye(len(curvature)), wanted)
+    return torch.linalg.solve(curvature + 1e-3 * floor * torch.eye(len(curvature)), wanted)

@@ -90,7 +90,8 @@ def _places(task: Task, batch: Batch) -> Iterator[Term]:
     yield Term("its own example", "pools its example", lambda r: r.examples_back == 0)
     yield Term("the previous example", "pools previous example", lambda r: r.examples_back == 1)
     for name in batch.masks:
-        yield Term(f"the {name} tokens", f"pools {_word(name)}", partial(_in_set, name))
+        plural = _word(name) if name.endswith("s") else f"{_word(name)} tokens"
+        yield Term(f"the {name} tokens", f"pools {plural}", partial(_in_set, name))
     for slot, name in _slot_names(task, batch).items():
         at, the = partial(_in_slot, slot), name if " " in name else f"the {name}"
         yield Term(f"{the} of its own example", f"fetches {name}", partial(at, 0))
@@ -113,8 +114,10 @@ def _slot_names(task: Task, batch: Batch) -> dict[int, str]:
 
     There are none unless all the examples have the same length.
     """
-    lengths = batch.example_of.flatten().unique(return_counts=True)[1] // len(batch)
-    if (lengths != (period := int(lengths[0]))).any() or not 1 < period <= _MAX_SLOTS:
+    period = int((batch.example_of[0] == 0).sum())
+    if task.length % (period or 1) or not 1 < period <= _MAX_SLOTS:
+        return {}
+    if (batch.example_of != torch.arange(task.length) // period).any():
         return {}
     names: dict[int, str] = {}
     for name, mask in batch.masks.items():
@@ -157,7 +160,7 @@ def _matches(task: Task) -> Iterator[Term]:
             phrase, compare = _COMPARISONS[name]
             compute = partial(_compared, compare, shift)
             label = f"{verb} by {name}"
-            yield Term(f"{keys} whose value {phrase}", label, compute, Reads.PAIR, "avoids matches")
+            yield Term(f"{keys} whose value {phrase}", label, compute, Reads.PAIR, f"mis{label}")
 
 
 def _compared(compare: Callable[[Tensor, Tensor], Tensor], shift: int, rows: Rows) -> Tensor:

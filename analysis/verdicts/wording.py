@@ -63,19 +63,28 @@ def _tested(found: Description) -> str:
     if spare == count:
         return restored + ", though an even pattern passes that check too" * bool(count)
     without = "with an even pattern" if spare + 1 == count else f"without {_first(spare + 1)}"
-    needless = f" (the model can do without {_first(spare)})" if spare else ""
+    needless = f", and the model can do without {_first(spare)}" if spare else ""
     return f"{restored}, against {control} {without}{needless}"
 
 
 def _first(count: int) -> str:
-    return "the first term" if count == 1 else f"the first {count} terms"
+    return _listed([f"({number + 1})" for number in range(count)], "and")
 
 
 def _habit(found: Description) -> str:
     if not (parts := found.formula.parts):
         return "attends evenly to every token that it sees" if found.pattern.any() else "is silent"
-    sides = groupby(parts, lambda part: "favours" if part.weight > 0 else "avoids")
-    habit = ", and ".join(f"{verb} {_listed([*map(_keys, own)], 'and')}" for verb, own in sides)
+    numbered = [
+        (
+            "favours" if part.weight > 0 else "avoids",
+            f"({number}) " * (len(parts) > 1) + _keys(part),
+        )
+        for number, part in enumerate(parts, 1)
+    ]
+    habit = ", and ".join(
+        f"{verb} {_listed([keys for _, keys in own], 'and')}"
+        for verb, own in groupby(numbered, lambda pair: pair[0])
+    )
     return "softly " * _is_soft(found) + habit
 
 
