@@ -57,6 +57,9 @@ class Role:
     picks: bool = False
     """Whether the heads may pick among the keys in a way that the theory does not predict. The
     shares are then not tested, so a role with too many keys can be supported."""
+    observed_only: bool = False
+    """Whether the paper only saw this in a trained model, and it is no step of the construction.
+    A report lists such roles apart. No verdict depends on it."""
 
     def __post_init__(self) -> None:
         if self.follows and (self.ignores_self or self.claims_uniformity or self.keeps):

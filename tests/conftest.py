@@ -1,4 +1,5 @@
 import os
+import shutil
 
 import pytest
 import shape_check
@@ -36,6 +37,28 @@ def random_model():
         )
 
     return build
+
+
+@pytest.fixture(scope="module")
+def browser():
+    path = os.environ.get("CHROMIUM") or shutil.which("chromium") or shutil.which("google-chrome")
+    if not path:
+        assert not os.environ.get("CI"), "CI must have a browser"
+        pytest.skip("needs chromium on PATH, or its path in $CHROMIUM")
+    from playwright.sync_api import sync_playwright  # The 4.x environment has none.
+
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=path)
+
+
+@pytest.fixture
+def tab(browser):
+    """An offline tab on a small laptop, in which no script may fail."""
+    with browser.new_context(offline=True, viewport={"width": 1366, "height": 768}) as context:
+        page, errors = context.new_page(), []
+        page.on("pageerror", lambda error: errors.append(error))
+        yield page
+    assert not errors
 
 
 ROTARY = {"positional_embedding_type": "rotary", "d_head": 6}

@@ -20,6 +20,7 @@ from . import sentences
 from .page import Page, provenance
 from .patterns import figure_name, role_patterns
 from .probe_page import describe
+from .programs import MEANINGS, fidelities, program_sentence
 
 _MAX_DRAWN, _MAX_HEADS = 8, 2
 _LABEL_WIDTH = 26
@@ -60,14 +61,15 @@ def comparison_page(comparison: Lineup, command: str = "compare") -> Page:
                 own |= {f"{name}\n{head}": cells for head, cells in pattern.observed.items()}
     figures |= {name: attention.side_by_side(own) for name, own in maps.items()}
 
-    tables = {
-        name: comparison.table(name) for name in ("verdicts", "gate", "behaviour", "attention")
-    }
+    names = ("verdicts", "gate", "programs", "behaviour", "attention")
+    tables = {name: comparison.table(name) for name in names if name in first.tables}
     context = {
         "title": " · ".join(every) if len(every) <= 3 else f"{len(every)} models",
         "opening": opening(comparison),
         "models": [_summary(name, found) for name, found in every.items()],
         "claims": _claims(comparison),
+        "programs": _programs(comparison),
+        "meanings": MEANINGS,
         "drawn": len(drawn),
         "heads_drawn": _MAX_HEADS,
         "same_task": same_task,
@@ -112,10 +114,25 @@ def _summary(name: str, found: Measurements) -> dict[str, Any]:
     return {
         "name": name,
         "description": describe(found.model),
+        "program": program_sentence(found),
         "leak": sentences.leak(found.model),
         "is_pruned": found.budget.is_full,
         "learning": [(c, f"{share:z.0%}", c not in failed) for c, share in shares.items()],
     }
+
+
+def _programs(comparison: Lineup) -> list[Mapping[str, Any]]:
+    """For each condition and program, every model's row of fidelity, or None where it has none."""
+    every = comparison.findings
+    known = {program.name: program for found in every.values() for program in found.programs}
+    rows: dict[tuple[str, str], dict[str, Any]] = defaultdict(dict)
+    for name, found in every.items():
+        for row in fidelities(found):
+            rows[row["condition"], row["program"]][name] = row
+    return [
+        {"condition": condition, "program": known[program], "results": [*map(own.get, every)]}
+        for (condition, program), own in rows.items()
+    ]
 
 
 def _claims(comparison: Lineup) -> list[Mapping[str, Any]]:

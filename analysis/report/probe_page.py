@@ -12,20 +12,23 @@ from iclprobe.trained_models.tasks.specs import describe_task
 
 from ..figures import attention, curves, maps
 from ..figures.style import prompts_title
-from ..theory import Study, about
+from ..theory import Study, Theories, about
 from ..verdicts.findings import CLAIM, NOT_JUDGED, Measurements, has_variables
 from ..verdicts.rule import REASONS, THRESHOLDS
 from . import sentences
+from .glance import glance
 from .page import Page, provenance
 from .patterns import figure_name, followed, outside_head, role_patterns
 from .picker import picker_data
+from .programs import MEANINGS, fidelities
 from .sentences import counted
 
 _MAX_UNEXPLAINED_FIGURES, _MAX_PATTERNS = 3, 5
 _MAX_HEADS_IN_A_ROW, _RANKED_HEADS = 32, 8
 
 
-def probe_page(findings: Measurements) -> Page:
+def probe_page(findings: Measurements, own: Theories = ()) -> Page:
+    """`own` are the user's theories, which the page cites and whose constructions it may draw."""
     model, tables, budget = findings.model, findings.tables, findings.budget
     draw = maps.patching_maps if budget.is_full else maps.coarse_maps
     figures = {
@@ -60,8 +63,8 @@ def probe_page(findings: Measurements) -> Page:
     for name, study in findings.studies.items():
         studies[name] = about(study), None, None
         if isinstance(study, Study):
-            own, seen = resolve_name(study.section)(model, tables)
-            figures, studies[name] = {**figures, **own}, (study.about, study.template, seen)
+            drawings, seen = resolve_name(study.section)(model, tables)
+            figures, studies[name] = {**figures, **drawings}, (study.about, study.template, seen)
 
     context = {
         "studies": studies,
@@ -73,7 +76,9 @@ def probe_page(findings: Measurements) -> Page:
         "ranking": ranking(findings),
         "has_variables": has_variables(model.task),
         "learned": not sentences.unlearned_conditions(findings),
-        "opening": sentences.opening(findings),
+        "glance": glance(findings, own),
+        "fidelities": fidelities(findings),
+        "meanings": MEANINGS,
         "claims": sentences.claims(findings),
         "remarks": sentences.remarks(findings),
         "behaviour": sentences.behaviour_sentence(findings),

@@ -7,6 +7,7 @@ from typing import Any
 import pandas as pd
 import torch
 
+from iclprobe.probes.roles import Role
 from iclprobe.trained_models.base.intervals import RELIABLE_PROMPTS
 from iclprobe.trained_models.base.seeds import stream
 from iclprobe.trained_models.network.model import Model
@@ -15,7 +16,7 @@ from iclprobe.trained_models.training.evaluation import PLATEAU, share_learned
 
 from ..verdicts.budget import USUAL_PROMPTS
 from ..verdicts.findings import CLAIM, Measurements
-from ..verdicts.rule import PLAYED, REASONS, THRESHOLDS
+from ..verdicts.rule import REASONS, THRESHOLDS
 from ..verdicts.trial import with_ends
 from .page import interval, number, spoken
 
@@ -41,16 +42,25 @@ def unlearned_conditions(findings: Measurements) -> list[str]:
     return list(gates.loc[~gates["passed"], "condition"].unique())
 
 
+def verdicts_of(findings: Measurements, role: Role) -> dict[str, str]:
+    """The role's verdict under each condition."""
+    rows = findings.verdicts
+    own = rows[(rows["role"] == role.name) & (rows["queries"] == role.queries)]
+    return dict(zip(own["condition"], own["verdict"], strict=True))
+
+
 def opening(findings: Measurements) -> str:
     """Whether the model has learned the task, which claims it bears out, and any caveat."""
-    conditions, failed = findings.model.task.conditions, unlearned_conditions(findings)
-    parts = [_learning(findings, failed)]
-    if passed := [condition for condition in conditions if condition not in failed]:
-        parts.append(_tally(findings, passed))
-    parts.append(preview(findings.prompts))
-    if not findings.budget.is_full:
-        parts.append("For its size it got a coarser probe, in which groups are not pruned.")
-    return " ".join(filter(None, [*parts, leak(findings.model)]))
+    failed = unlearned_conditions(findings)
+    passed = [c for c in findings.model.task.conditions if c not in failed]
+    tally = _tally(findings, passed) if passed else ""
+    return " ".join(filter(None, [learning(findings), tally, *caveats(findings)]))
+
+
+def caveats(findings: Measurements) -> list[str]:
+    coarse = "For its size it got a coarser probe, in which groups are not pruned."
+    found = preview(findings.prompts), coarse * (not findings.budget.is_full), leak(findings.model)
+    return [text for text in found if text]
 
 
 def preview(prompts: int) -> str:
@@ -100,13 +110,14 @@ def economies(findings: Measurements) -> list[str]:
     ]
 
 
-def _learning(findings: Measurements, failed: Sequence[str]) -> str:
+def learning(findings: Measurements) -> str:
+    """Whether the model has learned the task."""
     if findings.model.config.sees_answers:
         return (
             "This model is bidirectional, so it can read the labels that it is to predict. It "
             "fails the gate for that reason, and no role can be supported."
         )
-    gates = findings.tables["gate"]
+    gates, failed = findings.tables["gate"], unlearned_conditions(findings)
     worst = gates.loc[(gates["effect"] - 1).abs().groupby(gates["condition"]).idxmax()]
     follows = listed(f"{row.effect:z.0%} {on([row.condition])}" for row in worst.itertuples())
     evidence = f"when the context changes the ideal prediction, its own follows by {follows}"
@@ -132,21 +143,31 @@ def _learning(findings: Measurements, failed: Sequence[str]) -> str:
 
 
 def _tally(findings: Measurements, conditions: Sequence[str]) -> str:
-    def labels(verdict: str) -> list[str]:
-        rows = findings.verdicts[findings.verdicts["verdict"] == verdict]
-        where = {key: list(own["condition"]) for key, own in rows.groupby(["role", "queries"])}
+    def labels(verdict: str, roles: Iterable[Role]) -> list[str]:
+        where = {
+            role: [c for c, own in verdicts_of(findings, role).items() if own == verdict]
+            for role in roles
+        }
         return [
             role.label + f" {on(own)}" * (len(own) < len(findings.model.task.conditions))
-            for role in findings.roles
-            if (own := where.get((role.name, role.queries)))
+            for role, own in where.items()
+            if own
         ]
 
-    supported, redundant = map(labels, PLAYED)
-    roles = f"Of the theory's {counted(len(findings.roles), 'role')}"
-    parts = [f"{roles}, the evidence supports {listed(supported)}."] if supported else []
-    if redundant:
+    steps = [role for role in findings.roles if not role.observed_only]
+    observed = [role for role in findings.roles if role.observed_only]
+    whose, noun = ("construction", "step") if observed else ("theory", "role")
+    parts = []
+    if supported := labels("supported", steps):
+        of = f"Of the {whose}'s {counted(len(steps), noun)}"
+        parts.append(f"{of}, the evidence supports {listed(supported)}.")
+    elif not labels("redundant", steps):
+        parts.append(f"None of the {whose}'s {noun}s is supported {on(conditions)}.")
+    if seen := labels("supported", observed):
+        parts.append(f"Of what the paper only observed, the evidence supports {listed(seen)}.")
+    if redundant := labels("redundant", findings.roles):
         parts.append(f"The model plays {listed(redundant)}, but has another route that suffices.")
-    return " ".join(parts) or f"None of the theory's roles is supported {on(conditions)}."
+    return " ".join(parts)
 
 
 def claims(findings: Measurements) -> list[Row]:
@@ -162,7 +183,8 @@ def claims(findings: Measurements) -> list[Row]:
         for name, (title, claim) in wordings.items():
             if own := rows[rows["role"] == name].to_dict("records"):
                 results = [row | {"sentence": result(findings, row)} for row in own]
-                words = {"title": title or name, "claim": claim, "source": role.source}
+                source = role.source + "; only observed" * role.observed_only
+                words = {"title": title or name, "claim": claim, "source": source}
                 found.append(words | {"results": results})
     return found
 
@@ -297,9 +319,10 @@ def _disagreements(findings: Measurements) -> Iterator[str]:
 def behaviour_sentence(findings: Measurements) -> str:
     table = findings.tables["behaviour"]
     last = table[table["example"] == table["example"].max()].set_index("condition")
+    losses = {c: interval(row["loss"], row["low"], row["high"], 3) for c, row in last.iterrows()}
     ideal = findings.model.task.ideal_name
     parts = (
-        f"{interval(*last.loc[condition, ['loss', 'low', 'high']], 3)} {on([condition])} ({ideal} "
+        f"{losses[condition]} {on([condition])} ({ideal} "
         f"{number(last.loc[condition, 'ideal_loss'], 3)}"
         + (")" if pd.isna(share) else f"; {share:z.0%} of the way there from ignoring the context)")
         for condition, share in share_learned(table).items()

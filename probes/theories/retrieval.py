@@ -72,6 +72,7 @@ AGGREGATION_AT_INPUTS = replace(
     claim="inputs attend to the earlier labels",
     source="Fig. 3c, 3f",
     test=CausalTest("relabel", "z", "query-inputs"),
+    observed_only=True,
 )
 AGGREGATION_AT_PREDICTION = replace(
     AGGREGATION_AT_INPUTS,

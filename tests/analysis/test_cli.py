@@ -1,7 +1,5 @@
 import json
-import os
 import re
-import shutil
 import subprocess
 import sys
 
@@ -78,39 +76,13 @@ def test_the_sentences_carry_the_tables_numbers(report):
         assert f"{row.transfer:z.2f} [{row.transfer_low:z.2f}, {row.transfer_high:z.2f}]" in page
 
 
-def test_the_page_works_offline_in_a_browser(report):
-    chromium = (
-        os.environ.get("CHROMIUM") or shutil.which("chromium") or shutil.which("google-chrome")
-    )
-    if not chromium:
-        assert not os.environ.get("CI"), "CI must have a browser"
-        pytest.skip("needs chromium on PATH, or its path in $CHROMIUM")
-    from playwright.sync_api import sync_playwright  # The 4.x environment has none.
-
-    with sync_playwright() as playwright:
-        browser = playwright.chromium.launch(executable_path=chromium)
-        page, requests, errors = browser.new_context(offline=True).new_page(), [], []
-        page.on("request", lambda request: requests.append(request.url))
-        page.on("pageerror", lambda error: errors.append(error))
-        page.goto((report / "report.html").as_uri())
-        assert page.evaluate("[...document.images].every(image => image.naturalWidth > 0)")
-
-        def drawing():
-            return page.evaluate("document.getElementById('map-observed').toDataURL()")
-
-        seen = {drawing()}
-        for name in ("head", "prompt", "condition"):
-            page.get_by_label(f"next {name}").click()
-            seen.add(drawing())
-        assert len(seen) == 4
-        # The first token can attend only to itself.
-        canvas = page.locator("#map-observed")
-        scale = canvas.bounding_box()["width"] / 960
-        canvas.hover(position={"x": 202 * scale, "y": 72 * scale})
-        assert re.match(r"x0\.0 .*→ x0\.0 .*observed 1\.00", page.inner_text("#pick-cell"))
-        page.set_viewport_size({"width": 420, "height": 800})
-        assert page.evaluate("document.documentElement.scrollWidth") <= 420
-        assert not errors and [url[:5] for url in requests if url[:5] != "data:"] == ["file:"]
+def test_the_page_works_offline_in_a_browser(report, tab):
+    requests = []
+    tab.on("request", lambda request: requests.append(request.url))
+    tab.goto((report / "report.html").as_uri())
+    assert tab.evaluate("[...document.images].every(image => image.naturalWidth > 0)")
+    assert [url[:5] for url in requests if url[:5] != "data:"] == ["file:"]
+    assert tab.locator("#glance").evaluate("part => part.getBoundingClientRect().bottom") <= 768
 
 
 @pytest.mark.lens

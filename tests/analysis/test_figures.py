@@ -1,0 +1,99 @@
+"""What the reports' figures and sentences may and may not show."""
+
+from dataclasses import replace
+from itertools import pairwise
+from math import nan
+
+import numpy as np
+import pandas as pd
+import pytest
+from matplotlib.backends.backend_agg import FigureCanvasAgg
+from matplotlib.text import Text
+
+from iclprobe import compare, load, probe
+from iclprobe.analysis.figures import attention, maps
+from iclprobe.analysis.report import sentences
+from iclprobe.analysis.report.patterns import role_patterns
+from iclprobe.analysis.report.programs import program_sentence
+from iclprobe.analysis.verdicts.findings import assess
+
+SMALL = "construction:one-sparse,m=3,examples=3"
+
+
+@pytest.fixture(scope="module")
+def findings():
+    return assess(load(SMALL), prompts=32)
+
+
+def test_a_pattern_that_depends_on_content_is_drawn_for_single_prompts(findings):
+    for role, pattern in role_patterns(findings, "rademacher", 1).items():
+        assert pattern.predicted.index.nlevels == 1 + (role.depends_on == "content")
+    pattern = role_patterns(findings, "rademacher", 1)[findings.roles[-1]]
+    (observed,) = pattern.observed.values()
+    assert list(observed.index) == [(i, query) for i in range(3) for query in ("x1.2", "x2.2")]
+    np.testing.assert_allclose(observed, pattern.predicted, atol=1e-4)
+    # In one prompt, and in no mean, the keys that get attention all get the same.
+    for row in pattern.predicted.to_numpy():
+        assert np.ptp(row[row > 0]) == 0
+
+
+@pytest.mark.parametrize("tokens", [30, 200])
+def test_token_labels_do_not_collide(tokens):
+    names = [f"x{i}.0" for i in range(tokens)]
+    figure = attention.side_by_side({"any": {"head": pd.DataFrame(np.eye(tokens), names, names)}})
+    FigureCanvasAgg(figure).draw()
+    for axis in (figure.axes[0].xaxis, figure.axes[0].yaxis):
+        labels = axis.get_ticklabels()
+        assert len(labels) >= 10
+        assert all(own.get_text() == names[int(max(own.get_position()))] for own in labels)
+        assert not any(a.overlaps(b) for a, b in pairwise(t.get_window_extent() for t in labels))
+
+
+def test_a_cell_that_may_be_noise_is_blank():
+    rows = [(0.11, -0.08, 0.27), (0.11, 0.02, 0.2), (-0.47, -0.6, -0.35), (nan, nan, nan)]
+    table = pd.DataFrame(rows, columns=["effect", "low", "high"])
+    np.testing.assert_equal([*maps.without_noise(table, "effect")["effect"]], [0, 0.11, -0.47, nan])
+    among_many = maps.without_noise(table, "effect", cells=64)
+    np.testing.assert_equal([*among_many["effect"]], [0, 0, -0.47, nan])
+
+
+def test_a_refutation_beside_a_high_lift_says_why(findings):
+    row = findings.verdicts.iloc[0].to_dict() | {"heads": "", "reason": "no-lift", "lift": 0.0}
+    lifted = findings.tables["attention"].assign(lift=lambda t: (t["layer"] == 2).astype(float))
+    said = sentences.result(replace(findings, tables={"attention": lifted}), row)
+    assert "L2H0 has a plain lift of 1.00, but" in said
+
+
+def test_an_observed_role_is_not_counted_as_a_step(findings):
+    is_observed = findings.verdicts.eval("role == 'label-aggregation' and queries == 'inputs'")
+    verdicts = findings.verdicts.assign(verdict=np.where(is_observed, "supported", "refuted"))
+    said = sentences.opening(replace(findings, tables=findings.tables | {"verdicts": verdicts}))
+    assert "None of the construction's steps is supported" in said
+    assert "only observed, the evidence supports label-aggregation (inputs)." in said
+    assert "encoding" not in said
+
+
+@pytest.mark.parametrize(
+    ("verdicts", "alike", "words"),
+    [
+        ("runs beaten", "", "it runs a, with fidelity 0.70 [0.60, 0.90], against 0.20 for b."),
+        ("closest beaten", "", "no program is shown to reach 0.8. The closest is a"),
+        ("undecided undecided", "b", "not shown to run any program"),
+        ("cannot-tell cannot-tell", "b", "a has fidelity 0.70 [0.60, 0.90], but cannot be told"),
+        ("no-match no-match", "", "it runs none of the programs"),
+    ],
+)
+def test_a_program_is_named_only_as_far_as_its_verdict_goes(findings, verdicts, alike, words):
+    columns = {"program": ["a", "b"], "fidelity": [0.7, 0.2], "verdict": verdicts.split()}
+    table = pd.DataFrame(columns).assign(condition="gaussian", low=0.6, high=0.9, alike=alike)
+    assert words in program_sentence(replace(findings, tables={"programs": table[::-1]}))
+
+
+@pytest.mark.slow
+def test_every_figure_names_its_conditions_and_a_comparison_draws_them_all():
+    model = load(SMALL)
+    for found in (probe(model, prompts=32), compare([model, model], prompts=32)):
+        for name, figure in found.figures.items():
+            words = " ".join(text.get_text() for text in figure.findobj(Text)).lower()
+            conditions = [c for c in model.task.conditions if c in name] or model.task.conditions
+            assert all(f"{condition} prompts" in words for condition in conditions), name
