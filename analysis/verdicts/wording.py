@@ -20,7 +20,7 @@ def label(found: Description) -> str:
     if not found.holds:
         return UNDESCRIBED
     if isnan(found.check.restored):
-        return "has no effect"
+        return "mean output is enough"
     needed = found.formula.parts[found.spare :]
     if needed and (term := needed[0].term).reads:
         words = term.label if needed[0].weight > 0 else term.opposite
@@ -55,7 +55,7 @@ def sentence(found: Description) -> str:
 
 def _tested(found: Description) -> str:
     if isnan(found.check.restored):
-        return "the prediction does not depend on it, so the pattern cannot be checked in its place"
+        return "its mean output gives the same prediction, so no check of the pattern could fail"
     restored = (
         f"put in its place, that pattern restores {_number(found.check.restored)} of what it does"
     )

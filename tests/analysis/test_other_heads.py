@@ -3,6 +3,7 @@
 import pandas as pd
 import pytest
 import torch
+from tiny_models import save_language_model
 
 from iclprobe.analysis.loading import load
 from iclprobe.analysis.verdicts import causal
@@ -84,7 +85,7 @@ def test_only_heads_that_matter_and_play_no_role_are_listed():
     verdicts = {"L0H0": "supported", "L1H0": "redundant", "L2H0": "inconclusive"}
     table = beside(model, verdicts, 64)["descriptions"].query("condition == 'gaussian'")
     assert list(zip(table["layer"], table["head"], strict=True)) == [(2, 0), (3, 0)]
-    assert list(described(model, "gaussian", 32, [(3, 1)])["label"]) == ["has no effect"]
+    assert list(described(model, "gaussian", 32, [(3, 1)])["label"]) == ["mean output is enough"]
 
 
 def test_a_large_model_gets_empty_tables_with_their_columns(built):
@@ -107,6 +108,13 @@ def test_hidden_values_are_named_only_where_the_effect_differs():
     for sign in (1, -1):
         moved = sign * wanted * (value % 2) + 0.3 * noise
         assert served(Share(moved, wanted), groups) == ("1", "3")
+
+
+@pytest.mark.slow
+def test_a_language_model_under_hooks_is_described_on_request(tmp_path):
+    model = load(save_language_model("gemma", tmp_path), task="text-retrieval,m=2,examples=3")
+    table = described(model, prompts=32, heads=[(1, 0)])
+    assert not model.is_fused and table[["fit", "kept", "control"]].notna().all(axis=None)
 
 
 @pytest.mark.slow
