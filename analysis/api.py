@@ -6,6 +6,7 @@ The reports are imported when they are asked for, as they load matplotlib.
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import cached_property
 from html import escape
 from pathlib import Path
@@ -17,7 +18,7 @@ from iclprobe.trained_models.base.errors import InputError
 from iclprobe.trained_models.base.files import expanded
 from iclprobe.trained_models.network.model import Model
 
-from .theory import Roles
+from .theory import Roles, Theories, theories_in
 from .verdicts.budget import Budget
 from .verdicts.findings import CLAIM, Lineup, Measurements, assess, measure
 from .verdicts.trial import as_judged
@@ -55,15 +56,19 @@ class _Reported(ABC):
         return f"<p>{escape(opening)}</p>{cells}"
 
 
+@dataclass(frozen=True)
 class Findings(Measurements, _Reported):
     """What `probe` found: `verdicts`, every table in `tables`, and the report."""
+
+    theories: Theories = field(default=(), repr=False, kw_only=True)
+    """The user's own, which the report cites."""
 
     def _page(self) -> "Page":
         from .report.probe_page import probe_page
 
         if "patching" not in self.tables:
             raise InputError("a comparison makes no report for one model; call probe on it")
-        return probe_page(self)
+        return probe_page(self, self.theories)
 
     def _summary(self) -> tuple[str, pd.DataFrame]:
         from .report.sentences import opening
@@ -78,13 +83,16 @@ class Comparison(Lineup, _Reported):
 
     def _page(self) -> "Page":
         from .report.comparison_page import comparison_page
+        from .report.training_page import training_page
 
-        return comparison_page(self)
+        return training_page(self) if self.steps else comparison_page(self)
 
     def _summary(self) -> tuple[str, pd.DataFrame]:
-        from .report.comparison_page import opening
+        from .report import comparison_page, training_page
 
-        return opening(self), self.verdicts.reset_index().rename_axis(columns=None)
+        if self.steps:
+            return training_page.opening(self), training_page.onsets(self)
+        return comparison_page.opening(self), self.verdicts.reset_index().rename_axis(columns=None)
 
 
 def probe(
@@ -103,7 +111,8 @@ def probe(
     A large model gets fewer than the usual 1,024 `prompts`, and a coarser probe unless `full` is
     set. `fit` adds what needs training: linear probes, and interchange in a learned subspace.
     """
-    return Findings(**vars(measure(model, roles, prompts, seed, fit, full, on_stage)))
+    measured = measure(model, roles, prompts, seed, fit, full, on_stage)
+    return Findings(**vars(measured), theories=theories_in(roles))
 
 
 def compare(
@@ -114,7 +123,10 @@ def compare(
     seed: int = 0,
     on_stage: Callable[[str], None] = lambda stage: None,
 ) -> Comparison:
-    """Judge each model as `probe` does. Models of one task see the same prompts."""
+    """Judge each model as `probe` does. Models of one task see the same prompts.
+
+    If they are snapshots of one training run, the report draws them against the step.
+    """
     if len(models) < 2:
         raise InputError("a comparison needs two or more models; for one, use probe")
     if prompts is None:

@@ -63,6 +63,17 @@ def load(
     )
 
 
+def snapshots(name: str) -> list[str]:
+    """If `name` is a run's folder of snapshots: each one, and the run's last checkpoint."""
+    folder = expanded(name)
+    if not _is_folder(name) or (folder / CONFIG).exists():
+        return []
+    found = sorted(path.parent for path in folder.glob(f"step-*/{CONFIG}"))
+    run = folder.resolve().parent
+    is_finished = found and (run / CONFIG).exists() and not (run / RESUME).exists()
+    return [str(path) for path in ([*found, run] if is_finished else found)]
+
+
 def construct(spec: str, own: Theories = ()) -> Model:
     """Build a construction from its name and parameters, such as `s-sparse,m=8,sparsity=3`."""
     return build(spec, named("constructions", own))

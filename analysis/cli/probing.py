@@ -43,20 +43,30 @@ def probe(
     ] = False,
 ) -> None:
     """Test a model against its theory's roles, and write a report with verdicts."""
+    from iclprobe.trained_models.base.errors import InputError
+
     from .. import api
-    from ..loading import load
+    from ..loading import load, snapshots
     from ..report import sentences
     from ..report.page import interval, number
     from ..report.probe_page import probe_page, ranking
+    from ..report.programs import program_sentence
     from ..verdicts.findings import CLAIM
     from ..verdicts.trial import as_judged
 
+    if snapshots(model):
+        if fit or full:
+            raise InputError("--fit and --full are for one model; probe one snapshot's folder")
+        return compare([model], out, prompts, seed, device, overwrite, task, plugin)
     own = opened(plugin)
     subject = load(model, device, task=task, theory=own.theories)
     work = partial(api.probe, subject, own.roles, prompts=prompts, seed=seed, fit=fit, full=full)
-    found, folder = reported(work, probe_page, out, subject.name, overwrite)
+    page = partial(probe_page, own=own.theories)
+    found, folder = reported(work, page, out, subject.name, overwrite)
 
     say(sentences.opening(found))
+    if program := program_sentence(found):
+        say(program)
     rows = []
     for row in as_judged(found.verdicts).itertuples():
         claim = f"{row.role} ({row.queries})" if row.measure == "effect" else row.role
@@ -84,16 +94,25 @@ def compare(
     plugin: PluginFile = None,
 ) -> None:
     """Put models side by side: behaviour, roles, attention, and where verdicts differ."""
+    from iclprobe.trained_models.base.intervals import RELIABLE_PROMPTS
+
     from .. import api
-    from ..loading import load
-    from ..report.comparison_page import comparison_page, opening
+    from ..loading import load, snapshots
+    from ..report import comparison_page, training_page
+    from ..verdicts.budget import Budget
 
     own = opened(plugin)
-    subjects = [load(name, device, task=task, theory=own.theories) for name in models]
+    names = [each for name in models for each in snapshots(name) or [name]]
+    subjects = [load(name, device, task=task, theory=own.theories) for name in names]
+    if prompts is None and names != models:  # A run has dozens of snapshots.
+        prompts = min(RELIABLE_PROMPTS, Budget.of(subjects[0]).prompts)
     work = partial(api.compare, subjects, own.roles, prompts=prompts, seed=seed)
-    found, folder = reported(work, comparison_page, out, "compare", overwrite)
+    found, folder = reported(work, api.Comparison._page, out, "compare", overwrite)
 
-    say(opening(found))
+    if found.steps:
+        say(training_page.opening(found))
+        return show_report(folder)
+    say(comparison_page.opening(found))
     show_table(
         ("prompts", "claim", *found.findings),
         [

@@ -230,6 +230,15 @@ class Lineup:
         return pd.concat(tables, names=["model"]).reset_index(level=0).reset_index(drop=True)
 
     @property
+    def steps(self) -> dict[str, int]:
+        """Each model's training step, if they are all snapshots of one run. Otherwise empty."""
+        records = {name: found.model.config.training or {} for name, found in self.findings.items()}
+        steps = {name: own["step"] for name, own in records.items() if "step" in own}
+        kinds = [(own.get("recipe"), own.get("origin")) for own in records.values()]
+        is_one_run = all(kind[0] and kind == kinds[0] for kind in kinds)
+        return steps if is_one_run and 1 < len(set(steps.values())) == len(records) else {}
+
+    @property
     def verdicts(self) -> pd.DataFrame:
         """A row for each claim and a column for each model."""
         every = self.table("verdicts")

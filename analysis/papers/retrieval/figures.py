@@ -11,37 +11,9 @@ from matplotlib.patches import Patch, Rectangle
 from torch import Tensor
 
 from ...figures.curves import shared_legend
-from ...figures.style import GREY, MARKERS, PALETTE, VERDICT_COLOURS, panels, prompts_title, styled
+from ...figures.style import GREY, PALETTE, VERDICT_COLOURS, panels, prompts_title, styled
 
 _DARK = ("supported", "redundant", "refuted")
-
-
-@styled
-def roles_along_training(roles: pd.DataFrame, learning: pd.DataFrame) -> Figure:
-    """A column for each condition, with the learning, the lifts and the transfers by step."""
-    conditions = learning["condition"].unique()
-    figure, axes = panels(3, len(conditions), 7.0, sharex=True, sharey="row")
-    for column, condition in zip(axes.T, conditions, strict=True):
-        top, middle, bottom = column
-        curve = learning[learning["condition"] == condition]
-        top.plot(curve["step"], curve["learned"], "o-", color="black", ms=3)
-        top.set(title=prompts_title(condition), ylim=(-0.1, 1.08))
-        own = roles[roles["condition"] == condition].groupby(["role", "queries"], sort=False)
-        for index, ((role, queries), rows) in enumerate(own):
-            colour = PALETTE[index % len(PALETTE)]
-            look = {"color": colour, "marker": MARKERS[index % len(MARKERS)], "ms": 3}
-            middle.plot(rows["step"], rows["lift"], label=f"{role} ({queries})", **look)
-            bottom.plot(rows["step"], rows["value"], **look)
-            bottom.fill_between(rows["step"], rows["low"], rows["high"], fc=colour, alpha=0.15)
-        start = curve["step"][curve["learned"] < 0.1].max()
-        end = curve["step"].shift(-1).ffill()[curve["learned"] < 0.9].max()
-        for ax in column:
-            ax.axvspan(start, end, color="#eceef1", lw=0, zorder=0)
-        bottom.set_xlabel("training step")
-    for ax, label in zip(axes[:, 0], ("way to Bayes", "best lift", "transfer"), strict=True):
-        ax.set_ylabel(label)
-    figure.legend(*axes[1, 0].get_legend_handles_labels(), loc="outside lower center", ncols=3)
-    return figure
 
 
 @styled

@@ -17,10 +17,10 @@ from iclprobe.trained_models.training.recipe import read_recipe
 from ...figures.style import prompts_title
 from ...replicate import stored
 from ...replicate.experiment import Claim, Exhibit, Setup, Writeup, judged
+from ...report.training_page import training_figure
 from ...verdicts.findings import CLAIM, assess
 from ...verdicts.rule import THRESHOLDS
 from ...verdicts.trial import as_judged
-from .figures import roles_along_training
 
 NAME, PROMPTS = "formation", 256
 SHIPPED = Path(__file__).with_name("results") / NAME
@@ -56,7 +56,8 @@ def remake(setup: Setup, folder: Path) -> stored.StoredTables:
 
     attention = joined("attention").dropna(subset="lift")
     best = attention.loc[attention.groupby(["step", *CLAIM], sort=False)["lift"].idxmax()]
-    tables = {name: joined(name) for name in ("verdicts", "gate", "behaviour")} | {"best": best}
+    kept = ("verdicts", "gate", "behaviour", "programs")
+    tables = {name: joined(name) for name in kept} | {"best": best}
     named = {f"step-{step}": model for step, model in models.items()}
     return stored.results(tables, named, PROMPTS, setup.seed)
 
@@ -105,11 +106,11 @@ def run(setup: Setup) -> Writeup:
         claims=list(timing(roles, learning)),
         exhibits={
             "roles": Exhibit(
-                roles_along_training(roles, learning),
-                "Above, the way from ignoring the context to Bayes. In the middle, each role's "
-                "best lift over the heads. Below, the transfer of its heads, where it has any. The "
-                "grey band runs from the last checkpoint under 10% of the way to the first that "
-                "stays over 90%, or to the end.",
+                training_figure(found.tables),
+                "The loss, each role's best weighed lift over the heads, the transfer of its heads "
+                "where it has any, and each program's fidelity. The grey band runs from the last "
+                "checkpoint under 10% of the way to Bayes to the first that stays over 90%, or to "
+                "the end.",
             ),
             "onsets": Exhibit(
                 _onsets(roles, learning),
@@ -121,9 +122,7 @@ def run(setup: Setup) -> Writeup:
 
 
 def _roles(found: stored.StoredTables) -> pd.DataFrame:
-    verdicts = as_judged(found.tables["verdicts"]).query("measure == 'effect'").drop(columns="lift")
-    lifts = found.tables["best"][["step", *CLAIM, "lift"]]
-    roles = verdicts.merge(lifts, how="left", on=["step", *CLAIM])
+    roles = as_judged(found.tables["verdicts"]).query("measure == 'effect'")
     return roles.assign(pattern=roles["heads"].notna())
 
 

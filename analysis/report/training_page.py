@@ -1,0 +1,93 @@
+"""The page of `iclprobe compare` when its models are snapshots of one training run."""
+
+from collections.abc import Mapping
+
+import pandas as pd
+from matplotlib.figure import Figure
+
+from iclprobe.trained_models.training.evaluation import LEARNED, share_learned
+
+from ..figures.training import along_training
+from ..verdicts.findings import CLAIM, Lineup
+from ..verdicts.programs import BEST
+from ..verdicts.rule import PLAYED
+from ..verdicts.trial import as_judged
+from . import sentences
+from .page import Page, provenance
+from .probe_page import describe
+
+_TABLES = ("verdicts", "gate", "programs", "behaviour", "attention")
+
+
+def training_page(run: Lineup) -> Page:
+    tables = _by_step(run)
+    first = next(iter(run.findings.values()))
+    context = {
+        "title": f"{len(run.findings)} snapshots of one run",
+        "opening": opening(run),
+        "description": describe(first.model),
+        "prompts": first.prompts,
+    }
+    arguments = {"models": list(run.findings), "prompts": first.prompts, "seed": first.seed}
+    record = provenance("compare", arguments, *(found.model for found in run.findings.values()))
+    figures = {"training": training_figure(tables)}
+    return Page("training.html", record, tables | {"onsets": onsets(run)}, figures, context)
+
+
+def opening(run: Lineup) -> str:
+    steps, first = sorted(run.steps.values()), next(iter(run.findings.values()))
+    text = f"These are {len(steps)} snapshots of one run, from step {steps[0]:,} to {steps[-1]:,}."
+    every = onsets(run)
+    for condition in first.model.task.conditions:
+        rows = every[every["condition"] == condition].itertuples()
+        events = [f"{row.event} from step {row.step:,}" for row in rows]
+        where = sentences.on([condition])
+        said = sentences.listed(events or ["the task is not learned at the end"])
+        text += f" {where[0].upper()}{where[1:]}, {said}."
+    return f"{text} {sentences.preview(first.prompts)}".strip()
+
+
+def onsets(run: Lineup) -> pd.DataFrame:
+    """For each thing that holds at the last snapshot, the step from which it always does."""
+    tables = _by_step(run)
+    learning, programs = _learning(tables["behaviour"]), tables["programs"]
+    roles = tables["verdicts"].query("measure == 'effect'")
+    events = pd.concat(
+        [
+            learning.assign(event="the task is learned", holds=learning["learned"] >= LEARNED),
+            programs.assign(
+                event=programs["program"] + " is the best program",
+                holds=programs["verdict"].isin(BEST),
+            ),
+            roles.assign(
+                event=roles["role"] + " (" + roles["queries"] + ") is played",
+                holds=roles["verdict"].isin(PLAYED),
+            ),
+        ],
+        ignore_index=True,
+    )[::-1]
+    keys = ["condition", "event"]
+    lasting = events[events.groupby(keys)["holds"].cummin()]
+    return lasting.groupby(keys, as_index=False)["step"].min().sort_values(["condition", "step"])
+
+
+def training_figure(tables: Mapping[str, pd.DataFrame]) -> Figure:
+    """From a comparison's tables, each with a `step` column."""
+    roles = as_judged(tables["verdicts"]).query("measure == 'effect'")
+    roles = roles[["step", *CLAIM, "lift", "value", "low", "high"]]
+    return along_training(_learning(tables["behaviour"]), roles, tables["programs"])
+
+
+def _learning(behaviour: pd.DataFrame) -> pd.DataFrame:
+    last = behaviour[behaviour["example"] == behaviour["example"].max()]
+    return pd.concat(
+        rows.assign(learned=share_learned(rows).to_numpy()) for _, rows in last.groupby("step")
+    )
+
+
+def _by_step(run: Lineup) -> dict[str, pd.DataFrame]:
+    tables = {name: run.table(name) for name in _TABLES}
+    return {
+        name: table.assign(step=table["model"].map(run.steps)).sort_values("step", kind="stable")
+        for name, table in tables.items()
+    }
