@@ -240,15 +240,19 @@ def _tested(row: Row) -> str:
             return f"{shown} and {carried}: too little for support, and perhaps next to nothing."
         case "undecided":
             return f"{shown} and {carried}, which does not decide."
-        case "gate" | "one-key" | "only-erases" | "loose-fit":
+        case "gate" | "one-key" | "only-erases" | "loose-fit" | "flat-suffices":
             return f"{shown} and {carried}, but {REASONS[row['reason']]}."
     return f"{shown} and {carried}."
 
 
 def _no_group(row: Row, scores: pd.DataFrame) -> str:
     if row["reason"] == "rival":
-        heads = _named(row["with_pattern"].split())
-        return f"some attention in {heads} is on these keys, but another pattern fits it better."
+        heads = row["with_pattern"].split()
+        has = "has a weighed lift of" if len(heads) == 1 else "have weighed lifts of up to"
+        return (
+            f"{_named(heads)} {has} {number(row['lift'])}, but another pattern fits better. "
+            "Lift counts attention on these keys, however it is shared among them."
+        )
     if row["reason"] != "no-lift":
         return f"{REASONS[row['reason']]}."
     text = f"no head shows the pattern; the highest weighed lift is {number(row['lift'])}."

@@ -1,9 +1,8 @@
 """One sample of prompts, and what has been measured on it."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, cached_property, partial
-from typing import Literal
 
 import pandas as pd
 import torch
@@ -18,7 +17,7 @@ from iclprobe.probes.attention import RoleScores, output_uniformity, score_heads
 from iclprobe.probes.fit import Fit
 from iclprobe.probes.roles import CausalTest, Role
 from iclprobe.probes.weighed import Weighed, as_predicted, weigh
-from iclprobe.trained_models.base.intervals import Estimate, ratio_interval
+from iclprobe.trained_models.base.intervals import MIN_PROMPTS, Estimate, ratio_interval
 from iclprobe.trained_models.base.seeds import stream
 from iclprobe.trained_models.network.model import Model
 from iclprobe.trained_models.network.sites import Head, Site
@@ -26,6 +25,8 @@ from iclprobe.trained_models.tasks import Batch
 
 Heads = tuple[Head, ...]
 Sites = tuple[Site, ...]
+_SINGLE_KEYS = 16
+"""How many are tried from each end of a row."""
 
 
 def sites_of(test: CausalTest, heads: Heads) -> Sites:
@@ -51,15 +52,15 @@ class Through:
     role: Role
     heads: Heads
     counterfactual: str
-    only: Literal["first", "last"] | None = None
-    """Through that one of each row's keys alone."""
+    only: int | None = None
+    """Through one of each row's keys alone, by its index among them: -1 is the last."""
 
     def keys(self, batch: Batch) -> Bool[Tensor, "batch query key"]:
         keys = self.role.keys(batch)
         if self.only is None:
             return keys
         rank = keys.cumsum(dim=-1)
-        return keys & (rank == (1 if self.only == "first" else rank[..., -1:]))
+        return keys & (rank == self.only + 1 + (self.only < 0) * rank[..., -1:])
 
 
 @dataclass(frozen=True)
@@ -68,6 +69,8 @@ class Imposed:
 
     role: Role
     heads: Heads
+    is_flat: bool = False
+    """For a role that follows a quantity: each row's mean weight stands there instead."""
 
 
 @dataclass(frozen=True)
@@ -86,10 +89,10 @@ def throughs(role: Role, heads: Heads) -> list[Through]:
     return [Through(role, heads, name) for name in role.test.counterfactuals]
 
 
-def single_keys(role: Role, heads: Heads) -> list[Through]:
+def single_keys(role: Role, heads: Heads, batch: Batch) -> list[Through]:
     """For a role that pools its keys, the patches that should fall short of the whole."""
-    one = partial(Through, role, heads, role.test.counterfactual)
-    return [one("first"), one("last")] if role.keeps else []
+    most = min(_SINGLE_KEYS, int(role.as_patched.keys(batch[:MIN_PROMPTS]).sum(dim=-1).max()))
+    return [Through(role, heads, role.test.counterfactual, only) for only in range(-most, most)]
 
 
 class Sample:
@@ -260,7 +263,8 @@ class Sample:
         )
         if not role.follows:
             return Impose(sites, partial(as_predicted, self.model, role.as_patched))
-        return Impose(sites, self.fit_of(role, edit.heads).imposed)
+        fit = self.fit_of(role, edit.heads)
+        return Impose(sites, (replace(fit, own=0 * fit.own) if edit.is_flat else fit).imposed)
 
     def _claimed_components(self, role: Role, counterfactual: str) -> tuple[str, ...]:
         """Where the theory's pattern stays as it is, the answer must be in the values."""

@@ -145,6 +145,8 @@ class _Choice:
             yield from self._find_other_route()
         yield self._runs(offered)
         opposing = opposed(offered, self._carried, self.thresholds, self.full)
+        if self.full and opposing and self._is_dormant():
+            opposing = ()
         heads = _without(offered, *opposing)
         if self.full:
             yield self._runs(heads)
@@ -183,6 +185,13 @@ class _Choice:
         """The transfer under the counterfactual on which it is the least in size."""
         patches = throughs(self.role, heads)
         return min((self.sample.transfer(patch, self.group.given) for patch in patches), key=abs)
+
+    def _is_dormant(self) -> bool:
+        """Whether the heads cancel exactly, so that to patch some would wake an unused path."""
+        patch = throughs(self.role, self.group.heads)[0]
+        pairs, moved = self.sample.pairs[patch.counterfactual], self.sample.moved((patch,))
+        is_still = moved.norm() < self.thresholds.adds * pairs.gap.norm()
+        return bool(is_still) and not self.group.given and self._is_spare(*self.group.ablations)
 
     def _is_one_sided(self, head: Head, heads: Heads) -> bool:
         """Whether one counterfactual hardly moves the head's part, which is then not the answer."""

@@ -17,6 +17,7 @@ REASONS = {
     "gate": "the model has not learned the task",
     "one-key": "one key alone does as much, so nothing shows that the keys are pooled",
     "loose-fit": "the heads follow the quantity only loosely, and may follow a related one",
+    "flat-suffices": "even weights do as well, so nothing shows that the pattern is used",
     "only-erases": "the counterfactual only erases the answer, as breaking the model would",
     "not-enough": "the model fails with the predicted shares put on the predicted keys",
     "rival": "a simple rival pattern describes the heads better",
@@ -49,10 +50,8 @@ class Thresholds:
         """A model that overshoots has not learned the task either."""
         return self.gate <= effect <= 1 / self.gate
 
-    def on_group(
-        self, transfer: Estimate, imposed: Estimate, is_spare: bool, obstacle: str = ""
-    ) -> tuple[str, str]:
-        """A verdict and its reason. An `obstacle` is a reason why nothing can be supported."""
+    def on_group(self, transfer: Estimate, imposed: Estimate, is_spare: bool) -> tuple[str, str]:
+        """A verdict and its reason."""
         if transfer.high < self.minor:
             return "pattern-only", "nothing"
         if imposed.high < self.kept:
@@ -61,8 +60,6 @@ class Thresholds:
             return "minor", "small"
         if not (transfer.low > self.supported and imposed.low >= self.kept):
             return "inconclusive", "undecided"
-        if obstacle:
-            return "inconclusive", obstacle
         return ("redundant", "other-route") if is_spare else ("supported", "carries")
 
     def on_uniformity(self, low: float, high: float) -> str:

@@ -20,7 +20,7 @@ from iclprobe.trained_models.network.model import Model
 from iclprobe.trained_models.network.sites import name_heads, name_sites
 
 from ..theory import Roles, chosen_roles
-from .evidence import Edits, Heads, Sample, Whole, least, single_keys, sites_of, throughs
+from .evidence import Edits, Heads, Imposed, Sample, Whole, least, single_keys, sites_of, throughs
 from .groups import Group, Shortlist, choose
 from .rule import PLAYED, THRESHOLDS, Thresholds
 
@@ -169,10 +169,10 @@ class Trial:
             "ablated": sample.kept_at_best(group.ablations, alpha),
         }
         is_spare = bool(group.other_route) or found["ablated"].low >= thresholds.kept
-        obstacle = _obstacle(group, sample, thresholds) if learned else "gate"
-        verdict, reason = thresholds.on_group(
-            found["transfer"], found["imposed"], is_spare, obstacle
-        )
+        verdict, reason = thresholds.on_group(found["transfer"], found["imposed"], is_spare)
+        if verdict in PLAYED:
+            obstacle = _obstacle(group, sample, thresholds, is_spare) if learned else "gate"
+            verdict, reason = ("inconclusive", obstacle) if obstacle else (verdict, reason)
         return {
             **sample.effect(_whole(group), alpha),
             **{column: x for name, own in found.items() for column, x in ends(name, own).items()},
@@ -225,16 +225,24 @@ def as_judged(verdicts: pd.DataFrame) -> pd.DataFrame:
     return verdicts.assign(**dict(zip(Estimate._fields, found, strict=True)))
 
 
-def _obstacle(group: Group, sample: Sample, thresholds: Thresholds) -> str:
-    """The reason, if there is one, why even a full transfer would not show the role."""
-    if all(sample.pairs[name].only_erases for name in group.role.test.counterfactuals):
+def _obstacle(group: Group, sample: Sample, thresholds: Thresholds, is_spare: bool) -> str:
+    """The reason, if there is one, why even a full transfer does not show the role."""
+    role, heads, given = group.role, group.heads, group.given
+    if all(sample.pairs[name].only_erases for name in role.test.counterfactuals):
         return "only-erases"
     if group.is_loose:
         return "loose-fit"
-    # A head can spread its attention evenly, and yet only one key's part of it be read.
-    whole = sample.transfer(throughs(group.role, group.heads)[0], group.given)
-    alone = (sample.transfer(patch, group.given) for patch in single_keys(group.role, group.heads))
-    return "one-key" * any(transfer >= thresholds.kept * whole for transfer in alone)
+    # A head can have the pattern, and yet only the level of its weights, or one key, be read.
+    if role.follows and (given or not is_spare):
+        flat = sample.kept((*given, Imposed(role, heads, is_flat=True)))
+        return "flat-suffices" * (flat.value >= thresholds.kept)
+    if role.keeps:
+        patches = single_keys(role, heads, sample.batch)
+        sample.prepare((*given, patch) for patch in patches)
+        whole = sample.transfer(throughs(role, heads)[0], given)
+        alone = max(sample.transfer(patch, given) for patch in patches)
+        return "one-key" * (alone >= thresholds.kept * whole)
+    return ""
 
 
 def _whole(group: Group) -> Whole:
@@ -245,7 +253,6 @@ def _runs(group: Group, sample: Sample) -> Iterator[Edits]:
     if group.heads:
         yield from ((_whole(group),), group.imposed, *group.ablations)
         yield from sample.transfer_runs(group.role, group.heads, group.given)
-        yield from ((*group.given, patch) for patch in single_keys(group.role, group.heads))
 
 
 def _check(model: Model, roles: Sequence[Role], prompts: int) -> None:

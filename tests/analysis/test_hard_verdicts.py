@@ -75,7 +75,7 @@ def test_reading_the_first_label_is_no_aggregation_even_with_no_rival_role():
         assert (row["verdict"], row["reason"]) == ("refuted", "rival")
 
 
-@pytest.mark.parametrize("read", [0, -2], ids=["first", "last"])
+@pytest.mark.parametrize("read", [0, 1, -2], ids=["first", "middle", "last"])
 def test_an_even_spread_of_which_one_key_is_read_is_no_aggregation(read):
     def circuit(plan):
         missed = plan.relu("one-label", misses(plan) + plan.label_of[read] - 1)
@@ -145,6 +145,16 @@ def test_a_key_that_one_counterfactual_leaves_alone_is_a_sink():
     model = SETTLING["cargo"].build(0, 0.85).model
     role = role_named(model, "hypothesis-broadcast", "inputs")
     assert set(judge(model, [role], prompts=256).verdicts["verdict"]) == {"supported"}
+
+
+def test_heads_that_cancel_exactly_play_no_role():
+    verdicts = judge(SETTLING["dormant-pair"].build(0).model, prompts=256).verdicts
+    assert list(verdicts["verdict"]) == ["pattern-only", "supported"]
+
+
+def test_a_pattern_whose_level_alone_is_read_gets_no_support():
+    row = judge(SETTLING["tide"].build(0).model, prompts=256).verdicts.iloc[1]
+    assert row["transfer_low"] > 0.5 and row["reason"] == "flat-suffices"
 
 
 def coordinates(count, batch):

@@ -24,6 +24,9 @@ from . import (
     settling,
 )
 
+_WRITTEN_APART = {**held_out_blind.FAMILIES, **held_out_adversarial.FAMILIES}
+_LED_TO_A_CHANGE = ("bookmark", "dormant-pair", "tide")
+
 SETTLING: Mapping[str, Family] = {
     **settling.FAMILIES,
     **one_sparse_match.FAMILIES,
@@ -35,9 +38,9 @@ SETTLING: Mapping[str, Family] = {
     **induction_copy.FAMILIES,
     **regression_primal.FAMILIES,
     **regression_dual.FAMILIES,
+    **{name: _WRITTEN_APART[name] for name in _LED_TO_A_CHANGE},
 }
 HELD_OUT: Mapping[str, Family] = {
     **planted_models.FAMILIES,
-    **held_out_blind.FAMILIES,
-    **held_out_adversarial.FAMILIES,
+    **{name: own for name, own in _WRITTEN_APART.items() if name not in SETTLING},
 }
