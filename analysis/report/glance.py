@@ -19,7 +19,7 @@ from .sentences import listed, on, verdicts_of
 _GLOSSARY = {
     "redundant": "it holds, but another route suffices too",
     "minor": "the heads carry a small part of the answer",
-    "pattern-only": "heads look so, but carry next to nothing that way",
+    "pattern-only": "heads have the pattern, but carry next to nothing by it",
 }
 """For the verdicts whose names do not explain them."""
 

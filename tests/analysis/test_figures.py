@@ -62,6 +62,8 @@ def test_a_refutation_beside_a_high_lift_says_why(findings):
     lifted = findings.tables["attention"].assign(lift=lambda t: (t["layer"] == 2).astype(float))
     said = sentences.result(replace(findings, tables={"attention": lifted}), row)
     assert "L2H0 has a plain lift of 1.00, but" in said
+    said = sentences.result(findings, row | {"reason": "rival", "with_pattern": "L2H0", "lift": 1})
+    assert said.startswith("L2H0 has a weighed lift of 1.00, but another pattern fits better.")
 
 
 def test_an_observed_role_is_not_counted_as_a_step(findings):
