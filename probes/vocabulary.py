@@ -1,9 +1,10 @@
 """The terms in which a head's attention is described. Each is a number for every query and key."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from enum import IntEnum
-from functools import cached_property, partial
+from functools import cache, cached_property, partial
+from itertools import product
 
 import torch
 from jaxtyping import Bool, Float, Int
@@ -12,7 +13,9 @@ from torch import Tensor
 from iclprobe.trained_models.tasks import Batch, Task
 from iclprobe.trained_models.tasks.tokens import TokenTask
 
-_MAX_OFFSET, _MAX_SLOTS, _MAX_CHANNELS = 8, 32, 32
+from .roles import Role
+
+_MAX_OFFSET, _MAX_SLOTS, _MAX_CHANNELS, _MAX_SWITCHES = 8, 32, 32, 64
 
 
 @dataclass(frozen=True)
@@ -52,6 +55,17 @@ class Rows:
     def variables(self) -> dict[str, Tensor]:
         return self.task.variables(self.batch)
 
+    @cached_property
+    def quantities(self) -> Callable[[Role], dict[str, Float[Tensor, "row key"]]]:
+        """What a role follows, at its keys."""
+
+        def of(role: Role) -> dict[str, Tensor]:
+            keys, found = role.keys(self.batch), role.quantities(self.batch)
+            here = self.prompt, self.query
+            return {name: own[here] * keys[here] for name, own in found.items()}
+
+        return cache(of)
+
     def visible(self, causal: bool) -> Bool[Tensor, "row key"]:
         return (self.tokens_back >= 0) | (not causal)
 
@@ -85,10 +99,19 @@ def vocabulary(task: Task, batch: Batch) -> list[Term]:
     return [*_places(task, batch), *_matches(task), *_variables(task, batch), *_key_values(task)]
 
 
+def rare_terms(task: Task, batch: Batch, roles: Sequence[Role]) -> list[Term]:
+    """For a head that the vocabulary misses. Offered at once, they would crowd out plainer ones."""
+    examples = [
+        Term(f"the example {back} back", f"pools example {back} back", partial(_in_example, back))
+        for back in range(2, _MAX_OFFSET + 1)
+    ]
+    return [*examples, *_switches(task, batch), *_of_the_theory(batch, roles)]
+
+
 def _places(task: Task, batch: Batch) -> Iterator[Term]:
     yield Term("itself", "attends to itself", lambda r: r.tokens_back == 0)
-    yield Term("its own example", "pools its example", lambda r: r.examples_back == 0)
-    yield Term("the previous example", "pools previous example", lambda r: r.examples_back == 1)
+    yield Term("its own example", "pools its example", partial(_in_example, 0))
+    yield Term("the previous example", "pools previous example", partial(_in_example, 1))
     for name in batch.masks:
         plural = _word(name) if name.endswith("s") else f"{_word(name)} tokens"
         yield Term(f"the {name} tokens", f"pools {plural}", partial(_in_set, name))
@@ -141,6 +164,10 @@ def _in_slot(slot: int, examples_back: int | None, rows: Rows) -> Tensor:
     return found if examples_back is None else found & (rows.examples_back == examples_back)
 
 
+def _in_example(back: int, rows: Rows) -> Tensor:
+    return rows.examples_back == back
+
+
 def _back(offset: int, rows: Rows) -> Tensor:
     return rows.tokens_back == offset
 
@@ -189,6 +216,56 @@ def _by_slot(name: str, rows: Rows) -> Tensor:
     variable, slots = rows.at_query(rows.variables[name])[:, 0], rows.at_keys(rows.slots)
     size = variable.shape[-1]
     return variable.gather(1, slots.clamp(max=size - 1)) * (slots < size)
+
+
+def _switches(task: Task, batch: Batch) -> Iterator[Term]:
+    """For a variable that is a set: its first slot, and any slot only where it has some member."""
+    slots = _slot_names(task, batch)
+    for name, value in task.variables(batch).items():
+        cases = list(product(slots, range(value.shape[-1])))
+        if len(cases) <= _MAX_SWITCHES and ((value == 0) | (value == 1)).all():
+            first = f"the first of the slots in the task's {name}"
+            follows, opposes = (f"{verb} {_word(name)}'s first" for verb in ("follows", "opposes"))
+            if value.shape[-1] > task.channels:
+                yield Term(first, follows, partial(_first_slot, name), Reads.PAIR, opposes)
+            for slot, entry in cases:
+                keys = f"its own {slots[slot]} where the task's {name} holds {entry}"
+                label = f"switches by {_word(name)}"
+                yield Term(keys, label, partial(_switched, slot, name, entry), Reads.PAIR, label)
+
+
+def _first_slot(name: str, rows: Rows) -> Tensor:
+    return rows.at_keys(rows.slots) == rows.at_query(rows.variables[name]).argmax(dim=-1)
+
+
+def _switched(slot: int, name: str, entry: int, rows: Rows) -> Tensor:
+    return _in_slot(slot, 0, rows) * rows.at_query(rows.variables[name])[..., entry]
+
+
+def _of_the_theory(batch: Batch, roles: Sequence[Role]) -> Iterator[Term]:
+    """The answer, the roles' fixed keys, and their quantities, such as a descent's residuals."""
+    keys = "itself where the ideal answer is high"
+    yield Term(keys, "gives positive answers", _answer, Reads.PAIR, "gives negative answers")
+    for role in roles:
+        if role.depends_on == "position":
+            label = f"has {_word(role.name)}'s keys"
+            yield Term(f"the keys of {role.name}", label, partial(_role_keys, role))
+        for name in role.quantities(batch) if role.follows else ():
+            follows, opposes = (f"{verb} {_word(name)}" for verb in ("follows", "opposes"))
+            read = partial(_quantity, role, name)
+            yield Term(f"keys with a high {name}", follows, read, Reads.PAIR, opposes)
+
+
+def _answer(rows: Rows) -> Tensor:
+    return (rows.tokens_back == 0) * rows.task.ideal(rows.batch)[rows.prompt, -1:]
+
+
+def _role_keys(role: Role, rows: Rows) -> Tensor:
+    return role.weights(rows.batch)[rows.prompt, rows.query] > 0
+
+
+def _quantity(role: Role, name: str, rows: Rows) -> Tensor:
+    return rows.quantities(role)[name]
 
 
 def _key_values(task: Task) -> Iterator[Term]:

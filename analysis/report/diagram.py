@@ -18,9 +18,10 @@ from iclprobe.trained_models.network.sites import Head, Site, name_heads
 from iclprobe.trained_models.tasks import Task
 
 from ..verdicts.findings import Measurements
+from ..verdicts.programs import BEST
 from ..verdicts.rule import PLAYED
 from .page import spoken
-from .programs import LEADING, fidelities
+from .programs import fidelities
 from .sentences import counted, listed, verdicts_of
 
 KINDS = {
@@ -184,7 +185,7 @@ def _read(findings: Measurements, columns: _Columns) -> Iterator[Mark]:
     """Where the query reads the variables of the program that the model runs, or is closest to."""
     programs, alike = {own.name: own for own in findings.programs}, defaultdict(list)
     for row in fidelities(findings):
-        if row["verdict"] in LEADING and row["layers"]:
+        if row["verdict"] in BEST and row["layers"]:
             alike[row["program"], row["verdict"], row["layers"]].append(row["condition"])
     batch = columns.batch
     is_query = batch.example_of == batch.example_of.max()
@@ -212,13 +213,16 @@ def _others(findings: Measurements, columns: _Columns) -> Iterator[Mark]:
         site = Site.parse(row["site"])
         if (row["condition"], site.layer, site.head) not in described:
             place = {"layer": site.layer, "head": site.head, "queries": site.positions}
-            rows.append(row | place | {"label": "matters"})
-    seen: dict[tuple[Head, str, str], set[str]] = defaultdict(set)
+            rows.append(row | place | {"label": "matters", "keys": ""})
+    seen: dict[tuple[Head, str, str, str], set[str]] = defaultdict(set)
     for row in sorted(rows, key=lambda row: -abs(row["effect"])):
-        seen[(row["layer"], row["head"]), row["label"], row["queries"]].add(row["condition"])
+        seen[(row["layer"], row["head"]), row["label"], row["queries"], row["keys"]].add(
+            row["condition"]
+        )
     alike = defaultdict(list)
-    for (head, label, queries), own in seen.items():
+    for (head, label, queries, keys), own in seen.items():
         conditions = [c for c in findings.model.task.conditions if c in own]
-        alike[label, columns.named(queries), _only(findings, conditions)].append(head)
-    for (label, column, only), heads in alike.items():
-        yield Mark(_layers(heads), label, "other", column, note=_note(_who(sorted(heads)), only))
+        ends = columns.named(queries), (columns.named(keys),) if keys else ()
+        alike[label, ends, _only(findings, conditions)].append(head)
+    for (label, ends, only), heads in alike.items():
+        yield Mark(_layers(heads), label, "other", *ends, _note(_who(sorted(heads)), only))

@@ -9,11 +9,12 @@ from iclprobe.probes.roles import Role
 from ..theory import Theories, theories
 from ..verdicts.circuit_study import construction_for
 from ..verdicts.findings import Measurements
+from ..verdicts.programs import BEST
 from ..verdicts.rule import PLAYED
 from . import sentences
 from .diagram import diagram
 from .page import number
-from .programs import LEADING, fidelities, program_sentence
+from .programs import fidelities, program_sentence
 from .sentences import listed, on, verdicts_of
 
 _GLOSSARY = {
@@ -30,7 +31,7 @@ def glance(findings: Measurements, own: Theories = ()) -> dict[str, Any]:
     observed = [role for role in findings.roles if role.observed_only]
     given = set(findings.verdicts["verdict"])
     programs = {program.name: program for program in findings.programs}
-    leading = (row for row in fidelities(findings) if row["verdict"] in LEADING)
+    leading = (row for row in fidelities(findings) if row["verdict"] in BEST)
     return {
         "papers": _papers(findings, own),
         "learning": sentences.learning(findings),

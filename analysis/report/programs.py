@@ -6,13 +6,12 @@ from typing import Any
 import pandas as pd
 
 from ..verdicts.findings import Measurements
+from ..verdicts.programs import BEST
 from ..verdicts.rule import THRESHOLDS
 from .page import interval, number, spoken
 from .sentences import listed, on
 
 Row = dict[str, Any]
-LEADING = ("runs", "closest")
-"""The verdicts that name a program as the model's."""
 
 MEANINGS = {
     "runs": f"its fidelity is shown to be {THRESHOLDS.faithful} or more",
@@ -43,7 +42,7 @@ def program_sentence(findings: Measurements) -> str:
 
 def _outcome(rows: list[Row]) -> str:
     rows = sorted(rows, key=lambda row: -row["fidelity"])
-    best, leaders = rows[0], [row for row in rows if row["verdict"] in LEADING]
+    best, leaders = rows[0], [row for row in rows if row["verdict"] in BEST]
     if all(row["verdict"] == "no-match" for row in rows):
         return f"it runs none of the programs: every fidelity is under {THRESHOLDS.minor}"
     if best["verdict"] == "cannot-tell" and not leaders:

@@ -12,7 +12,7 @@ from torch import Tensor
 from iclprobe.circuits.engine.interventions import Impose
 from iclprobe.circuits.engine.run import Intervention
 from iclprobe.probes.formula import Formula, fit_formula, overlap
-from iclprobe.probes.vocabulary import Rows, Term, vocabulary
+from iclprobe.probes.vocabulary import Rows, Term, rare_terms, vocabulary
 from iclprobe.trained_models.base.intervals import RELIABLE_PROMPTS, Estimate, ratio_interval
 from iclprobe.trained_models.base.seeds import stream
 from iclprobe.trained_models.network.hooks import read_hooked
@@ -25,6 +25,8 @@ from .rule import THRESHOLDS
 
 _ENTRIES, _LEAST_ROWS = 2**13, 64
 """A fit sees about this many weights, and at least this many rows of them."""
+_RARE_GAIN = 0.05
+"""The overlap that rare terms must add."""
 
 _View = tuple[Rows, Tensor]
 """Some of a head's rows, and its attention in them."""
@@ -72,8 +74,8 @@ class Description:
     pattern: Float[Tensor, "row key"]
     """The head's own attention in those `rows`, which the fit did not see."""
     check: Check
-    spare: int
-    """How many of the formula's first terms can be left out, with the check still passing."""
+    needed: Formula
+    """Fitted again without as many of its first terms as can go, with the check still passing."""
     control: Check
     """With one more left out. If it has no more, or fits poorly, with the head's mean output."""
     effect: Estimate[float]
@@ -82,6 +84,18 @@ class Description:
     """The effect and the share lost, in the prompts with each hidden value."""
     serves: tuple[str, ...]
     """The hidden values at which the effect is clearly larger than at the rest."""
+
+    @property
+    def spare(self) -> int:
+        return len(self.formula.parts) - len(self.needed.parts)
+
+    @property
+    def keys(self) -> str:
+        """The smallest region that gets over half of the attention, if any does."""
+        regions = {n: self.rows.at_keys(self.rows.batch.mask(n)) for n in self.rows.task.regions}
+        weights = self.pattern.abs()
+        most = [name for name, own in regions.items() if 2 * weights[own].sum() > weights.sum()]
+        return min(most, key=lambda name: int(regions[name].sum()), default="")
 
     @property
     def fit(self) -> float:
@@ -113,11 +127,12 @@ def describe(
     if not subjects:
         return
     model, terms = fitting.model, vocabulary(fitting.model.task, fitting.batch)
+    rare = rare_terms(model.task, fitting.batch, fitting.roles)
     fresh = _Fresh(model, (), fitting.condition, prompts, seed, "describe")
     fresh.means = fitting.means
     seen, unseen = (_attention(model, own.batch, subjects, seed) for own in (fitting, fresh))
     ladders = {
-        subject: _ladder(model, terms, subject, old, new)
+        subject: _ladder(model, _best(model, terms, rare, old), subject, old, new)
         for subject, old, new in zip(subjects, seen, unseen, strict=True)
     }
     fresh.prepare((e,) for s, ladder in ladders.items() for e in (*ladder, s.ablated, s.patched))
@@ -127,7 +142,8 @@ def describe(
         spare = len([*takewhile(lambda own: own.passes, fewer[:-1])])
         effect, lost = _shares(fresh, subject)
         yield Description(
-            *(subject, ladder[0].formula, rows, pattern, check, spare, fewer[spare]),
+            *(subject, ladder[0].formula, rows, pattern, check, ladder[spare].formula),
+            control=fewer[spare],
             effect=effect.interval(),
             lost=lost.interval(),
             by_value={v: (effect.interval(own), lost.interval(own)) for v, own in groups.items()},
@@ -135,11 +151,20 @@ def describe(
         )
 
 
+def _best(model: Model, terms: list[Term], rare: list[Term], seen: _View) -> Formula:
+    plain = fit_formula(model.config, terms, *seen)
+    needed = overlap(plain.pattern(seen[0]), seen[1]) + _RARE_GAIN
+    if needed > 1:
+        return plain
+    wider = fit_formula(model.config, terms + rare, *seen)
+    return wider if overlap(wider.pattern(seen[0]), seen[1]) >= needed else plain
+
+
 def _ladder(
-    model: Model, terms: Sequence[Term], subject: Subject, seen: _View, unseen: _View
+    model: Model, formula: Formula, subject: Subject, seen: _View, unseen: _View
 ) -> list[_Replaced]:
     """The formula and, if it fits, its refits without the first term, the first two, and so on."""
-    ladder = [formula := fit_formula(model.config, terms, *seen)]
+    ladder = [formula]
     if overlap(formula.pattern(unseen[0]), unseen[1]) >= THRESHOLDS.fit:
         own = [part.term for part in formula.parts]
         fewer = (own[count + 1 :] for count in range(len(own)))

@@ -153,7 +153,7 @@ def measure(
         name: joined_tables(part, causal.COLUMNS.get(name, ())) for name, part in parts.items()
     }
     on_stage("Describing the other heads")
-    tables |= other_heads(model, judgement.verdicts, tables["patching"], budget, seed)
+    tables |= other_heads(model, trial.roles, judgement.verdicts, tables["patching"], budget, seed)
     for name, study in studies.items():
         if isinstance(study, Study):
             tables |= resolve_name(study.tables)(model, budget.prompts, seed, on_stage)

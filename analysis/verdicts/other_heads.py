@@ -6,10 +6,12 @@ from typing import Any
 
 import pandas as pd
 
+from iclprobe.probes.roles import Role
 from iclprobe.trained_models.base.intervals import MIN_PROMPTS
 from iclprobe.trained_models.network.model import Model
 from iclprobe.trained_models.network.sites import Head, Site, parse_heads
 
+from ..theory import roles_for
 from .budget import Budget
 from .descriptions import Description, Subject, describe
 from .evidence import Sample, Whole
@@ -24,7 +26,7 @@ _ADDRESS = ("condition", "layer", "head", "queries", "counterfactual")
 _SIZES = (*with_ends("effect"), *with_ends("lost"))
 COLUMNS = {
     "descriptions": (
-        *(*_ADDRESS, "label", "sentence", "described", *_SIZES, "fit", *with_ends("kept")),
+        *(*_ADDRESS, "keys", "label", "sentence", "described", *_SIZES, "fit", *with_ends("kept")),
         *("restored", "control", "control_restored", "formula", "spare_terms"),
     ),
     "effect_by_value": (*_ADDRESS, "value", *_SIZES),
@@ -33,7 +35,12 @@ _SCAN = ("layer", "head", "positions", "counterfactual", "effect", "low", "high"
 
 
 def other_heads(
-    model: Model, verdicts: pd.DataFrame, patching: pd.DataFrame, budget: Budget, seed: int
+    model: Model,
+    roles: Sequence[Role],
+    verdicts: pd.DataFrame,
+    patching: pd.DataFrame,
+    budget: Budget,
+    seed: int,
 ) -> dict[str, pd.DataFrame]:
     """The heads that matter and play no role. A model too large for a full map has none."""
     subjects = {}
@@ -43,7 +50,7 @@ def other_heads(
         effects = patching.query("condition == @condition and component == 'z'").dropna(
             subset="head"
         )
-        sample = Sample(model, (), condition, budget.map_prompts, seed, "map")
+        sample = Sample(model, roles, condition, budget.map_prompts, seed, "map")
         found = _strongest(sample, heads, effects)
         subjects[sample] = [subject for subject, matters in found if matters][:MAX_HEADS]
     return _tables(subjects, budget, seed)
@@ -59,7 +66,7 @@ def describe_heads(
     """The same tables for any heads, each at the token set where it matters most."""
     budget, subjects, heads = Budget.of(model, prompts), {}, list(dict.fromkeys(heads))
     for name in model.task.chosen_conditions(condition):
-        sample = Sample(model, (), name, budget.map_prompts, seed, "map")
+        sample = Sample(model, roles_for(model.task), name, budget.map_prompts, seed, "map")
         effects = _scan(sample, heads, list(model.task.counterfactuals))
         subjects[sample] = [subject for subject, _ in _strongest(sample, heads, effects)]
     return _tables(subjects, budget, seed)
@@ -137,6 +144,7 @@ def _row(found: Description) -> dict[str, Any]:
     if found.formula.config.attention != "softmax":
         terms.insert(0, f"{found.formula.constant:.3g}")
     return {
+        "keys": found.keys,
         "label": label(found),
         "sentence": sentence(found),
         "described": found.holds,

@@ -21,7 +21,7 @@ def label(found: Description) -> str:
         return UNDESCRIBED
     if isnan(found.check.restored):
         return "mean output is enough"
-    needed = found.formula.parts[found.spare :]
+    needed = found.needed.parts
     if needed and (term := needed[0].term).reads:
         words = term.label if needed[0].weight > 0 else term.opposite
         return f"softly {words}" if _is_soft(found) and len(words.split()) < 4 else words

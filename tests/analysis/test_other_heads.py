@@ -1,11 +1,14 @@
 """Descriptions of the heads that play no role."""
 
+import re
+
 import pandas as pd
 import pytest
 import torch
 from tiny_models import save_language_model
 
 from iclprobe.analysis.loading import load
+from iclprobe.analysis.theory import named
 from iclprobe.analysis.verdicts import causal
 from iclprobe.analysis.verdicts.budget import Budget
 from iclprobe.analysis.verdicts.descriptions import Share, served
@@ -33,7 +36,7 @@ def beside(model, verdicts, prompts=128):
     maps = (Sample(model, (), c, budget.map_prompts, 0, "map") for c in conditions)
     patching = pd.concat(map(causal.patching_map, maps), ignore_index=True)
     judged = pd.DataFrame(rows, columns=["condition", "heads", "verdict"])
-    return other_heads(model, judged, patching, budget, 0)
+    return other_heads(model, (), judged, patching, budget, 0)
 
 
 @pytest.fixture(scope="module")
@@ -49,6 +52,7 @@ def test_the_papers_construction_is_described_and_each_control_fails(built):
         ("query-inputs", "fetches previous label"),
         ("query-prediction", "follows hypothesis"),
     ]
+    assert list(table["keys"][1:]) == ["context-labels", "context-labels", "query-inputs"]
     assert table[["effect", "fit", "kept", "restored"]].to_numpy() == pytest.approx(1, abs=0.01)
     assert (table["control"] < 0.3).all()
     assert "the same as the slots in the task's consistent-set" in table["sentence"][3]
@@ -59,12 +63,41 @@ def test_the_induction_circuit_is_described():
     assert list(table["label"]) == ["fetches previous token", "matches predecessor by equality"]
 
 
-def test_a_bit_search_is_outside_the_vocabulary_and_gets_no_story():
+def test_each_head_of_a_bit_search_fetches_for_the_indices_with_its_bit():
     table = described(load("construction:vector"), "gaussian")
     assert list(table["label"]) == [
-        *("fetches input", "pools labels", *[UNDESCRIBED] * 3, "fetches previous label")
+        *("fetches input", "pools labels", *["switches by hypothesis"] * 3),
+        "fetches previous label",
     ]
-    assert table["sentence"][2].startswith("No simple description was found for L2H0")
+    for layer, bit in ((2, 4), (3, 2), (4, 1)):
+        named = re.findall(
+            r"\+[\d.]+ \[its own input where .*? holds (\d)", table["formula"][layer]
+        )
+        assert sorted(map(int, named)) == [index for index in range(5) if index & bit]
+
+
+def test_each_step_of_a_descent_follows_its_residual_with_its_own_sign():
+    """Step 5 lies between the vocabulary's, and is a blend with a weight of the other sign."""
+    heads = [(layer, head) for layer in (1, 2, 5, 8) for head in (0, 1)]
+    labels = list(described(load("construction:ridge"), heads=heads, prompts=128)["label"])
+    steps = [
+        f"{verb} residual-at-step-{step}" for step in (1, 2) for verb in ("opposes", "follows")
+    ]
+    assert labels[:4] == steps
+    assert [label.split()[0] for label in labels[4:6]] == ["opposes", "follows"]
+    assert labels[6:] == ["gives positive answers", "gives negative answers"]
+
+
+PARTLY_DESCRIBED = {"lasso", "select-ridge", "select-task"}
+"""As docs/other-heads.md says."""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", sorted(named("constructions").keys() - PARTLY_DESCRIBED))
+def test_every_head_of_a_construction_is_described(name):
+    model = load(f"construction:{name}")
+    table = described(model, model.task.conditions[0], prompts=256)
+    assert table.query("not described")["sentence"].tolist() == []
 
 
 def test_a_close_fit_that_misses_the_working_part_gets_no_story():
@@ -89,7 +122,7 @@ def test_only_heads_that_matter_and_play_no_role_are_listed():
 
 
 def test_a_large_model_gets_empty_tables_with_their_columns(built):
-    tables = other_heads(built, pd.DataFrame(), pd.DataFrame(), Budget(64, "coarse"), 0)
+    tables = other_heads(built, (), pd.DataFrame(), pd.DataFrame(), Budget(64, "coarse"), 0)
     assert {name: tuple(table) for name, table in tables.items()} == COLUMNS
     assert all(table.empty for table in tables.values())
 

@@ -107,7 +107,7 @@ def test_the_contents_lead_to_every_section_and_the_detail_is_folded(report):
 def test_a_users_theory_is_cited_and_its_words_stay_text(findings, written, tab):
     mine = replace(findings.roles[0], claim=AWKWARD, source=AWKWARD)
     theory = Theory("mine", citation=AWKWARD, roles=lambda task: [mine])
-    head = {"condition": "gaussian", "layer": 1, "head": 0, "queries": "context-inputs"}
+    head = {"condition": "gaussian", "layer": 1, "head": 0, "queries": "context-inputs", "keys": ""}
     described = pd.DataFrame([head | {"label": AWKWARD, "sentence": AWKWARD, "effect": 0.5}])
     theirs = replace(
         findings,
