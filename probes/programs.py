@@ -1,8 +1,10 @@
 """A program: an algorithm that a model might run, with variables that can be swapped."""
 
+import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
 
+import numpy as np
 import torch
 from jaxtyping import Bool, Float
 from torch import Tensor
@@ -14,6 +16,7 @@ from iclprobe.trained_models.tasks import Batch, Task
 Variable = Callable[[str, Float[Tensor, "batch example ..."]], Tensor]
 """Names a value. The program goes on with what it returns, which may be partly another prompt's."""
 Tokens = Bool[Tensor, "batch pos"]
+_CHECKED = 32
 
 
 @dataclass(frozen=True, eq=False)
@@ -46,10 +49,10 @@ class Program:
         def keep(name: str, value: Tensor) -> Tensor:
             if name in values:
                 raise InputError(f"the variable {name!r} is named twice; give each its own name")
-            values[name] = value
-            return value.clone()
+            values[name] = value.clone()
+            return value
 
-        return self.run(batch, keep).double(), values
+        return self._ran(batch, keep), values
 
     def change(self, batch: Batch, donor: Batch, tokens: Tokens) -> Float[Tensor, " batch"]:
         """How the prediction moves if whatever `tokens` hold is the donor's.
@@ -59,14 +62,55 @@ class Program:
         theirs, is_split = self.traced(donor)[1], torch.zeros(len(batch), dtype=torch.bool)
 
         def swap(name: str, value: Tensor) -> Tensor:
-            holders = batch.mask(self.held_at[name])
-            inside, outside = (_by_example(batch, holders & own) for own in (tokens, ~tokens))
-            is_split.logical_or_((inside & outside).any(dim=1))
-            inside = inside[:, : value.shape[1]]
-            return theirs[name].where(inside.view(*inside.shape, *[1] * (value.ndim - 2)), value)
+            inside, outside = (self._entries(name, value, batch, own) for own in (tokens, ~tokens))
+            is_split.logical_or_((inside & outside).flatten(1).any(dim=1))
+            return theirs[name].where(inside, value)
 
-        moved = self.run(batch, swap).double() - self.traced(batch)[0]
+        moved = self._ran(batch, swap) - self.traced(batch)[0]
         return moved.where(~is_split, torch.nan)
+
+    def unchanged(self, batch: Batch, donor: Batch, tokens: Tokens) -> list[str]:
+        """The variables to which none of these swaps gives another value."""
+        own, theirs = (self.traced(prompts)[1] for prompts in (batch, donor))
+        return [
+            name
+            for name, value in own.items()
+            if not (self._entries(name, value, batch, tokens) & (value != theirs[name])).any()
+        ]
+
+    def donors_for(
+        self, task: Task, condition: str, batch: Batch, generator: torch.Generator
+    ) -> Batch:
+        if not self.donors:
+            return task.sample(len(batch), generator, condition)
+        donor = called(f"program {self.name!r}", self.donors, _copy(batch), generator)
+        if not isinstance(donor, Batch) or donor.values.shape != batch.values.shape:
+            raise self.fault("donors must give a Batch of the same shape as the one it is given")
+        return donor
+
+    def fault(self, cause: str) -> InputError:
+        return InputError(f"program {self.name!r}: {cause}")
+
+    def _ran(self, batch: Batch, variable: Variable) -> Tensor:
+        """On a copy, which it may edit. It may give arrays for tensors."""
+
+        def named(name: str, value: Tensor) -> Tensor:
+            found = variable(name, torch.as_tensor(value)).clone()
+            return found.numpy() if isinstance(value, np.ndarray) else found
+
+        def prediction() -> Tensor:
+            return torch.as_tensor(self.run(_copy(batch), named)).double()
+
+        return called(f"program {self.name!r}", prediction)
+
+    def _entries(self, name: str, value: Tensor, batch: Batch, tokens: Tokens) -> Tensor:
+        """Whether any of `tokens` holds each example's entry, in a shape that fits `value`."""
+        found = _by_example(batch, batch.mask(self.held_at[name]) & tokens)[:, : value.shape[1]]
+        return found.view(*found.shape, *[1] * (value.ndim - 2))
+
+
+def _copy(batch: Batch) -> Batch:
+    return batch[torch.arange(len(batch))]
 
 
 def _by_example(batch: Batch, tokens: Tokens) -> Bool[Tensor, "batch example"]:
@@ -75,34 +119,52 @@ def _by_example(batch: Batch, tokens: Tokens) -> Bool[Tensor, "batch example"]:
 
 
 def check_programs(task: Task, programs: Sequence[Program]) -> None:
-    batch, names = task.sample(8, stream(0), task.conditions[0]), set()
+    names = set()
     for program in programs:
         if not isinstance(program, Program):
             raise InputError(f"{program!r:.60} is not a Program; give a list of Program objects")
+        if not (isinstance(program.name, str) and re.fullmatch(r"\S+", program.name)):
+            raise program.fault("its name must be one word; use hyphens")
         if program.name in names:
             raise InputError(f"two programs are called {program.name!r}; rename one")
         names.add(program.name)
-        called(f"program {program.name!r}", _check, program, batch)
+        batches = [task.sample(_CHECKED, stream(0), condition) for condition in task.conditions]
+        _check_shapes(program, batches[0])
+        _check_behaviour(program, batches)
+        program.donors_for(task, task.conditions[0], batches[0], stream(1))
 
 
-def _check(program: Program, batch: Batch) -> None:
+def _check_shapes(program: Program, batch: Batch) -> None:
     prediction, values = program.traced(batch)
     if prediction.shape != (len(batch),):
-        raise InputError(f"run must give one number a prompt, got shape {tuple(prediction.shape)}")
+        raise program.fault(
+            f"run must give one number a prompt, got shape {tuple(prediction.shape)}"
+        )
+    if not isinstance(program.held_at, Mapping):
+        raise program.fault("held_at must be a dict, from each variable's name to a token set")
     if not values or values.keys() != program.held_at.keys():
-        raise InputError(
+        raise program.fault(
             f"run names the variables {sorted(values)}, and held_at {sorted(program.held_at)}; "
             "they must be the same, and at least one"
         )
     examples = int(batch.example_of.max()) + 1
     for name, value in values.items():
         if value.shape[:2] not in [(len(batch), count) for count in (examples, examples - 1)]:
-            raise InputError(
+            raise program.fault(
                 f"the variable {name!r} has shape {tuple(value.shape)}; it needs an entry for each "
                 f"prompt and example, so ({len(batch)}, {examples}, ...), or one example fewer"
             )
-        if not (batch.mask(program.held_at[name]) & (batch.example_of < examples - 1)).any():
-            raise InputError(f"{name!r} is held at no token of the context; name a token set there")
-    donor = program.donors(batch, stream(1)) if program.donors else batch
-    if not isinstance(donor, Batch) or donor.values.shape != batch.values.shape:
-        raise InputError("donors must give a Batch of the same shape as the one that it is given")
+        holders = called(f"program {program.name!r}", batch.mask, program.held_at[name])
+        if not (holders & (batch.example_of < examples - 1)).any():
+            raise program.fault(f"{name!r} is held at no token of the context; name a set there")
+
+
+def _check_behaviour(program: Program, batches: Sequence[Batch]) -> None:
+    first, again = (torch.cat([program.traced(own)[0] for own in batches]) for _ in range(2))
+    if not torch.allclose(first, again, equal_nan=True):
+        raise program.fault("two runs on the same prompts differ; take out what is random")
+    if first.isnan().all():
+        raise program.fault("run gives NaN for every prompt")
+    swaps = ((own, own.rolled(), torch.ones_like(own.example_of).bool()) for own in batches)
+    if not any(program.change(*swap).any() for swap in swaps):
+        raise program.fault("no variable changes the prediction; use what `variable` returns")

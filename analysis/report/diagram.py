@@ -186,15 +186,19 @@ def _read(findings: Measurements, columns: _Columns) -> Iterator[Mark]:
     programs, alike = {own.name: own for own in findings.programs}, defaultdict(list)
     for row in fidelities(findings):
         if row["verdict"] in BEST and row["layers"]:
-            alike[row["program"], row["verdict"], row["layers"]].append(row["condition"])
+            said = (row[column] for column in ("program", "verdict", "layers", "untested"))
+            alike[tuple(said)].append(row["condition"])
     batch = columns.batch
     is_query = batch.example_of == batch.example_of.max()
-    for (name, verdict, layers), conditions in alike.items():
+    for (name, verdict, layers, untested), conditions in alike.items():
         first, _, last = layers.partition("-")
-        holders = torch.stack([batch.mask(own) for own in programs[name].held_at.values()])
+        held_at = {
+            v: at for v, at in programs[name].held_at.items() if v not in untested.split(", ")
+        }
+        holders = torch.stack([batch.mask(own) for own in held_at.values()])
         yield Mark(
             tuple(range(int(first), int(last or first) + 1)),
-            f"reads {listed(programs[name].held_at)}",
+            f"reads {listed(held_at)}",
             "program",
             columns.of(is_query.double()),
             columns.covering((holders.any(dim=0) & ~is_query).double()),

@@ -81,6 +81,6 @@ def _outside(table: pd.DataFrame) -> str:
     if not effects:
         return ""
     return (
-        f"Patching all the heads outside the roles has an effect of {listed(effects)}, where 1 "
-        "is the whole answer."
+        f"Patching all the heads outside the supported roles has an effect of {listed(effects)}, "
+        "where 1 is the whole answer."
     )

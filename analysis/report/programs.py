@@ -15,6 +15,7 @@ Row = dict[str, Any]
 
 MEANINGS = {
     "runs": f"its fidelity is shown to be {THRESHOLDS.faithful} or more",
+    "partial": "its fidelity is high, but its own predictions are not the model's",
     "closest": f"it beats every rival, but is not shown to reach {THRESHOLDS.faithful}",
     "beaten": "a rival is shown to be more faithful",
     "no-match": f"its fidelity is shown to be under {THRESHOLDS.minor}",
@@ -36,7 +37,9 @@ def program_sentence(findings: Measurements) -> str:
     tested = {c: [r for r in own if pd.notna(r["fidelity"])] for c, own in by_condition.items()}
     parts = [f"On {spoken(c)} prompts {_outcome(rows)}." for c, rows in tested.items() if rows]
     if untested := [condition for condition, rows in tested.items() if not rows]:
-        parts.append(f"The programs cannot be told apart {on(untested)}.")
+        is_alone = len(by_condition[untested[0]]) == 1
+        fact = "The program cannot be tested" if is_alone else "The programs cannot be told apart"
+        parts.append(f"{fact} {on(untested)}.")
     return " ".join(parts)
 
 
@@ -44,12 +47,22 @@ def _outcome(rows: list[Row]) -> str:
     rows = sorted(rows, key=lambda row: -row["fidelity"])
     best, leaders = rows[0], [row for row in rows if row["verdict"] in BEST]
     if all(row["verdict"] == "no-match" for row in rows):
-        return f"it runs none of the programs: every fidelity is under {THRESHOLDS.minor}"
+        names = listed(row["program"] for row in rows)
+        return (
+            f"it runs none of the programs tested ({names}): no fidelity reaches {THRESHOLDS.minor}"
+        )
+    if best["verdict"] == "partial" and not leaders:
+        return (
+            f"{best['program']} has fidelity {_fidelity(best)}, but its own predictions are not "
+            "the model's"
+        )
     if best["verdict"] == "cannot-tell" and not leaders:
         return (
             f"{best['program']} has fidelity {_fidelity(best)}, but cannot be told from "
             f"{listed(best['alike'].split())}"
         )
+    if best["fidelity"] < THRESHOLDS.minor:
+        return "it is not shown to run any program"
     if not leaders:
         return (
             f"it is not shown to run any program; the highest fidelity is {_fidelity(best)}, "

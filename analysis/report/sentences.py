@@ -304,7 +304,7 @@ def _outside(findings: Measurements) -> Iterator[str]:
         row = rows.loc[rows["effect"].abs().idxmax()]
         if abs(row["effect"]) >= THRESHOLDS.unexplained:
             yield (
-                f"The roles leave something out {on([condition])}: patching the "
+                f"The supported roles leave something out {on([condition])}: patching the "
                 f"{counted(len(row['heads'].split()), 'head')} outside them, all together, has an "
                 f"effect of {interval(row['effect'], row['low'], row['high'])} under "
                 f"{row['counterfactual']}."

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import takewhile
+from math import nan
 
 import torch
 from jaxtyping import Bool, Float
@@ -84,6 +85,10 @@ class Description:
     """The effect and the share lost, in the prompts with each hidden value."""
     serves: tuple[str, ...]
     """The hidden values at which the effect is clearly larger than at the rest."""
+    neighbours: Sequence[Head]
+    """The heads that are described at the same tokens, if there are any beside this one."""
+    together: Estimate[float]
+    """Their effect, patched at once."""
 
     @property
     def spare(self) -> int:
@@ -141,6 +146,7 @@ def describe(
         check, *fewer = (_check(fresh, subject, edit) for edit in (*ladder, subject.ablated))
         spare = len([*takewhile(lambda own: own.passes, fewer[:-1])])
         effect, lost = _shares(fresh, subject)
+        alike = [own for own in subjects if own.queries == subject.queries]
         yield Description(
             *(subject, ladder[0].formula, rows, pattern, check, ladder[spare].formula),
             control=fewer[spare],
@@ -148,7 +154,16 @@ def describe(
             lost=lost.interval(),
             by_value={v: (effect.interval(own), lost.interval(own)) for v, own in groups.items()},
             serves=served(effect, groups),
+            neighbours=[own.head for own in alike] if alike[1:] else [],
+            together=_together(fresh, alike, subject.counterfactual),
         )
+
+
+def _together(fresh: Sample, subjects: Sequence[Subject], counterfactual: str) -> Estimate[float]:
+    if len(subjects) < 2:
+        return Estimate(nan, nan, nan)
+    patch = Whole(tuple(site for own in subjects for site in own.at("z")), counterfactual)
+    return Share(fresh.moved((patch,)), fresh.pairs[counterfactual].gap).interval()
 
 
 def _best(model: Model, terms: list[Term], rare: list[Term], seen: _View) -> Formula:

@@ -27,7 +27,7 @@ from .budget import Budget, Map
 from .evidence import Heads, Sample, joined_tables
 from .other_heads import other_heads
 from .programs import fidelities
-from .rule import MOVED, THRESHOLDS
+from .rule import MOVED, PLAYED, THRESHOLDS
 from .trial import RoleVerdicts, Trial
 
 _MAX_FITTED_PROMPTS, _SUBSPACE_RANK = 4096, 4
@@ -115,10 +115,14 @@ def measure(
         on_stage(f"Patching and ablating on {condition} prompts")
         chosen = [g for (c, _), g in judgement.groups.items() if c == condition and g.heads]
         groups = {group.role: group.heads for group in chosen}
-        explained = _heads_with_a_role(judgement, condition)
+        own = judgement.verdicts[judgement.verdicts["condition"] == condition]
+        # A pattern that has no effect, or is not enough, explains nothing.
+        explained = _heads_of(own[~own["verdict"].isin(("pattern-only", "refuted"))])
         reference = trial.choosing[condition]
         parts["heads"].append(members.each_head(fresh, chosen, reference.lifts, THRESHOLDS.apart))
-        parts["outside"].append(causal.heads_outside(fresh, explained))
+        parts["outside"].append(
+            causal.heads_outside(fresh, _heads_of(own[own["verdict"].isin(PLAYED)]))
+        )
         if budget.map != "none":
             mapped = Sample(model, (), condition, budget.map_prompts, seed, "map")
             patching = causal.patching_map(mapped, budget.is_full)
@@ -196,12 +200,8 @@ def _assessment(
     )
 
 
-def _heads_with_a_role(judgement: RoleVerdicts, condition: str) -> Heads:
-    """A pattern that has no effect, or is not enough, explains nothing."""
-    rows = judgement.verdicts.query(
-        "condition == @condition and verdict not in ('pattern-only', 'refuted')"
-    )
-    return parse_heads(" ".join(rows["heads"]))
+def _heads_of(verdicts: pd.DataFrame) -> Heads:
+    return parse_heads(" ".join(verdicts["heads"]))
 
 
 def _most_readable(linear: pd.DataFrame) -> list[tuple[str, Site]]:

@@ -9,7 +9,7 @@ import pandas as pd
 from iclprobe.probes.roles import Role
 from iclprobe.trained_models.base.intervals import MIN_PROMPTS
 from iclprobe.trained_models.network.model import Model
-from iclprobe.trained_models.network.sites import Head, Site, parse_heads
+from iclprobe.trained_models.network.sites import Head, Site, name_heads, parse_heads
 
 from ..theory import roles_for
 from .budget import Budget
@@ -28,6 +28,7 @@ COLUMNS = {
     "descriptions": (
         *(*_ADDRESS, "keys", "label", "sentence", "described", *_SIZES, "fit", *with_ends("kept")),
         *("restored", "control", "control_restored", "formula", "spare_terms"),
+        *("together_heads", *with_ends("together")),
     ),
     "effect_by_value": (*_ADDRESS, "value", *_SIZES),
 }
@@ -157,4 +158,6 @@ def _row(found: Description) -> dict[str, Any]:
         "control_restored": found.control.restored,
         "formula": " ".join(terms) or "0",
         "spare_terms": found.spare,
+        "together_heads": name_heads(found.neighbours),
+        **ends("together", found.together),
     }

@@ -5,7 +5,6 @@ from math import isnan, nan
 from typing import Any
 
 import pandas as pd
-import torch
 from jaxtyping import Float
 from torch import Tensor
 
@@ -24,8 +23,8 @@ COLUMNS = {
     **dict.fromkeys(("fidelity", "low", "high"), "float"),
     **dict.fromkeys(("verdict", "layers"), "str"),
     "pairs": "int",
-    "untrained": "float",
-    "alike": "str",
+    **dict.fromkeys(("untrained", "agreement"), "float"),
+    **dict.fromkeys(("alike", "untested"), "str"),
 }
 BEST = ("runs", "closest")
 """The verdicts which name a program as the model's."""
@@ -51,22 +50,30 @@ def fidelities(
 def fidelity(
     moved: Float[Tensor, " batch"], predicted: Float[Tensor, " batch"], alpha: float = 0.05
 ) -> Estimate[float]:
-    """1 if the model moves as the program does, and 0 if it does not move."""
+    """1 if the model moves as the program does, and 0 if it does not move.
+
+    Pairs on which the program says nothing do not count.
+    """
+    moved, predicted = moved.where(predicted.isfinite(), 0.0), predicted.nan_to_num(0, 0, 0)
     return ratio_interval(predicted**2 - (moved - predicted) ** 2, predicted**2, alpha).at()
 
 
-def verdict(own: Estimate[float], rivals: Sequence[Estimate[float]], has_alike: bool) -> str:
+def verdict(
+    own: Estimate[float], rivals: Sequence[Estimate[float]], has_alike: bool, agreement: float
+) -> str:
     rivals = [rival for rival in rivals if not isnan(rival.value)]
     if isnan(own.value):
         return "cannot-tell"
     if own.low >= THRESHOLDS.faithful:
+        if not agreement >= THRESHOLDS.faithful:
+            return "partial"
         return "cannot-tell" if has_alike else "runs"
     if any(rival.low > max(own.high, THRESHOLDS.minor) for rival in rivals):
         return "beaten"
     if own.high < THRESHOLDS.minor:
         return "no-match"
     is_best = rivals and all(own.low > max(rival.high, THRESHOLDS.minor) for rival in rivals)
-    return "closest" if is_best and not has_alike else "undecided"
+    return "closest" if is_best else "undecided"
 
 
 def _compared(
@@ -76,51 +83,74 @@ def _compared(
         Swaps.draw(model.task, condition, programs, pairs, stream(seed, "swaps", use, condition))
         for use, pairs in (("choose", budget.map_prompts // 2), ("test", budget.prompts // 2))
     )
-    pairs = testing.predicted.count_nonzero(dim=0).tolist()
+    pairs = (testing.predicted.abs() > 0).sum(dim=0).tolist()
     judged = [index for index, own in enumerate(pairs) if own >= MIN_PROMPTS]
-    rows = [{"layers": "", "pairs": own, "untrained": nan, "alike": ""} for own in pairs]
+    rows: list[dict[str, Any]] = [
+        {"pairs": own, "layers": "", "alike": "", "untested": ""} for own in pairs
+    ]
     found = [_UNKNOWN] * len(programs)
     windows = dict.fromkeys(judged, range(model.shape.n_layers))
-    if budget.is_full and len(choosing):
+    if is_searched := bool(budget.is_full and len(choosing)):
         windows = _best_windows(model, choosing, judged)
-    moved = testing.moved(model, list(windows.values())) if judged else torch.empty(0)
+    if judged:
+        moved = testing.moved(model, list(windows.values()))
+        answers = model.predict(testing.base)[:, -1]
     alpha = THRESHOLDS.alpha / (len(programs) * len(model.task.conditions))
     for column, (index, layers) in enumerate(windows.items()):
-        own = testing.predicted[:, index]
-        found[index] = fidelity(moved[:, column], own, alpha)
-        # A model that ran such a rival exactly would pass for this program.
-        passing = (r for r in judged if _is_faithful(testing.predicted[:, r], own) and r != index)
-        rows[index]["alike"] = " ".join(programs[rival].name for rival in passing)
-        if found[index].low > THRESHOLDS.minor:
-            rows[index]["layers"] = "-".join(map(str, sorted({layers[0], layers[-1]})))
+        program, row = programs[index], rows[index]
+        found[index] = fidelity(moved[:, column], testing.predicted[:, index], alpha)
+        row["agreement"] = _agreement(answers, program.traced(testing.base)[0])
+        row["untested"] = ", ".join(program.unchanged(testing.base, testing.donor, testing.tokens))
+        if is_searched and found[index].low > THRESHOLDS.minor:
+            row["layers"] = "-".join(map(str, sorted({layers[0], layers[-1]})))
         if model.is_fused and len(choosing):
             control = choosing.moved(untrained_twin(model, seed), [layers])[:, 0]
-            rows[index]["untrained"] = fidelity(control, choosing.predicted[:, index]).value
-    return [
-        row
-        | dict(zip(("fidelity", "low", "high"), own, strict=True))
-        | {"verdict": verdict(own, found[:index] + found[index + 1 :], bool(row["alike"]))}
-        for index, (row, own) in enumerate(zip(rows, found, strict=True))
-    ]
+            row["untrained"] = fidelity(control, choosing.predicted[:, index]).value
+    for index in judged:
+        least = max(found[index].low, THRESHOLDS.faithful)
+        unbeaten = (rival for rival in judged if rival != index and found[rival].high >= least)
+        alike = (rival for rival in unbeaten if _passes(testing, rival, index))
+        rows[index]["alike"] = " ".join(programs[rival].name for rival in alike)
+    for index, (row, own) in enumerate(zip(rows, found, strict=True)):
+        rivals = found[:index] + found[index + 1 :]
+        row |= dict(zip(("fidelity", "low", "high"), own, strict=True))
+        row["verdict"] = verdict(own, rivals, bool(row["alike"]), row.get("agreement", nan))
+    return rows
 
 
-def _is_faithful(moved: Tensor, predicted: Tensor) -> bool:
-    return fidelity(moved, predicted).value >= THRESHOLDS.faithful
+def _agreement(answers: Tensor, own: Tensor) -> float:
+    """The share of the variance of the model's predictions that the program's explain, as is."""
+    answers, own = answers[own.isfinite()], own[own.isfinite()]
+    return float(1 - (answers - own).square().mean() / answers.var(correction=0))
+
+
+def _passes(swaps: Swaps, rival: int, program: int) -> bool:
+    """Whether a model that ran the rival exactly would pass for the program."""
+    theirs, own = swaps.predicted[:, rival], swaps.predicted[:, program]
+    speaks = theirs.isfinite()
+    return fidelity(theirs[speaks], own[speaks]).value >= THRESHOLDS.faithful
 
 
 def _best_windows(model: Model, swaps: Swaps, programs: Sequence[int]) -> dict[int, range]:
-    """For each program, the latest layer for the swap to start at, and then the earliest end."""
+    """For each program, the latest layer for the swap to start at, and then the earliest end.
+
+    One that suits none gets all the layers, or it would score 0 wherever nothing is read.
+    """
     depth, moved = model.shape.n_layers, dict[range, Tensor]()
+
+    def score(program: int, layers: range) -> float:
+        return fidelity(moved[layers], swaps.predicted[:, program]).value
 
     def narrowest(program: int, narrow_first: list[range]) -> range:
         if new := [layers for layers in narrow_first if layers not in moved]:
             moved.update(zip(new, swaps.moved(model, new).unbind(dim=1), strict=True))
-        scores = [fidelity(moved[own], swaps.predicted[:, program]).value for own in narrow_first]
+        scores = [score(program, layers) for layers in narrow_first]
         near = (w for w, s in zip(narrow_first, scores, strict=True) if s >= max(scores) - _AS_GOOD)
         return next(near, narrow_first[-1])
 
     windows = {}
     for program in programs:
         start = narrowest(program, [range(s, depth) for s in reversed(range(depth))]).start
-        windows[program] = narrowest(program, [range(start, e + 1) for e in range(start, depth)])
+        best = narrowest(program, [range(start, end + 1) for end in range(start, depth)])
+        windows[program] = best if score(program, best) > THRESHOLDS.minor else range(depth)
     return windows

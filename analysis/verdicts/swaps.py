@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Self
 
 import torch
@@ -11,6 +12,7 @@ from torch import Tensor
 from iclprobe.circuits.engine import changes_under
 from iclprobe.circuits.engine.interventions import SeenFrom
 from iclprobe.probes.programs import Program
+from iclprobe.trained_models.network.hooks import changes_on_seeing
 from iclprobe.trained_models.network.model import Model
 from iclprobe.trained_models.network.sites import Site
 from iclprobe.trained_models.tasks import Batch, Task
@@ -20,6 +22,8 @@ _TOKENS_A_ROUND, _ROUNDS = 2**16, 32
 _ROUNDING = 1e-6
 _DISAGREES = 0.9
 """A rival disagrees if it misses a program's change by this share of it."""
+_UNSELECTED = 4
+"""So many times more pairs are taken where they are not chosen, since few of them may move."""
 
 
 @dataclass(frozen=True)
@@ -29,7 +33,7 @@ class Swaps:
     base: Batch
     donor: Batch
     predicted: Float[Tensor, "batch program"]
-    """How each program's last prediction moves."""
+    """How each program's last prediction moves, or NaN where it says nothing."""
 
     @classmethod
     def draw(
@@ -46,14 +50,15 @@ class Swaps:
         """
         found = []
         for index, program in enumerate(programs):
-            wanted = torch.tensor(-(-pairs // max(1, len(programs) - 1)))
+            wanted = torch.full((len(programs),), -(-pairs // max(1, len(programs) - 1)))
+            wanted[index] = _UNSELECTED * pairs
             for _ in range(_ROUNDS):
                 pool = cls._pool(task, condition, program, programs, generator)
                 telling = pool._disagreements(index)
                 taken = telling & (telling.cumsum(dim=0) <= wanted)
                 found.append(pool[taken.any(dim=1)])
                 wanted = wanted - taken.sum(dim=0)
-                if not taken.any() or not wanted.any():
+                if not (telling.any(dim=0) & (wanted > 0)).any():
                     break
         base, donor = (_joined([getattr(own, side) for own in found]) for side in ("base", "donor"))
         return cls(base, donor, torch.cat([own.predicted for own in found]))
@@ -70,10 +75,7 @@ class Swaps:
         """Each pair swaps one of the program's variables, at one example."""
         count = _TOKENS_A_ROUND // task.length
         base = task.sample(count, generator, condition)
-        if program.donors:
-            donor = program.donors(base, generator)
-        else:
-            donor = task.sample(count, generator, condition)
+        donor = program.donors_for(task, condition, base, generator)
         holders = torch.stack([base.mask(name) for name in program.held_at.values()])
         variable = torch.randint(len(holders), (count,), generator=generator)
         example = torch.randint(int(base.example_of.max()), (count, 1), generator=generator)
@@ -83,12 +85,19 @@ class Swaps:
         return cls(replace(base, masks={**base.masks, _SWAPPED: tokens}), donor, predicted)
 
     def _disagreements(self, program: int) -> Bool[Tensor, "batch rival"]:
-        """Where no rival ever disagrees, any pair on which the program moves will do."""
+        """Where no rival ever disagrees, the pairs are taken as they come.
+
+        The program then answers for those on which it says that nothing moves, too.
+        """
         own = self.predicted[:, [program]]
-        moves = self.predicted.isfinite().all(dim=1, keepdim=True) & (own != 0)
+        moves = own.abs() > 0
         telling = moves & ((own - self.predicted).abs() >= _DISAGREES * own.abs())
-        telling[:, program] = moves[:, 0] & ~telling.any()
+        telling[:, program] = own[:, 0].isfinite() & moves.any() & ~telling.any()
         return telling
+
+    @property
+    def tokens(self) -> Bool[Tensor, "batch pos"]:
+        return self.base.mask(_SWAPPED)
 
     def __len__(self) -> int:
         return len(self.base)
@@ -99,18 +108,32 @@ class Swaps:
     def moved(self, model: Model, windows: Sequence[range]) -> Float[Tensor, "batch window"]:
         """How the model's last prediction moves, if its query sees the donor in each run of layers.
 
-        The context's own tokens keep their states, so nothing is computed again from the swap.
+        No other token sees the donor, so nothing in the context is computed again from it.
         """
+        if not model.is_fused:
+            under_hooks = partial(self._under_hooks, model, windows)
+            return model.in_chunks(len(self), under_hooks, model.chunk_size)
         swaps = [
             SeenFrom([Site("z", layer) for layer in layers], _read_by_query, self.donor)
             for layers in windows
         ]
         return changes_under(model, self.base, swaps)
 
+    def _under_hooks(self, model: Model, windows: Sequence[range], pairs: slice) -> Tensor:
+        base, donor, keys = self.base[pairs], self.donor[pairs], self.tokens[pairs]
+        moved = {
+            layers: changes_on_seeing(model, base, donor, layers, _is_query(base), keys)[:, -1]
+            for layers in set(windows)
+        }
+        return torch.stack([moved[layers] for layers in windows], dim=1)
+
+
+def _is_query(batch: Batch) -> Bool[Tensor, "batch pos"]:
+    return batch.example_of == batch.example_of.max()
+
 
 def _read_by_query(batch: Batch) -> Bool[Tensor, "batch query key"]:
-    is_query = batch.example_of == batch.example_of.max()
-    return is_query[:, :, None] & batch.mask(_SWAPPED)[:, None]
+    return _is_query(batch)[:, :, None] & batch.mask(_SWAPPED)[:, None]
 
 
 def _joined(batches: Sequence[Batch]) -> Batch:

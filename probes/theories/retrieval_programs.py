@@ -12,7 +12,7 @@ from iclprobe.trained_models.tasks.retrieval.sparse import EPSILON, SparseRetrie
 
 from ..programs import Program, Variable
 
-_MAX_HYPOTHESES = 1000
+_MAX_SETS = 1000
 Fits = Bool[Tensor, "batch example hypothesis"]
 
 
@@ -52,7 +52,7 @@ def _same_labels(task: SparseRetrieval, batch: Batch, generator: torch.Generator
 
 
 def retrieval_programs(task: Task) -> list[Program]:
-    if not isinstance(task, SparseRetrieval) or comb(task.m, task.sparsity) > _MAX_HYPOTHESES:
+    if not isinstance(task, SparseRetrieval) or not 1 < comb(task.m, task.sparsity) <= _MAX_SETS:
         return []
     program = partial(Program, donors=partial(_same_labels, task))
     return [

@@ -82,6 +82,7 @@ def test_an_observed_role_is_not_counted_as_a_step(findings):
         ("closest beaten", "", "no program is shown to reach 0.8. The closest is a"),
         ("undecided undecided", "b", "not shown to run any program"),
         ("cannot-tell cannot-tell", "b", "a has fidelity 0.70 [0.60, 0.90], but cannot be told"),
+        ("partial beaten", "", "a has fidelity 0.70 [0.60, 0.90], but its own predictions are not"),
         ("no-match no-match", "", "it runs none of the programs"),
     ],
 )

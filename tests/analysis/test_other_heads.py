@@ -12,14 +12,13 @@ from iclprobe.analysis.theory import named
 from iclprobe.analysis.verdicts import causal
 from iclprobe.analysis.verdicts.budget import Budget
 from iclprobe.analysis.verdicts.descriptions import Share, served
-from iclprobe.analysis.verdicts.evidence import Sample, Whole
+from iclprobe.analysis.verdicts.evidence import Sample
 from iclprobe.analysis.verdicts.other_heads import COLUMNS, describe_heads, other_heads
 from iclprobe.analysis.verdicts.wording import UNDESCRIBED
 from iclprobe.circuits.constructions.blueprint import Blueprint
 from iclprobe.circuits.constructions.induction import induction_circuit
 from iclprobe.tasks import SparseRetrieval
 from iclprobe.trained_models.base.seeds import stream
-from iclprobe.trained_models.network.sites import Site
 from iclprobe.trained_models.tasks.induction import Induction
 
 pytestmark = pytest.mark.lens
@@ -170,6 +169,6 @@ def test_the_known_heads_of_the_default_model():
     assert list(table.loc[0, "spare_terms"]) == [1, 1] and table.loc[0, "described"].all()
     split = tables["effect_by_value"].query("condition == 'gaussian' and layer == 0")
     assert list(split["effect"] > 0.3) == [True, False, False, True, True]
-    both = Whole(tuple(Site("z", layer, 0, "context-labels") for layer in (0, 2)), "move")
-    together = Sample(model, (), "rademacher", 1024, 0, "test").effect(both, 0.05)
-    assert together["low"] < 0.74 < together["high"]
+    both = table.loc[0, "rademacher"]
+    assert both["together_heads"] == "L0H0 L2H0"
+    assert both["together_low"] < 0.74 < both["together_high"]

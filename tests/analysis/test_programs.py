@@ -8,8 +8,9 @@ import pytest
 import torch
 from sklearn.linear_model import Ridge
 from sklearn.metrics import r2_score
+from tiny_models import bridge, save_language_model
 
-from iclprobe import InputError, Program, Theory, compare, load
+from iclprobe import InputError, Program, Theory, compare, load, wrap
 from iclprobe.analysis.papers.calibration.families.sets import SETTLING
 from iclprobe.analysis.theory import chosen_programs
 from iclprobe.analysis.verdicts.budget import Budget
@@ -19,7 +20,6 @@ from iclprobe.probes.linear import untrained_twin
 from iclprobe.tasks import LinearRegression, SparseRetrieval, VectorRetrieval
 from iclprobe.trained_models.base.intervals import Estimate
 from iclprobe.trained_models.base.seeds import stream
-from iclprobe.trained_models.network.model import Model
 
 RETRIEVAL = {
     "one-sparse": "running-set",
@@ -115,7 +115,9 @@ def test_fidelity_is_r_squared_about_zero(seed):
     ],
 )
 def test_the_verdict(own, rivals, has_alike, expected):
-    assert verdict(Estimate(*own), [Estimate(*rival) for rival in rivals], has_alike) == expected
+    own, rivals = Estimate(*own), [Estimate(*rival) for rival in rivals]
+    assert verdict(own, rivals, has_alike, agreement=1.0) == expected
+    assert verdict(own, rivals, has_alike, agreement=0.5) != "runs"
 
 
 @pytest.mark.parametrize("size", ["m=4,examples=4", "m=6,examples=3"])
@@ -136,11 +138,11 @@ def test_each_construction_runs_its_own_program_alone(construction, true, size):
     assert found.loc[("rademacher", true), "layers"] == layer
 
 
-@pytest.mark.parametrize(
-    ("family", "true"), [("faint", "primal-descent"), ("preconditioned", "dual-descent")]
-)
-def test_primal_and_dual_descent_are_told_apart(family, true):
-    verdicts = table(SETTLING[family].build(0).model, prompts=1024).loc["regression", "verdict"]
+@pytest.mark.parametrize("true", ["primal-descent", "dual-descent"])
+def test_primal_and_dual_descent_are_told_apart(true):
+    is_primal = true == "primal-descent"
+    model = load("construction:ridge") if is_primal else SETTLING["preconditioned"].build(0).model
+    verdicts = table(model, prompts=1024).loc["regression", "verdict"]
     assert verdicts.pop(true) in ("runs", "closest") and list(verdicts) == ["beaten"]
 
 
@@ -169,12 +171,72 @@ def test_each_pair_has_a_program_that_moves_and_a_rival_that_disagrees():
 
 
 @pytest.mark.lens
-def test_plain_hooks_give_the_same_fidelities(monkeypatch):
-    model = load("construction:one-sparse-argmax,m=3,examples=3")
-    fused = table(model, prompts=64)
-    monkeypatch.setattr(Model, "is_fused", False)
-    hooked = table(model, prompts=64)
-    assert list(hooked["fidelity"]) == pytest.approx(list(fused["fidelity"]), abs=1e-3, nan_ok=True)
+def test_a_live_model_moves_under_hooks_as_it_does_in_the_fast_engine(random_model):
+    model = random_model(task=SparseRetrieval(m=3, examples=3))
+    live = wrap(model.hooked(), model.task, engine="hooks")
+    swaps = Swaps.draw(model.task, "rademacher", chosen_programs(model.task, None), 16, stream(0))
+    windows = [range(model.shape.n_layers), range(1, 2)]
+    fast = swaps.moved(model, windows)
+    assert not live.is_fused and fast.abs().amax(dim=0).min() > 1e-3
+    torch.testing.assert_close(swaps.moved(live, windows), fast, atol=1e-4, rtol=0)
+    assert table(live, prompts=64).loc["rademacher", "fidelity"].notna().all()
+
+
+@pytest.mark.lens
+@pytest.mark.parametrize("family", ["gpt2", "llama"])
+def test_so_does_a_language_model(family, tmp_path):
+    task = "text-retrieval,m=2,examples=3"
+    model = load(save_language_model(family, tmp_path), task=task)
+    live = wrap(bridge(tmp_path), task, engine="hooks")
+    program = Program("p", lambda b, v: v("y", b.targets)[:, :-1].sum(1), {"y": "labels"})
+    swaps = Swaps.draw(model.task, model.task.conditions[0], [program], 4, stream(0))
+    fast, slow = (swaps.moved(own, [range(2)]) for own in (model, live))
+    assert model.is_fused and fast.abs().max() > 1e-4
+    torch.testing.assert_close(slow, fast, atol=1e-2 * float(fast.abs().max()), rtol=0)
+
+
+def test_a_lone_program_answers_for_the_swaps_that_it_ignores():
+    model = load("construction:ridge,d=3,examples=12")
+    primal = chosen_programs(model.task, None)[0]
+    first = torch.arange(11) == 0
+    only_first = replace(primal, run=lambda b, v: primal.run(b, lambda n, y: v(n, y) * first))
+    assert table(model, [primal], 128)["fidelity"].item() > 0.8
+    assert table(model, [only_first], 128)["fidelity"].item() < 0
+
+
+def test_a_program_with_the_right_changes_and_the_wrong_answer_is_partial():
+    model = load("construction:pooled-matches,m=3,examples=3")
+    pooled = chosen_programs(model.task, None)[1]
+    row = table(model, [replace(pooled, run=lambda b, v: pooled.run(b, v) + 1)]).iloc[1]
+    assert row["fidelity"] > 0.999 and row["verdict"] == "partial"
+
+
+def test_a_variable_at_the_wrong_tokens_loses_though_its_rival_cannot_say():
+    model = load("construction:column-wise,m=3,examples=3")
+    programs = chosen_programs(model.task, None)
+    wrong = replace(programs[1], name="wrong", held_at={"matches": "prediction"})
+    found = table(model, [*programs, wrong]).loc["rademacher"]
+    assert list(found["verdict"]) == ["beaten", "beaten", "runs", "beaten"]
+    assert list(found["untested"]) == ["", "", "label", ""]
+
+
+def test_a_program_may_edit_its_batch_and_use_numpy():
+    def edits(batch, variable):
+        x = batch.hidden["x"]
+        last = x[:, -1].clone().numpy()
+        x -= batch.targets[..., None]
+        open_ = variable("matches", x.numpy() == 0)[:, :-1].all(axis=1)
+        return (open_ * last).sum(axis=1) / open_.sum(axis=1)
+
+    model = load("construction:pooled-matches,m=3,examples=3")
+    programs = chosen_programs(model.task, None)
+    mine = [programs[0], replace(programs[1], run=edits), programs[2]]
+    columns = ["fidelity", "verdict", "pairs"]
+    assert table(model, mine, 128)[columns].equals(table(model, programs, 128)[columns])
+
+
+def test_a_task_with_one_hypothesis_has_no_programs():
+    assert chosen_programs(SparseRetrieval(m=2, sparsity=2), None) == []
 
 
 @pytest.mark.slow
@@ -182,7 +244,8 @@ def test_plain_hooks_give_the_same_fidelities(monkeypatch):
 def test_trained_models_are_closest_to_pooled_matches(name):
     found = table(load(name), prompts=1024).loc["rademacher"]
     assert list(found["verdict"]) == ["beaten", "closest", "beaten"]
-    assert list(found["fidelity"]) == pytest.approx([0, 0.7, 0], abs=0.12)
+    assert found["fidelity"].iloc[1] == pytest.approx(0.7, abs=0.12)
+    assert (found["high"].iloc[[0, 2]] < 0.2).all()
 
 
 def first_match(task, batch, variable):
@@ -208,6 +271,10 @@ def labels(batch, variable):
     return variable("label", batch.targets)[:, 0]
 
 
+def mine(answer):
+    return Program("p", lambda b, v: answer(v("y", b.targets), b), {"y": "labels"})
+
+
 @pytest.mark.parametrize(
     ("programs", "message"),
     [
@@ -221,6 +288,11 @@ def labels(batch, variable):
         ([Program("p", lambda b, v: v("y", v("y", b.targets)), {"y": "labels"})], "named twice"),
         ([Program("p", lambda b, v: 1 / 0, {})], "program 'p'.*ZeroDivisionError"),
         ([Program("p", labels, {"label": "labels"}, donors=lambda b, g: b[:1])], "same shape"),
+        ([Program("p q", labels, {"label": "labels"})], "one word"),
+        ([Program("p", labels, "labels")], "held_at must be a dict"),
+        ([mine(lambda y, b: y[:, 0] + torch.rand(len(y)))], "what is random"),
+        ([mine(lambda y, b: y[:, 0] * nan)], "NaN for every prompt"),
+        ([mine(lambda y, b: b.targets[:, 0])], "use what `variable` returns"),
     ],
 )
 def test_a_faulty_program_is_refused_by_name(programs, message):

@@ -5,7 +5,7 @@ from functools import partial
 from typing import Any
 
 import torch
-from jaxtyping import Float
+from jaxtyping import Bool, Float
 from torch import Tensor
 
 from ..base.errors import require_known
@@ -39,6 +39,38 @@ def read_hooked(model: Model, batch: Batch, keys: Iterable[Key]) -> dict[Key, Te
     seen: dict[Key, Tensor] = {}
     _run(model, batch, {}, keys, seen)
     return seen
+
+
+@torch.no_grad()
+def changes_on_seeing(
+    model: Model,
+    batch: Batch,
+    donor: Batch,
+    layers: Iterable[int],
+    queries: Bool[Tensor, "batch pos"],
+    keys: Bool[Tensor, "batch pos"],
+) -> Float[Tensor, "batch example"]:
+    """How the predictions move if `queries` see the donor's keys and values at `keys`.
+
+    It needs no weights: all tokens see them, and the others then get their own outputs back.
+    """
+    names = [f"blocks.{layer}.attn.hook_{part}" for layer in layers for part in "kvz"]
+    kept: dict[str, Tensor] = {}
+
+    def keep(name: str, activation: Tensor, hook: Any) -> None:
+        kept[name] = activation
+
+    def put(name: str, activation: Tensor, hook: Any) -> Tensor:
+        where = ~queries if name.endswith("z") else keys
+        return kept[name].where(where[..., None, None].to(activation.device), activation)
+
+    def predicted(prompts: Batch, hook: Any, parts: str) -> Tensor:
+        hooks = [(name, partial(hook, name)) for name in names if name[-1] in parts]
+        return model.task.readout(model.outputs(prompts, hooks)).cpu().double()
+
+    predicted(donor, keep, "kv")
+    before = predicted(batch, keep, "z")
+    return predicted(batch, put, "kvz") - before
 
 
 def attention_patterns(
