@@ -165,6 +165,7 @@ def test_the_known_heads_of_the_default_model():
     assert list(table.loc[2, "label"]) == ["fetches input 2"] * 2
     assert "(1) keys whose value has a high product" in table["sentence"][0, "rademacher"]
     assert "(1) keys whose value is near its own" in table["sentence"][0, "gaussian"]
+    assert "input 3 where the task's consistent-set holds 3" in table["sentence"][4, "rademacher"]
     # The match is in its attention, and the model can do without it.
     assert list(table.loc[0, "spare_terms"]) == [1, 1] and table.loc[0, "described"].all()
     split = tables["effect_by_value"].query("condition == 'gaussian' and layer == 0")
