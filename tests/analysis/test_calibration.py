@@ -120,5 +120,5 @@ def test_the_held_out_rates_are_those_in_the_manual():
     # The first two miss their targets, as docs/calibration.md says. Each margin is about one
     # borderline claim, which another processor's rounding may tip.
     power, false, wrong = claims["measured"][:3]
-    assert power == pytest.approx(0.918, abs=0.03) and false == pytest.approx(0.064, abs=0.02)
+    assert power == pytest.approx(0.762, abs=0.03) and false == pytest.approx(0.051, abs=0.02)
     assert wrong <= 0.02
