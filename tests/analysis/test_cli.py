@@ -49,6 +49,7 @@ def foreign(tmp_path_factory):
     return folder
 
 
+@pytest.mark.slow
 def test_a_run_writes_the_documented_files(report):
     assert sorted(p.name for p in report.iterdir()) == [
         "figures",
@@ -68,6 +69,7 @@ def test_a_run_writes_the_documented_files(report):
     assert saved == {f"{name}.{kind}" for name in named for kind in ("pdf", "png")}
 
 
+@pytest.mark.slow
 def test_the_sentences_carry_the_tables_numbers(report):
     page = (report / "report.html").read_text()
     rows = pd.read_csv(report / "tables/verdicts.csv").dropna(subset="transfer")
@@ -76,6 +78,7 @@ def test_the_sentences_carry_the_tables_numbers(report):
         assert f"{row.transfer:z.2f} [{row.transfer_low:z.2f}, {row.transfer_high:z.2f}]" in page
 
 
+@pytest.mark.slow
 def test_the_page_works_offline_in_a_browser(report, tab):
     requests = []
     tab.on("request", lambda request: requests.append(request.url))
@@ -86,6 +89,7 @@ def test_the_page_works_offline_in_a_browser(report, tab):
 
 
 @pytest.mark.lens
+@pytest.mark.slow
 def test_a_foreign_untrained_checkpoint_gets_an_honest_report(foreign, tmp_path, capsys):
     assert main(["probe", str(foreign), "--out", str(tmp_path), "--prompts", "32"]) == 0
     page, terminal = (tmp_path / "report.html").read_text(), capsys.readouterr().out
@@ -106,6 +110,7 @@ def test_fit_finds_the_constructions_hypothesis(tmp_path):
     assert "figures/linear-hypothesis.pdf" in (tmp_path / "report.html").read_text()
 
 
+@pytest.mark.slow
 def test_a_comparison_shows_where_verdicts_differ(tmp_path, capsys):
     save(load("construction:one-sparse-argmax,m=3,examples=3"), tmp_path / AWKWARD_NAME)
     models = ["construction:one-sparse,m=3,examples=3", str(tmp_path / AWKWARD_NAME)]
@@ -166,6 +171,7 @@ def test_a_mistake_gets_one_line_and_leaves_nothing(
     assert [path.name for path in tmp_path.iterdir()] == ["file"]
 
 
+@pytest.mark.slow
 def test_an_earlier_report_is_not_overwritten(report, capsys):
     before = (report / "report.html").read_bytes()
     assert main(["probe", "construction:one-sparse", "--out", str(report)]) == 2

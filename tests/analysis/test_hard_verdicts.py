@@ -88,6 +88,7 @@ def test_an_even_spread_of_which_one_key_is_read_is_no_aggregation(read):
 
 
 @pytest.mark.parametrize("factor", [0.0, -1.0])
+@pytest.mark.slow
 def test_breaking_the_answer_has_an_effect_and_no_transfer(factor):
     model = built(partial(hard_cases.checksum, factor=factor))
     role = role_named(model, "label-aggregation", "prediction")
@@ -114,6 +115,7 @@ def test_heads_that_are_small_alone_are_reported_together_when_no_role_covers_th
     assert sum("roles leave something out" in text for text in sentences.remarks(findings)) == 2
 
 
+@pytest.mark.slow
 def test_a_route_that_outvotes_another_is_flagged_as_patchable_but_not_needed():
     findings = probe(built(partial(hard_cases.two_routes, gain=0.5), m=3), prompts=128)
     heads = findings.tables["heads"].query("condition == 'gaussian'").set_index("role")

@@ -46,6 +46,7 @@ def test_an_onset_is_the_step_from_which_a_thing_always_holds(built):
     assert list(line.get_ydata()) == pytest.approx([1, 0, 1, 1], abs=0.05)
 
 
+@pytest.mark.slow
 def test_other_runs_and_equal_steps_are_compared_as_usual(built):
     other = at_step(built, 2, RECIPE | {"seed": 1})
     for second in (other, at_step(built, 1), built):

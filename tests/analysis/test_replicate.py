@@ -107,6 +107,7 @@ def test_the_experiments_can_be_listed(capsys):
 
 
 @pytest.mark.lens
+@pytest.mark.slow
 def test_retraining_makes_tables_that_can_be_shipped(shipped, tmp_path, monkeypatch):
     names, work = ["formation", "universality"], tmp_path / "work"
     for run in read_grid(shipped / "universality.toml"):  # Here, to save starting workers.
