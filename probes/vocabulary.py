@@ -15,7 +15,7 @@ from iclprobe.trained_models.tasks.tokens import TokenTask
 
 from .roles import Role
 
-_MAX_OFFSET, _MAX_SLOTS, _MAX_CHANNELS, _MAX_SWITCHES = 8, 32, 32, 64
+_MAX_OFFSET, _MAX_WINDOW, _MAX_SLOTS, _MAX_CHANNELS, _MAX_SWITCHES = 8, 16, 32, 32, 64
 
 
 @dataclass(frozen=True)
@@ -105,7 +105,11 @@ def rare_terms(task: Task, batch: Batch, roles: Sequence[Role]) -> list[Term]:
         Term(f"the example {back} back", f"pools example {back} back", partial(_in_example, back))
         for back in range(2, _MAX_OFFSET + 1)
     ]
-    return [*examples, *_switches(task, batch), *_of_the_theory(batch, roles)]
+    windows = [
+        Term(f"the {size} tokens before it", f"pools last {size} tokens", partial(_within, size))
+        for size in range(2, _MAX_WINDOW + 1)
+    ]
+    return [*examples, *windows, *_switches(task, batch), *_of_the_theory(batch, roles)]
 
 
 def _places(task: Task, batch: Batch) -> Iterator[Term]:
@@ -166,6 +170,10 @@ def _in_slot(slot: int, examples_back: int | None, rows: Rows) -> Tensor:
 
 def _in_example(back: int, rows: Rows) -> Tensor:
     return rows.examples_back == back
+
+
+def _within(size: int, rows: Rows) -> Tensor:
+    return (rows.tokens_back > 0) & (rows.tokens_back <= size)
 
 
 def _back(offset: int, rows: Rows) -> Tensor:

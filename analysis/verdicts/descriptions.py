@@ -26,6 +26,8 @@ from .rule import THRESHOLDS
 
 _ENTRIES, _LEAST_ROWS = 2**13, 64
 """A fit sees about this many weights, and at least this many rows of them."""
+_ROUNDING = 1e-5
+"""A change under this share of the prediction is none."""
 _RARE_GAIN = 0.05
 """The overlap that rare terms must add."""
 
@@ -207,7 +209,8 @@ def _attention(model: Model, batch: Batch, subjects: Sequence[Subject], seed: in
 
 def _check(fresh: Sample, subject: Subject, edit: Whole) -> Check:
     harm, whole = (fresh.moved((own,)).square().sum() for own in (edit, subject.ablated))
-    return Check(fresh.kept((edit,)), float(1 - harm / whole.where(whole > 0, torch.nan)))
+    rounding = _ROUNDING**2 * fresh.intact[:, -1].square().sum()
+    return Check(fresh.kept((edit,)), float(1 - harm / whole.where(whole > rounding, torch.nan)))
 
 
 @dataclass(frozen=True)
