@@ -67,6 +67,7 @@ def test_the_nearest_parent_decides_the_roles_and_the_construction():
 
 
 @pytest.mark.lens
+@pytest.mark.slow
 def test_a_renamed_regression_task_is_studied_and_reported(tmp_path):
     built = "construction:ridge,d=2,examples=7,steps=1"
     task = renamed(tasks.LinearRegression)(**dict(iclprobe.load(built).task) | {"name": "renamed"})
@@ -95,6 +96,7 @@ def test_a_theory_says_nothing_of_other_tasks():
 
 
 @pytest.mark.lens
+@pytest.mark.slow
 def test_a_plugins_construction_is_probed_with_its_roles_and_studies(tmp_path):
     assert command("probe", "construction:short,m=2", "--prompts", 32, "--out", tmp_path) == 0
     verdicts = pd.read_csv(tmp_path / "tables/verdicts.csv")

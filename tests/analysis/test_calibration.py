@@ -48,6 +48,7 @@ def test_the_marking_sees_a_rule_that_is_too_lax_or_too_strict(decoy):
     assert found.loc["lax", "false"] > 0 and found.loc["strict", "power"] == 0
 
 
+@pytest.mark.slow
 def test_the_table_of_claims_keeps_the_columns_of_the_release(decoy):
     every = marked(decoy, 0).assign(family="", seed=0, grade=nan)
     table = side_by_side(every)
@@ -61,6 +62,7 @@ def test_the_table_of_claims_keeps_the_columns_of_the_release(decoy):
     assert table.drop(roles.index)["attention_false"].tolist() == [False, False]
 
 
+@pytest.mark.slow
 def test_the_marking_holds_the_verdicts_to_redundancy_and_to_half_the_answer(decoy):
     spare, small = ("label-match", "labels"), ("consistent-set", "prediction")
     rows = of(marked(replace(decoy, redundant=frozenset({spare}), shares={small: 0.4}), 0))
@@ -69,6 +71,7 @@ def test_the_marking_holds_the_verdicts_to_redundancy_and_to_half_the_answer(dec
     assert marks.loc["consistent-set"].tolist() == [False, False, True]
 
 
+@pytest.mark.slow
 def test_a_head_that_carries_the_hypothesis_by_attending_to_itself_is_no_aggregator():
     claims = marked(FAMILIES["self-carrier"].build(0), 0)
     rows = claims.query("role == 'label-aggregation' and queries == 'labels'")

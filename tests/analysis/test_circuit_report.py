@@ -21,6 +21,7 @@ def quiet(stage):
 
 
 @pytest.mark.lens
+@pytest.mark.slow
 def test_the_command_writes_an_offline_report_of_the_declared_circuit(tmp_path, capsys):
     assert main(["circuit", SMALL, "--out", str(tmp_path), "--prompts", "64"]) == 0
     assert "Scoring" in capsys.readouterr().err

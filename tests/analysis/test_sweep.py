@@ -87,6 +87,7 @@ def finished(finished_once, one_run):
     return one_run
 
 
+@pytest.mark.slow
 def test_a_grown_grid_does_only_the_new_run_and_reports_on_all(sweep, done, finished, tmp_path):
     out = tmp_path / "out"
     before = stamps(out)
@@ -165,6 +166,7 @@ def test_another_recipe_under_the_same_name_is_refused_before_any_run(sweep, don
 
 
 @pytest.mark.parametrize("seeds", [[0], [0, 1]])
+@pytest.mark.slow
 def test_a_failed_run_is_reported_and_the_rest_go_on(sweep, tmp_path, capsys, monkeypatch, seeds):
     def failing(model, **settings):
         if model.name == NAMES[0]:

@@ -210,6 +210,7 @@ def retrieving_with_gains(*gains):
     return plan.assemble(uniform_retrieval(plan))
 
 
+@pytest.mark.slow
 def test_a_head_that_works_against_its_group_is_set_apart_and_drawn_alone():
     findings = probe(retrieving_with_gains(2.0, -1.0), prompts=64)
     rows = findings.verdicts.query("role == 'consistent-set'")
@@ -226,6 +227,7 @@ def test_a_head_that_works_against_its_group_is_set_apart_and_drawn_alone():
     assert list(drawn) == ["L3H0", "L3H1 (opposing)"]
 
 
+@pytest.mark.slow
 def test_each_member_has_its_own_share():
     heads = probe(retrieving_with_gains(0.7, 0.3), prompts=256).tables["heads"]
     own = heads.query("role == 'consistent-set' and condition == 'gaussian'")

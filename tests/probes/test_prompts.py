@@ -206,6 +206,7 @@ def test_a_mistake_is_named_before_any_model_loads(prompt, options, message):
         segment(prompt, "./no-such-model", **options)
 
 
+@pytest.mark.slow
 def test_the_literal_objective_is_equation_4_over_all_feasible_pairs(lm):
     prompt, candidates = "a, b / c; d, e / f; g /", [",", "/", ";", "|"]
     expected = {}

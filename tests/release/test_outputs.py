@@ -8,6 +8,7 @@ from release.compatible import frozen, lost
 
 
 @pytest.mark.parametrize("call", frozen("tables"))
+@pytest.mark.slow
 def test_a_call_gives_every_table_and_column_that_it_gave(call):
     assert lost(frozen("tables")[call], observed.columns(observed.TABLES[call]())) == []
 

@@ -55,6 +55,7 @@ def stop_at(last):
     return on_step
 
 
+@pytest.mark.slow
 def test_a_run_stopped_at_any_write_resumes_to_the_same_weights(recipe, tmp_path, monkeypatch):
     state = torch.get_rng_state()
     unbroken = train(recipe, tmp_path / "unbroken")
@@ -121,6 +122,7 @@ def test_damaged_resume_state_is_named(recipe, tmp_path):
         train(recipe, tmp_path, resume=True)
 
 
+@pytest.mark.slow
 def test_training_learns_a_small_task(tmp_path):
     text = RECIPE.split("steps = 24")[0] + "steps = 500\nlearning_rate = 1e-2\nwarmup_steps = 10"
     text = text.replace("m = 3", 'm = 2\ninputs = "rademacher"').replace(
