@@ -119,6 +119,7 @@ def _by_example(batch: Batch, tokens: Tokens) -> Bool[Tensor, "batch example"]:
 
 
 def check_programs(task: Task, programs: Sequence[Program]) -> None:
+    batches = [task.sample(_CHECKED, stream(0), condition) for condition in task.conditions]
     names = set()
     for program in programs:
         if not isinstance(program, Program):
@@ -128,7 +129,6 @@ def check_programs(task: Task, programs: Sequence[Program]) -> None:
         if program.name in names:
             raise InputError(f"two programs are called {program.name!r}; rename one")
         names.add(program.name)
-        batches = [task.sample(_CHECKED, stream(0), condition) for condition in task.conditions]
         _check_shapes(program, batches[0])
         _check_behaviour(program, batches)
         program.donors_for(task, task.conditions[0], batches[0], stream(1))

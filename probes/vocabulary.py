@@ -232,9 +232,9 @@ def _switches(task: Task, batch: Batch) -> Iterator[Term]:
     for name, value in task.variables(batch).items():
         cases = list(product(slots, range(value.shape[-1])))
         if len(cases) <= _MAX_SWITCHES and ((value == 0) | (value == 1)).all():
-            first = f"the first of the slots in the task's {name}"
-            follows, opposes = (f"{verb} {_word(name)}'s first" for verb in ("follows", "opposes"))
             if value.shape[-1] > task.channels:
+                first = f"the first of the slots in the task's {name}"
+                follows, opposes = (f"{v} {_word(name)}'s first" for v in ("follows", "opposes"))
                 yield Term(first, follows, partial(_first_slot, name), Reads.PAIR, opposes)
             for slot, entry in cases:
                 keys = f"its own {slots[slot]} where the task's {name} holds {entry}"

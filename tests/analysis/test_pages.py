@@ -109,7 +109,7 @@ def test_a_users_theory_is_cited_and_its_words_stay_text(findings, written, tab)
     theory = Theory("mine", citation=AWKWARD, roles=lambda task: [mine])
     head = {"condition": "gaussian", "layer": 1, "head": 0, "queries": "context-inputs", "keys": ""}
     described = pd.DataFrame([head | {"label": AWKWARD, "sentence": AWKWARD, "effect": 0.5}])
-    described = described.assign(counterfactual="move", together=float("nan"))
+    described = described.assign(described=True, counterfactual="move", together=float("nan"))
     theirs = replace(
         findings,
         roles=[mine, *findings.roles[1:]],
