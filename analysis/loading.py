@@ -16,7 +16,7 @@ from iclprobe.trained_models.loading.pretrained import language_model
 from iclprobe.trained_models.network.config import Config
 from iclprobe.trained_models.network.model import Model
 from iclprobe.trained_models.tasks import Task, also_known
-from iclprobe.trained_models.tasks.specs import as_task, describe_task
+from iclprobe.trained_models.tasks.specs import AnyTask, as_prompts, as_task, describe_task
 from iclprobe.trained_models.tasks.tokens import token_tasks
 from iclprobe.trained_models.training import run as training
 from iclprobe.trained_models.training.evaluation import describe_learning
@@ -29,14 +29,16 @@ def load(
     name: str | Path,
     device: str = "cpu",
     *,
-    task: Task | str | None = None,
+    task: AnyTask | None = None,
     tasks: Iterable[type[Task]] = (),
     theory: Theories = (),
 ) -> Model:
     """Open a checkpoint folder (or its weights file), a zoo model or a construction.
 
     With `task` (an object, or `NAME,key=value`), it may also be a Hugging Face language model, by
-    name or folder; any other model is then put to that task in place of its own.
+    name or folder; any other model is then put to that task in place of its own. A language
+    model also takes your own prompts: a file's path, a DataFrame, or what `read_prompts` gives.
+
 
     A zoo name always means the shipped model; write `./name` for a folder of the same name.
     `tasks` are classes of your own that the checkpoint may name. A `theory` of your own, or a
@@ -47,8 +49,11 @@ def load(
         if model is not None:
             return (model if task is None else _put_to(model, task)).to(device)
         if task is not None:
-            return language_model(str(name), as_task(task), device)
-    path, needs_a_task = expanded(name), f"needs a task, such as --task {token_tasks()}"
+            return language_model(str(name), as_prompts(task) or as_task(task), device)
+    path, needs_a_task = (
+        expanded(name),
+        f"needs a task, such as --task {token_tasks()} or pairs.csv",
+    )
     if _is_folder(name):
         raise InputError(f"{path} is a Hugging Face model, which {needs_a_task}")
     if len(path.parts) > 1 or str(name).startswith("./"):
@@ -125,7 +130,7 @@ def _finished(folder: Path) -> Model:
     return read_checkpoint(folder)
 
 
-def _put_to(model: Model, wanted: Task | str) -> Model:
+def _put_to(model: Model, wanted: AnyTask) -> Model:
     if (task := as_task(wanted, model.task)) == model.task:
         return model
     # A declared circuit holds for the task that it was built for.

@@ -69,7 +69,8 @@ def chosen_pairs(
     task = model.task
     for name in task.chosen_conditions(condition):
         for change in task.counterfactuals if counterfactual is None else [counterfactual]:
-            yield Pairs.sample(task, name, change, prompts, stream(seed, "patch", name, change))
+            generator = stream(seed, "patch", name, change)
+            yield Pairs.sample(task, name, change, prompts, generator, model)
 
 
 def ablation_prompts(

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from iclprobe.trained_models.base.errors import require_known
 from iclprobe.trained_models.base.intervals import Estimate, ratio_interval
+from iclprobe.trained_models.network.model import Model
 from iclprobe.trained_models.tasks import Batch, Task
 
 _ROUNDING = 1e-12
@@ -20,11 +21,15 @@ _LEAST_NEWS = 0.05
 
 @dataclass(frozen=True)
 class Pairs:
+    """The ideal says in which direction a prediction should move, and the reference how far."""
+
     task: Task
     condition: str
     counterfactual: str
     base: Batch
     other: Batch
+    model: Model | None = None
+    """It names the reference. With none, that is the ideal predictor."""
 
     @classmethod
     def sample(
@@ -34,29 +39,52 @@ class Pairs:
         counterfactual: str,
         prompts: int,
         generator: torch.Generator,
+        model: Model | None = None,
     ) -> Self:
         require_known("condition", condition, task.conditions)
         base = task.sample(prompts, generator, condition)
         other = task.counterfactual(base, counterfactual, generator)
-        return cls(task, condition, counterfactual, base, other)
+        return cls(task, condition, counterfactual, base, other, model)
+
+    @property
+    def is_own(self) -> bool:
+        """Whether effects are shares of the model's own change."""
+        return self.model is not None and self.model.reference == "model"
+
+    def _wanted(self, batch: Batch) -> Float[Tensor, " batch"]:
+        return (self.model.wanted(batch) if self.model else self.task.ideal(batch))[:, -1]
+
+    @cached_property
+    def reached(self) -> tuple[Float[Tensor, " batch"], Float[Tensor, " batch"]]:
+        """The reference's last prediction on the prompts, and on their counterfactuals."""
+        if self.model and self.is_own:
+            return self.model.predict(self.base)[:, -1], self.model.predict(self.other)[:, -1]
+        return self._wanted(self.base), self._wanted(self.other)
+
+    @cached_property
+    def change(self) -> Float[Tensor, " batch"]:
+        """How the counterfactual changes the reference's last prediction."""
+        return self.reached[1] - self.reached[0] if self.is_own else self.gap
 
     @cached_property
     def gap(self) -> Float[Tensor, " batch"]:
         """How the counterfactual changes the ideal last prediction."""
-        gap = self.task.ideal(self.other)[:, -1] - self.task.ideal(self.base)[:, -1]
+        gap = self._wanted(self.other) - self._wanted(self.base)
         return gap.where(gap.abs() > _ROUNDING, 0.0)
 
     def effect(self, changes: Float[Tensor, "batch patch"]) -> Float[Tensor, " patch"]:
-        """The share of the ideal change that each patch brings about.
+        """The share of the reference's change that each patch brings about."""
+        return self.gap @ changes / (self.gap @ self.change)
 
-        Dividing by the model's own change instead would give a stalled model an effect of 1.
+    def effects(
+        self, changes: Float[Tensor, "batch patch"], alpha: float = 0.05, own: Tensor | None = None
+    ) -> pd.DataFrame:
+        """A row for each patch: `effect` with its interval, and the `pairs` whose gap is not 0.
+
+        `own` is `change`, where the caller has it already.
         """
-        return self.gap @ changes / self.gap.square().sum()
-
-    def effects(self, changes: Float[Tensor, "batch patch"], alpha: float = 0.05) -> pd.DataFrame:
-        """A row for each patch: `effect` with its interval, and the `pairs` whose gap is not 0."""
-        gap = self.gap[:, None]
-        estimate = ratio_interval(changes * gap, gap**2, alpha)
+        gap, change = self.gap[:, None], (self.change if own is None else own)[:, None]
+        estimate = ratio_interval(changes * gap, change * gap, alpha)
         return pd.DataFrame(
             {
                 "condition": self.condition,
@@ -68,13 +96,25 @@ class Pairs:
             }
         )
 
+    def whole_effect(self, model: Model, intact: Float[Tensor, "batch 1"]) -> pd.DataFrame:
+        """The effect of running the counterfactual prompt itself, for the gate.
+
+        Against the model's own change that would always be 1, so it is then against the ideal.
+        """
+        if not self.is_own:
+            return self.effects(model.predict(self.other)[:, -1:] - intact)
+        both = torch.stack(self.reached)
+        if not self.task.ideal_has_a_size:  # From a logit difference to one of probabilities.
+            both = (both / 2).tanh()
+        return self.effects(both.diff(dim=0).T, own=self.gap)
+
     @cached_property
     def news(self) -> Float[Tensor, " batch"] | None:
         """The part of the new ideal answer that cannot be had by losing or negating the old one.
 
         None if there is no such part, as where a counterfactual flips a choice of two.
         """
-        new, blind = (f(self.other)[:, -1] for f in (self.task.ideal, self.task.context_free))
+        new, blind = self._wanted(self.other), self.task.context_free(self.other)[:, -1]
         news = unexplained(new, self._without_news)
         least = _LEAST_NEWS * (new - blind).square().sum() + _ROUNDING
         return news if news.square().sum() > least else None
@@ -82,12 +122,17 @@ class Pairs:
     @cached_property
     def only_erases(self) -> bool:
         """Whether the new answer needs no context, so that to destroy is to carry."""
-        is_blind = self._learned.square().sum() <= _LEAST_NEWS * self.gap.square().sum()
+        is_blind = self._learned @ self._shown <= _LEAST_NEWS * (self.gap @ self.change)
         return self.news is None and bool(is_blind)
 
     @cached_property
     def _learned(self) -> Float[Tensor, " batch"]:
-        return self._from_context(self.task.ideal(self.other)[:, -1])
+        return self._from_context(self._wanted(self.other))
+
+    @cached_property
+    def _shown(self) -> Float[Tensor, " batch"]:
+        """`_learned`, as far as the reference shows it."""
+        return self._from_context(self.reached[1])
 
     def _from_context(self, answers: Float[Tensor, " batch"]) -> Float[Tensor, " batch"]:
         """The part of `answers` that needs the context, in the pairs where the ideal changes."""
@@ -97,14 +142,16 @@ class Pairs:
     @cached_property
     def _without_news(self) -> Float[Tensor, "batch regressor"]:
         """What a broken model can still give: the old answer, one that ignores context, a bias."""
-        old = self.task.ideal(self.base)[:, -1]
+        old = self._wanted(self.base)
         blind = [self.task.context_free(batch)[:, -1] for batch in (self.base, self.other)]
-        return torch.stack([old, *blind, torch.ones_like(old)], dim=1)
+        # Where each prompt has answers of its own, no bias favours the right one.
+        bias = torch.full_like(old, self.task.ideal_has_a_size)
+        return torch.stack([old, *blind, bias], dim=1)
 
     def transfer(self, moved: Float[Tensor, " batch"]) -> float:
         """The share of the new answer that a patch brings in. With no `news`, its effect."""
         wanted = self.gap if self.news is None else self.news
-        return float(wanted @ moved / wanted.square().sum())
+        return float(wanted @ moved / (wanted @ self.change))
 
     def transfer_interval(
         self, moved: Float[Tensor, " batch"], erased: Float[Tensor, " batch"], alpha: float
@@ -115,13 +162,13 @@ class Pairs:
         beyond its ablation, and a site that only breaks the answer does so either way.
         """
         if self.news is not None:
-            brought = unexplained(moved, self._without_news) * self.news
-            return ratio_interval(brought, self.news**2, alpha).at()
-        effect = ratio_interval(moved * self.gap, self.gap**2, alpha).at()
+            brought, whole = (unexplained(x, self._without_news) for x in (moved, self.change))
+            return ratio_interval(brought * self.news, whole * self.news, alpha).at()
+        effect = ratio_interval(moved * self.gap, self.change * self.gap, alpha).at()
         if self.only_erases:
             return effect
         brought = self._from_context(moved - erased) * self._learned
-        beyond = ratio_interval(brought, self._learned**2, alpha).at()
+        beyond = ratio_interval(brought, self._shown * self._learned, alpha).at()
         # The contrast only takes credit away, and never turns a patch that does nothing negative.
         return Estimate(*(min(own, max(more, 0)) for own, more in zip(effect, beyond, strict=True)))
 

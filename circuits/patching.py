@@ -34,6 +34,7 @@ def patch(
     There is a row for each condition, counterfactual and entry of `sites`; None means all of the
     task's. `effect` is the share of the ideal change that the patch brings about, `low` and
     `high` are its 95% interval, and `pairs` counts the prompts whose ideal prediction changes.
+    `Model.against` chooses another change than the ideal one.
     """
     groups = as_groups(sites)
     require_known("engine", engine, ENGINES)
@@ -88,7 +89,9 @@ def patch_effects(
     engine: Engine = fastest,
 ) -> pd.DataFrame:
     """A row for each group: its effect when patched from the counterfactual prompt."""
-    table = pairs.effects(changes(model, pairs.base, groups, pairs.other, engine), alpha)
+    patches = [Patch(group, pairs.other) for group in groups]
+    moved = changes_under(model, pairs.base, patches, engine, beside=pairs.other)
+    table = pairs.effects(moved[:, :-1], alpha, moved[:, -1] if pairs.is_own else None)
     table.insert(2, "site", [name_sites(group) for group in groups])
     return table
 

@@ -121,13 +121,13 @@ def _swapped(
     own, other = _entering(model, site, base), _entering(model, site, donor)
     where = site.mask(base)[..., None].to(model.device)
     resid = own + where * ((other - own) @ basis @ basis.T)
+    network = model.network.padded(base.padding)
     layers = range(site.layer or 0, model.shape.n_layers)
-    final = model.network.run(resid, layers=layers, rows=[model.task.readout_positions[-1]])
-    outputs = model.network.unembed(final[:, 0])
-    return model.task.readout(outputs).cpu().double()
+    final = network.run(resid, layers=layers, rows=[model.task.readout_positions[-1]])
+    return model.reader(base)(final)[:, 0]
 
 
 @torch.no_grad()
 def _entering(model: Model, site: Site, batch: Batch) -> Float[Tensor, "batch pos model"]:
     key = site.layer or 0, "resid"
-    return model.network.read(model.encode(batch), [key])[key]
+    return model.network.padded(batch.padding).read(model.encode(batch), [key])[key]

@@ -21,3 +21,4 @@ from .trained_models.loading.wrapping import wrap
 from .trained_models.network.model import Model
 from .trained_models.network.sites import Edge, Site
 from .trained_models.tasks import Batch, Task
+from .trained_models.tasks.prompts.reading import read_prompts

@@ -1,7 +1,7 @@
 """One head's description: a formula for its attention, checked in its place on fresh prompts."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import takewhile
 from math import nan
@@ -165,7 +165,8 @@ def _together(fresh: Sample, subjects: Sequence[Subject], counterfactual: str) -
     if len(subjects) < 2:
         return Estimate(nan, nan, nan)
     patch = Whole(tuple(site for own in subjects for site in own.at("z")), counterfactual)
-    return Share(fresh.moved((patch,)), fresh.pairs[counterfactual].gap).interval()
+    pairs = fresh.pairs[counterfactual]
+    return Share(fresh.moved((patch,)), pairs.gap, pairs.change).interval()
 
 
 def _best(model: Model, terms: list[Term], rare: list[Term], seen: _View) -> Formula:
@@ -215,30 +216,33 @@ def _check(fresh: Sample, subject: Subject, edit: Whole) -> Check:
 
 @dataclass(frozen=True)
 class Share:
-    """How much of a `wanted` change in the prediction is `moved`: a slope over prompts."""
+    """How much of the `reached` change is `moved`, in the direction that is `wanted`."""
 
     moved: Float[Tensor, " batch"]
     wanted: Float[Tensor, " batch"]
+    reached: Float[Tensor, " batch"] | None = None
+    """By default, all that is wanted."""
 
     def interval(
         self, among: Bool[Tensor, " batch"] | None = None, alpha: float = 0.05
     ) -> Estimate[float]:
         wanted = self.wanted if among is None else self.wanted * among
-        return ratio_interval(self.moved * wanted, wanted**2, alpha).at()
+        reached = wanted if self.reached is None else self.reached
+        return ratio_interval(self.moved * wanted, reached * wanted, alpha).at()
 
 
 def _shares(fresh: Sample, subject: Subject) -> tuple[Share, Share]:
     """As in `Sample.effect` and `Sample.lost`."""
-    task, batch = fresh.model.task, fresh.batch
-    learned = (task.ideal(batch) - task.context_free(batch))[:, -1]
-    effect = Share(fresh.moved((subject.patched,)), fresh.pairs[subject.counterfactual].gap)
-    return effect, Share(-fresh.moved((subject.ablated,)), learned)
+    pairs = fresh.pairs[subject.counterfactual]
+    effect = Share(fresh.moved((subject.patched,)), pairs.gap, pairs.change)
+    return effect, Share(-fresh.moved((subject.ablated,)), *fresh.answers[:2])
 
 
 def served(effect: Share, groups: dict[str, Bool[Tensor, " batch"]]) -> tuple[str, ...]:
     """The values above the widest gap in effect, if each one's interval clears that of the rest."""
     sign = -1 if effect.interval().value < 0 else 1
-    effect, alpha = Share(sign * effect.moved, effect.wanted), THRESHOLDS.alpha / (len(groups) or 1)
+    effect = replace(effect, moved=sign * effect.moved)
+    alpha = THRESHOLDS.alpha / (len(groups) or 1)
     found = {value: effect.interval(own, alpha) for value, own in groups.items()}
     sizes = torch.tensor([own.value for own in found.values()])
     if len(found) < 2 or sizes.isnan().any():

@@ -108,15 +108,14 @@ class Sample:
         purpose: str,
     ) -> None:
         self.model, self.roles, self.condition = model, roles, condition
-        task, generator = model.task, stream(seed, purpose, condition)
+        task, generator = model.task.kept_apart(purpose == "test"), stream(seed, purpose, condition)
         self.batch = task.sample(prompts, generator, condition)
         self.pairs = {
-            name: Pairs(
-                task, condition, name, self.batch, task.counterfactual(self.batch, name, generator)
-            )
+            name: Pairs(task, condition, name, self.batch, other, model)
             for name in task.counterfactuals
+            for other in [task.counterfactual(self.batch, name, generator)]
         }
-        self._changes: dict[Edits, Tensor] = {(): torch.zeros(prompts, dtype=torch.float64)}
+        self._changes: dict[Edits, Tensor] = {(): torch.zeros(len(self.batch), dtype=torch.float64)}
         # Judging under other thresholds asks for the same intervals again.
         self.effect, self.transfers = cache(self._effect), cache(self._transfers)
         self.kept, self.head_uniformity = cache(self._kept), cache(self._head_uniformity)
@@ -204,18 +203,21 @@ class Sample:
         return () if has_news else (Whole(sites_of(patch.role.test, patch.heads)),)
 
     @cached_property
-    def _answers(self) -> tuple[Float[Tensor, " batch"], Float[Tensor, " batch"]]:
-        """The ideal last prediction, and how far it is from the one that ignores the context."""
-        ideal = self.model.task.ideal(self.batch)[:, -1]
-        return ideal, ideal - self.model.task.context_free(self.batch)[:, -1]
+    def answers(self) -> tuple[Tensor, Tensor, Tensor]:
+        """The last prediction that is wanted, and the reference's, each less the one that ignores
+        the context; and the model's error against the reference.
+        """
+        wanted = self.model.wanted(self.batch)[:, -1]
+        reached = self.intact[:, 0] if self.model.reference == "model" else wanted
+        blind = self.model.task.context_free(self.batch)[:, -1]
+        return wanted - blind, reached - blind, self.intact[:, 0] - reached
 
     def _kept(self, edits: Edits, alpha: float = 0.05) -> Estimate[float]:
         """1, less the larger of two harms: the share of the answer lost, and the error added.
 
         The second is squared, in units of the error of the predictor that ignores the context.
         """
-        ideal, learned = self._answers
-        error, lost = self.intact[:, 0] - ideal, self.lost(edits, alpha)
+        (_, learned, error), lost = self.answers, self.lost(edits, alpha)
         added = (error + self.moved(edits)) ** 2 - error**2
         by_error = ratio_interval(learned**2 - added, learned**2, alpha).at()
         return least([by_error, Estimate(1 - lost.value, 1 - lost.high, 1 - lost.low)])
@@ -226,8 +228,8 @@ class Sample:
 
     def lost(self, edits: Edits, alpha: float = 0.05) -> Estimate[float]:
         """The share of the answer that `edits` take away: a slope, on the scale of a transfer."""
-        _, learned = self._answers
-        return ratio_interval(-self.moved(edits) * learned, learned**2, alpha).at()
+        wanted, reached, _ = self.answers
+        return ratio_interval(-self.moved(edits) * wanted, reached * wanted, alpha).at()
 
     def _head_uniformity(self, role: Role, alpha: float) -> Estimate:
         return self.scores[role].interval("uniformity", alpha)
@@ -235,8 +237,7 @@ class Sample:
     def whole_prompt_effects(self) -> pd.DataFrame:
         """The effect of running each counterfactual prompt itself."""
         return pd.concat(
-            pairs.effects(self.model.predict(pairs.other)[:, -1:] - self.intact)
-            for pairs in self.pairs.values()
+            pairs.whole_effect(self.model, self.intact) for pairs in self.pairs.values()
         )
 
     @cached_property

@@ -190,7 +190,7 @@ class _Choice:
         """Whether the heads cancel exactly, so that to patch some would wake an unused path."""
         patch = throughs(self.role, self.group.heads)[0]
         pairs, moved = self.sample.pairs[patch.counterfactual], self.sample.moved((patch,))
-        is_still = moved.norm() < self.thresholds.adds * pairs.gap.norm()
+        is_still = moved.norm() < self.thresholds.adds * pairs.change.norm()
         return bool(is_still) and not self.group.given and self._is_spare(*self.group.ablations)
 
     def _is_one_sided(self, head: Head, heads: Heads) -> bool:

@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass, replace
 
+import pandas as pd
+
 from iclprobe.trained_models.base.intervals import Estimate
 
 VERDICTS = ("supported", "redundant", "minor", "pattern-only", "inconclusive", "refuted")
@@ -45,10 +47,16 @@ class Thresholds:
     uniform: float = 0.8
     faithful: float = 0.8
     alpha: float = 0.05
+    own_gate: float = 0.25
+    """Where effects are shares of the model's own change: the least share of the ideal one."""
 
     def passes_gate(self, effect: float) -> bool:
         """A model that overshoots has not learned the task either."""
         return self.gate <= effect <= 1 / self.gate
+
+    def passed(self, gates: pd.DataFrame, is_own: bool) -> pd.Series:
+        """Against its own change a model may be weak, but must clearly move the right way."""
+        return gates["low"] > self.own_gate if is_own else gates["effect"].map(self.passes_gate)
 
     def on_group(self, transfer: Estimate, imposed: Estimate, is_spare: bool) -> tuple[str, str]:
         """A verdict and its reason."""

@@ -116,11 +116,9 @@ class Trial:
     def _judgement(
         self, gates: pd.DataFrame, groups: dict[tuple[str, Role], Group], thresholds: Thresholds
     ) -> RoleVerdicts:
-        gates = gates.assign(
-            passed=gates["effect"].map(thresholds.passes_gate)
-            & (not self.model.config.sees_answers)
-        )
-        learned = gates.groupby("condition")["passed"].all()
+        is_own = self.model.reference == "model"
+        passed = thresholds.passed(gates, is_own)
+        gates = gates.assign(passed=passed & (not self.model.config.sees_answers))
         rows = []
         for (condition, role), group in groups.items():
             row = {
@@ -135,7 +133,10 @@ class Trial:
             for name in ("heads", "with_pattern", "dropped", "opposing", "other_route"):
                 row[name] = name_heads(getattr(group, name))
             if group.heads:
-                row |= self._tested(condition, group, thresholds, bool(learned[condition]))
+                own = gates[gates["condition"] == condition]
+                if is_own:  # A model need not follow every counterfactual, only those in use.
+                    own = own[own["counterfactual"].isin(role.test.counterfactuals)]
+                row |= self._tested(condition, group, thresholds, bool(own["passed"].all()))
             else:
                 row["verdict"], row["reason"] = self._without_heads(condition, group, thresholds)
             rows.append(row)

@@ -41,13 +41,18 @@ def changes_under(
     interventions: Sequence[Intervention],
     engine: Engine = fastest,
     size: int | None = None,
+    beside: Batch | None = None,
 ) -> Float[Tensor, "batch intervention"]:
-    """How the last prediction moves under each. They share the unpatched runs, `size` at a time."""
+    """How the last prediction moves under each. They share the unpatched runs, `size` at a time.
+
+    With `beside`, one more column has how it moves when those prompts are run instead.
+    """
 
     # A function, so that one chunk's caches are freed before the next one's are made.
     def moved(prompts: slice) -> Tensor:
         run = engine(model, batch, prompts)
-        return run.under(interventions) - run.prediction[:, None]
+        others = [] if beside is None else [run.donor(beside).prediction[:, None]]
+        return torch.cat([run.under(interventions), *others], dim=1) - run.prediction[:, None]
 
     return model.in_chunks(len(batch), moved, size or in_whole_vectors(model, model.chunk_size))
 

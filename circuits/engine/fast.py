@@ -55,26 +55,28 @@ class FastRun(Run):
     @torch.no_grad()
     def __init__(self, model: Model, batch: Batch, prompts: slice = slice(None)) -> None:
         super().__init__(model, batch, prompts)
-        self.network, self.depth = model.network, model.shape.n_layers
+        self.depth = model.shape.n_layers
         keys = [*keys_of(model.shape), (self.depth, "resid")]
         self.cache = self.network.read(model.encode(self.batch), keys)
         readout = model.task.readout_positions[-1]
         self.readout = slice(readout, readout + 1)
         # The last prediction depends on no position from here on.
         self.stop = readout + 1 if model.shape.causal else model.task.length
+        self._reader = model.reader(self.batch)
         self.prediction = self.predicted(self.cache[self.depth, "resid"][:, self.readout])
 
     def activation(self, key: Key) -> Tensor:
         return self.cache[key]
 
     def predicted(self, final: Float[Tensor, "*batch 1 model"]) -> Float[Tensor, " *batch"]:
-        return self.model.task.readout(self.network.unembed(final[..., 0, :])).cpu().double()
+        return self._reader(final)[..., 0]
 
     @torch.no_grad()
     def under(self, interventions: Sequence[Intervention]) -> Float[Tensor, "batch intervention"]:
         predictions = self.prediction[:, None].repeat(1, len(interventions))
         plans = filter(None, map(self._plan, range(len(interventions)), interventions))
-        native, past = accelerator(self.model), past_of(self.model, self.cache)
+        native = accelerator(self.model) if self.batch.padding is None else None
+        past = past_of(self.model, self.cache)
         memories = native.memories(past, self.stop) if native else torch.empty(0)
 
         @torch.inference_mode()
@@ -170,6 +172,7 @@ class FastRun(Run):
         )
         joins = {(layer, "resid"): partial(join, own) for layer, own in later}
         layers, start = range(first, self.depth), stack[0].start
-        run = partial(cheapest(self.model).run, start=start, rows=self.readout, past=past)
+        network = self.once(cheapest, lambda: cheapest(self.model).padded(self.batch.padding))
+        run = partial(network.run, start=start, rows=self.readout, past=past)
         stacked = streams[0][None] if len(streams) == 1 else torch.stack(streams)
         return run(stacked, joins, layers=layers)

@@ -120,15 +120,16 @@ class SeenFrom:
             pairs = where[..., None] & _pairs(self.keys, run)
             queries = positions_of(pairs.any(dim=-1))
             if "k" in self.components:
-                edit = partial(self._keys, run.model, pairs, run.value(self.source, (layer, "k")))
+                edit = partial(self._keys, run, pairs, run.value(self.source, (layer, "k")))
                 yield Change((layer, "pattern"), edit, queries, where, ("q", "k"))
             if "v" in self.components:
                 edit = partial(self._values, pairs, run.value(self.source, (layer, "v")))
                 yield Change((layer, "z"), edit, queries, where, ("pattern", "v"))
 
     @staticmethod
-    def _keys(model: Model, pairs: Tensor, k: Tensor, pattern: Tensor, at: Layer) -> Tensor:
-        heads, mask = model.network.blocks[at.index].heads, at.mask(model.shape)
+    def _keys(run: Run, pairs: Tensor, k: Tensor, pattern: Tensor, at: Layer) -> Tensor:
+        heads = run.network.blocks[at.index].heads
+        mask = at.mask(heads)
         theirs, own = (heads.scores(at["q"], keys, mask) for keys in (at.cut(k, "k"), at["k"]))
         pairs = at.cut(pairs, "pattern")
         seen = heads.pattern(torch.where(pairs, theirs, own), mask)

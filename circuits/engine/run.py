@@ -3,14 +3,14 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, TypeVar
 
 import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from iclprobe.trained_models.network.forward import Edit, Key, Layer, keeping, keys_of
+from iclprobe.trained_models.network.forward import Edit, Key, Layer, Network, keeping, keys_of
 from iclprobe.trained_models.network.hooks import HOOKS, read_hooked, run_hooked
 from iclprobe.trained_models.network.model import Model
 from iclprobe.trained_models.tasks import Batch
@@ -50,6 +50,10 @@ class Run(ABC):
         self._made: dict[Hashable, Any] = {}
         self._donors: dict[int, tuple[Batch, Run]] = {}
 
+    @cached_property
+    def network(self) -> Network:
+        return self.model.network.padded(self.batch.padding)
+
     @abstractmethod
     def activation(self, key: Key) -> Tensor: ...
 
@@ -64,11 +68,12 @@ class Run(ABC):
         return self._made[name]
 
     def values(self, source: Source) -> Values:
-        if not isinstance(source, Batch):
-            return source
+        return self.donor(source).activation if isinstance(source, Batch) else source
+
+    def donor(self, source: Batch) -> "Run":
         if id(source) not in self._donors:  # It is kept, so that nothing else can take its id.
             self._donors[id(source)] = source, type(self)(self.model, source, self.prompts)
-        return self._donors[id(source)][1].activation
+        return self._donors[id(source)][1]
 
     def value(self, source: Source, key: Key) -> Tensor:
         """What `source` has in place of one of this run's activations."""

@@ -109,7 +109,7 @@ class Wiring:
         def edit(activation: Tensor, at: Layer) -> Tensor:
             if name not in ("q", "k", "v"):
                 return inputs(activation, at.rows)[0]
-            block = self.model.network.blocks[layer]
+            block = run.network.blocks[layer]
             resid, rows = (
                 (at.at_rows(at["resid"]), at.rows) if name == "q" else (at["resid"], at.span)
             )

@@ -42,6 +42,7 @@ def scaled(factor):
     pairs, *_ = sampled(Regression())
     ideal = pairs.task.ideal(pairs.base)
     task = SimpleNamespace(
+        ideal_has_a_size=True,
         ideal=lambda batch: 0.5 + ideal * (factor if batch is pairs.other else 1),
         context_free=lambda batch: 0.5 + 0 * ideal,
     )

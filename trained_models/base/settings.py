@@ -79,7 +79,7 @@ def read_toml(path: Path) -> dict[str, Any]:
         raise InputError(f"{path} is not valid TOML: {error}") from None
 
 
-def read_json(path: Path) -> Any:
+def read_json(path: Path, max_bytes: int = MAX_CONFIG_BYTES) -> Any:
     def without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
         table: dict[str, Any] = {}
         for key, value in pairs:
@@ -89,6 +89,6 @@ def read_json(path: Path) -> Any:
         return table
 
     try:
-        return json.loads(read_text(path), object_pairs_hook=without_repeats)
+        return json.loads(read_text(path, max_bytes), object_pairs_hook=without_repeats)
     except (json.JSONDecodeError, RecursionError) as error:
         raise InputError(f"{path} is not valid JSON: {error}") from None

@@ -12,6 +12,7 @@ from ..base.files import expanded, staged, write_atomically
 from ..base.settings import read_json
 from ..network.config import FORMAT, Config
 from ..network.model import Model
+from ..tasks.prompts.task import PromptTask
 from .tensor_files import MAX_WEIGHTS_BYTES, widened
 
 CONFIG, WEIGHTS, RESUME = "config.json", "model.safetensors", "resume.pt"
@@ -19,6 +20,10 @@ CONFIG, WEIGHTS, RESUME = "config.json", "model.safetensors", "resume.pt"
 
 def save(model: Model, folder: str | Path, *, overwrite: bool = False) -> None:
     """Write `model` as a checkpoint folder."""
+    if isinstance(model.task, PromptTask):
+        raise InputError(
+            f"a checkpoint cannot hold {model.task.file} or a tokenizer; load {model.name} by name"
+        )
     with staged(expanded(folder), (WEIGHTS, CONFIG), overwrite) as stage:
         write_checkpoint(model, stage)
 

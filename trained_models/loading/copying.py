@@ -15,10 +15,10 @@ from ..network.architecture import MAX_PARAMETERS, Architecture
 from ..network.config import FORMAT, Config
 from ..network.encodings import Raw
 from ..network.forward import Key, Network, keeping, keys_of
-from ..network.hooks import HOOKS
+from ..network.hooks import HOOKS, Stop
 from ..network.model import Model
 from ..network.parts import ACTIVATIONS
-from .live import Live, Stop
+from .live import Live
 
 TOLERANCE = 1e-4
 """For each attention weight, and for each output as a share of the largest."""
@@ -162,7 +162,7 @@ def _weights(live: Live, shape: Architecture) -> dict[str, Tensor]:
         if weight is None:  # A layer without a bias.
             weight = live.sample.new_zeros(size)
         elif name.endswith("_U") and live.ids is not None:
-            weight = weight[..., live.ids[: live.task.outputs]]
+            weight = weight[..., live.answers]
         elif "._" in name:  # Shared keys may come repeated for each head.
             weight = weight[:: max(1, len(weight) // size[0])]
         weights[name] = weight.detach().clone(memory_format=torch.contiguous_format)

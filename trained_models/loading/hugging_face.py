@@ -75,7 +75,7 @@ def behaviour_of(network: Any, live: Live, values: Tensor, bridge: Behaviour) ->
     outputs, patterns, task = [], [], live.task
     for tokens in live.encode(values).split(1):  # Logits over a whole vocabulary are large.
         found = network(tokens, output_attentions=True, use_cache=False)
-        outputs.append(found.logits[:, list(task.readout_positions)][..., live.ids[: task.outputs]])
+        outputs.append(found.logits[:, list(task.readout_positions)][..., live.answers])
         patterns += [torch.stack(found.attentions)] if getattr(found, "attentions", None) else []
     attention = torch.cat(patterns, dim=1) if patterns else bridge.patterns
     fits = attention.shape == bridge.patterns.shape

@@ -1,20 +1,22 @@
 """A TransformerLens model that belongs to the user: it is run under hooks, and never changed."""
 
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any, NoReturn, Self
 
 import torch
-from jaxtyping import Float
+from jaxtyping import Float, Int
 from torch import Tensor
 
 from ..base.devices import resolve_device
 from ..base.errors import InputError, describe_exception
 from ..network.model import Hooks, Model, digest
 from ..tasks import Batch, Task
+from ..tasks.prompts.rows import Prompts
+from ..tasks.prompts.task import PromptTask
 from ..tasks.tokens import TokenTask
-from .vocabulary import token_ids
+from .vocabulary import token_ids, tokenised
 
 Forward = Callable[[Tensor], Tensor]
 
@@ -23,28 +25,31 @@ _OUR_LEVEL = -1
 _LOOKUP_TABLES = ("transformer_lens.", "transformers.", "torch.nn.modules.sparse")
 
 
-class Stop(Exception):
-    """Raised by a hook that has seen all that it needs."""
-
-
 class Live:
     """A `HookedTransformer` or `TransformerBridge`, and the way to call it on a task's prompts."""
 
-    def __init__(self, module: Any, task: Task, forward: Forward | None) -> None:
+    def __init__(self, module: Any, task: Task | Prompts, forward: Forward | None) -> None:
         if not all(hasattr(module, name) for name in ("cfg", "blocks", "hook_dict")):
             raise InputError(
                 f"a {type(module).__name__} has no TransformerLens hooks; pass a "
                 "HookedTransformer or a TransformerBridge"
             )
+        if isinstance(task, Prompts):
+            task = tokenised(task, getattr(module, "tokenizer", None), module.cfg.d_vocab)
         if module.cfg.n_ctx < task.length:
             raise InputError(
                 f"the model's context is {module.cfg.n_ctx} tokens, and the task's prompts have "
                 f"{task.length}; shorten them"
             )
         self.module, self.task, self.points = module, task, dict(module.hook_dict)
-        self.ids = None
-        if isinstance(task, TokenTask):
+        self.ids: Tensor | None = None
+        self.answers: Tensor | slice = slice(None)
+        if isinstance(task, PromptTask):
+            self.ids = task.grid.ids
+        elif isinstance(task, TokenTask):
             self.ids = token_ids(task, getattr(module, "tokenizer", None), module.cfg.d_vocab)
+            self.answers = self.ids[: task.outputs]
+        self.looks_up_tokens = forward is None and self.ids is not None
         self.forward = forward or self._usual_forward()
 
     @property
@@ -59,22 +64,35 @@ class Live:
         return self.ids[values[..., 0].long()].to(self.sample.device)
 
     @torch.no_grad()
-    def run(self, inputs: Tensor, hooks: Hooks) -> Float[Tensor, "batch read output"]:
-        """The outputs at the task's readout positions."""
-        with self._evaluating(), self._hooked(hooks):
+    def run(
+        self, inputs: Tensor, hooks: Hooks, read: Int[Tensor, "rows read"] | None = None
+    ) -> Float[Tensor, "batch read output"]:
+        """The outputs at each prompt's positions `read`, or else the task's readout positions."""
+        read = torch.tensor([self.task.readout_positions]) if read is None else read
+        cells, narrowed = (torch.arange(len(inputs))[:, None], read), []
+
+        def narrow(_: Any, stream: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+            """Logits over a whole vocabulary are costly, so they are made at `read` alone."""
+            narrowed.append(True)
+            return stream[0][cells], *stream[1:]
+
+        with (
+            self._evaluating(),
+            self._hooked(hooks),
+            self.module.unembed.register_forward_pre_hook(narrow)
+            if self.looks_up_tokens
+            else nullcontext(),
+        ):
             outputs = self.forward(inputs)
         if not isinstance(outputs, Tensor) or outputs.ndim != 3 or len(outputs) != len(inputs):
             got = tuple(outputs.shape) if isinstance(outputs, Tensor) else type(outputs).__name__
             raise InputError(f"the model gave {got}; return a tensor (batch, position, output)")
-        if outputs.shape[1] == self.task.length:
-            outputs = outputs[:, list(self.task.readout_positions)]
-        elif self.forward != self._on_tokens:
+        if not narrowed and outputs.shape[1] != self.task.length:
             raise InputError(
                 f"the model gave outputs at {outputs.shape[1]} positions; "
                 f"return them at all {self.task.length}"
             )
-        if self.ids is not None:
-            outputs = outputs[..., self.ids[: self.task.outputs]]
+        outputs = (outputs if narrowed else outputs[cells])[..., self.answers]
         return outputs.to(torch.promote_types(outputs.dtype, torch.float32))
 
     def attempt(self, inputs: Tensor, hooks: Hooks) -> Float[Tensor, "batch read output"]:
@@ -92,7 +110,7 @@ class Live:
 
     def _usual_forward(self) -> Forward:
         if self.ids is not None:
-            return self._on_tokens
+            return self.module
         embed = getattr(self.module, "embed", None)
         embed = getattr(embed, "original_component", embed)
         if not type(embed).__module__.startswith(_LOOKUP_TABLES):
@@ -103,14 +121,6 @@ class Live:
                 f"{self.task.channels} real number(s) each; pass a forward= that runs it on them"
             )
         return self._on_features
-
-    def _on_tokens(self, tokens: Tensor) -> Tensor:
-        """Logits at the readout positions alone: over a whole vocabulary, they are costly."""
-        read = list(self.task.readout_positions)
-        with self.module.unembed.register_forward_pre_hook(
-            lambda _, inputs: (inputs[0][:, read], *inputs[1:])
-        ):
-            return self.module(tokens)
 
     def _on_features(self, values: Tensor) -> Tensor:
         """A lookup table reads real values as `values @ W_E`, as it does one-hot ones."""
@@ -192,10 +202,8 @@ class HookedModel(Model):
     def encode(self, batch: Batch) -> Tensor:
         return self.live.encode(batch.values)
 
-    def outputs(
-        self, batch: Batch, hooks: Hooks | None = None
-    ) -> Float[Tensor, "batch read output"]:
-        return self.live.run(self.encode(batch), hooks or ())
+    def _under_hooks(self, inputs: Tensor, hooks: Hooks, read: Int[Tensor, "rows read"]) -> Tensor:
+        return self.live.run(inputs, hooks, read)
 
     def fingerprint(self) -> str:
         return digest(dict(self.live.module.named_parameters()))

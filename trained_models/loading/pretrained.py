@@ -12,6 +12,7 @@ from ..base.errors import InputError
 from ..base.files import expanded
 from ..network.model import Model
 from ..tasks import Task
+from ..tasks.prompts.rows import Prompts
 from ..tasks.tokens import TokenTask, token_tasks
 from .hugging_face import bridged, quietly
 from .live import Live
@@ -24,9 +25,9 @@ _TOKENIZER_FILES = ("tokenizer*", "vocab*", "*.model")
 _REMEDY = "give a Hugging Face name, or a folder that save_pretrained wrote"
 
 
-def language_model(name: str, task: Task, device: str) -> Model:
+def language_model(name: str, task: Task | Prompts, device: str) -> Model:
     """The model with its weights as they are, wrapped for `task`."""
-    if not isinstance(task, TokenTask):
+    if not isinstance(task, TokenTask | Prompts):
         raise InputError(
             f"{name} is no checkpoint, and a language model cannot read the real numbers of "
             f"{task.name}; check the name, or choose {token_tasks()}"

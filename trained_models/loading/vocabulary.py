@@ -8,19 +8,19 @@ from torch import Tensor
 
 from ..base.errors import InputError
 from ..base.seeds import stream
+from ..tasks.prompts.grid import lay_out
+from ..tasks.prompts.rows import Prompts
+from ..tasks.prompts.task import PromptTask
 from ..tasks.tokens import START, TokenTask
 
 
 def token_ids(task: TokenTask, tokenizer: Any, size: int) -> Int[Tensor, " symbol"]:
     """Symbols with no text get tokens drawn evenly from the rest, the same ones in every run."""
-    if tokenizer is not None and len(tokenizer) <= len(tokenizer.added_tokens_decoder):
-        tokenizer = None  # What a bridge holds when its folder had none.
+    tokenizer = _working(tokenizer)
     named = {word: _token(word, tokenizer) for word in task.words if word and word != START}
     if len(set(named.values())) < len(named):
         raise InputError(f"the tokenizer cannot tell the words of {task.name} apart")
-    # A bridge may give a tokenizer a start token that the model does not have.
-    firsts = (getattr(tokenizer, f"{name}_token_id", None) for name in ("bos", "eos"))
-    named[START] = next((token for token in firsts if token is not None and token < size), 0)
+    named[START] = _start_token(tokenizer, size)
     taken = {named[word] for word in task.words if word}
     if tokenizer is not None:
         size, taken = min(size, len(tokenizer)), taken | set(tokenizer.all_special_ids)
@@ -33,6 +33,26 @@ def token_ids(task: TokenTask, tokenizer: Any, size: int) -> Int[Tensor, " symbo
         )
     drawn = iter(free)
     return torch.tensor([next(drawn) if word is None else named[word] for word in task.words])
+
+
+def tokenised(prompts: Prompts, tokenizer: Any, size: int) -> PromptTask:
+    if (tokenizer := _working(tokenizer)) is None:
+        raise InputError(
+            f"{prompts.source} holds text, and the model has no tokenizer; give it one"
+        )
+    return PromptTask.on(lay_out(prompts, tokenizer, _start_token(tokenizer, size), size), size)
+
+
+def _working(tokenizer: Any) -> Any:
+    """None for the empty one that a bridge holds when its folder had none."""
+    is_empty = tokenizer is None or len(tokenizer) <= len(tokenizer.added_tokens_decoder)
+    return None if is_empty else tokenizer
+
+
+def _start_token(tokenizer: Any, size: int) -> int:
+    """A bridge may give a tokenizer a start token that the model does not have."""
+    firsts = (getattr(tokenizer, f"{name}_token_id", None) for name in ("bos", "eos"))
+    return next((token for token in firsts if token is not None and token < size), 0)
 
 
 def _token(word: str, tokenizer: Any) -> int:

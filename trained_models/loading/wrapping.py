@@ -12,8 +12,8 @@ from ..network.architecture import Architecture
 from ..network.config import FORMAT, Config
 from ..network.hooks import HOOKS
 from ..network.model import Model
-from ..tasks import Task
-from ..tasks.specs import as_task
+from ..tasks.prompts.task import PromptTask
+from ..tasks.specs import AnyTask, as_prompts, as_task
 from . import hugging_face
 from .copying import Behaviour, NotCovered, equal_copy, sizes_of
 from .live import Forward, HookedModel, Live, Unavailable
@@ -23,7 +23,7 @@ _PROMPTS = 8
 
 def wrap(
     model: Any,
-    task: Task | str,
+    task: AnyTask,
     *,
     forward: Forward | None = None,
     name: str | None = None,
@@ -40,7 +40,7 @@ def wrap(
     channel), or token ids for a task in text, and returns (batch, position, output).
     """
     require_known("engine", engine, ("auto", "hooks"))
-    live = Live(model, as_task(task), forward)
+    live = Live(model, as_prompts(task) or as_task(task), forward)
     comparable = forward is None and live.ids is not None and live.sample.dtype.itemsize >= 4
     name = name or str(getattr(model.cfg, "model_name", None) or "model")
     return wrapped(live, name, hugging_face.rebuilt(model) if comparable else None, engine)
@@ -48,6 +48,14 @@ def wrap(
 
 def wrapped(live: Live, name: str, original: Any, engine: str = "auto") -> Model:
     """`original` is the Hugging Face model that the live one stands for, or None."""
+    model = _checked(live, name, original, engine)
+    if not isinstance(model.task, PromptTask):
+        return model
+    model.task.note_intact(model.logits)
+    return model.against("model")
+
+
+def _checked(live: Live, name: str, original: Any, engine: str) -> Model:
     task, module = live.task, live.module
     samples = [task.sample(_PROMPTS, stream(0, "wrap", c), c) for c in task.conditions]
     values = torch.cat([batch.values for batch in samples])
@@ -80,7 +88,7 @@ def wrapped(live: Live, name: str, original: Any, engine: str = "auto") -> Model
         f"prompts are within {gap:.0e} of the original's{rounding}. {notes}"
     )
     if live.ids is not None:
-        origin += f" The copy has only the {len(live.ids):,} tokens that the task uses."
+        origin += f" The copy reads only the {len(live.ids):,} tokens that the task uses."
     config = copy.config.model_copy(update={"training": size | {"origin": origin}})
     return Model(config, copy.weights, name)
 

@@ -19,6 +19,7 @@ from torch import Tensor
 from ..base.errors import InputError
 from ..base.settings import Settings
 from ..tasks import Batch, Task
+from ..tasks.prompts.task import PromptTask
 from ..tasks.tokens import TokenTask
 
 MAX_CODE_WIDTH = 8192
@@ -30,7 +31,7 @@ class Raw(Settings):
     name: Literal["raw"] = "raw"
 
     def features(self, task: Task) -> int:
-        return len(task.words) if isinstance(task, TokenTask) else task.channels
+        return task.symbols if isinstance(task, TokenTask | PromptTask) else task.channels
 
     def encode(self, task: Task, batch: Batch) -> Float[Tensor, "batch pos feature"]:
         return self.of_values(task, batch.values)
@@ -38,8 +39,8 @@ class Raw(Settings):
     def of_values(
         self, task: Task, values: Float[Tensor, "batch pos channel"]
     ) -> Float[Tensor, "batch pos feature"]:
-        if isinstance(task, TokenTask):
-            return (values == torch.arange(len(task.words))).double()
+        if isinstance(task, TokenTask | PromptTask):
+            return (values == torch.arange(task.symbols)).double()
         return values
 
 

@@ -1,17 +1,19 @@
 """The one forward pass. It starts at any layer and position, and reads or edits any activation."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from copy import copy
 from dataclasses import dataclass, field
 from functools import partial
 from types import MappingProxyType
-from typing import Any
+from typing import Any, Self
 
 import torch
-from jaxtyping import Float
+from jaxtyping import Bool, Float
 from torch import Tensor
 
 from . import parts
 from .architecture import Architecture, Attention
+from .padding import Padding
 from .parts import Heads, Rows, Weights
 
 Key = tuple[int, str]
@@ -83,8 +85,8 @@ class Layer:
         earlier = self.past[self.index, name][..., : self.span.start, :]
         return torch.cat([earlier.expand(*spanned.shape[:-2], -1, -1), spanned], dim=-2)
 
-    def mask(self, shape: Architecture) -> Float[Tensor, "query key"]:
-        return parts.score_mask(shape, self.span.stop, self["q"])[self.rows]
+    def mask(self, heads: Heads) -> Float[Tensor, "*batch query key"]:
+        return heads.mask(self.rows, self.span.stop, self["q"])
 
 
 class Block:
@@ -113,7 +115,7 @@ class Block:
             case "k" | "v":
                 return at.after_past(name, heads.chosen(at["projected"], name, at.span))
             case "pattern":
-                mask = at.mask(shape)
+                mask = at.mask(heads)
                 return heads.pattern(heads.scores(at["q"], at["k"], mask), mask)
             case "z":
                 return at["pattern"] @ at["v"]
@@ -131,6 +133,8 @@ class Block:
 class Network:
     """A differentiable view of the weights. It computes what TransformerLens computes."""
 
+    padding: Padding | None = None
+
     def __init__(self, shape: Architecture, weights: Weights, attention: Attention) -> None:
         self.shape, self.weights = shape, weights
         by_layer: list[dict[str, Tensor]] = [{} for _ in range(shape.n_layers)]
@@ -141,11 +145,23 @@ class Network:
         self.blocks = [Block(shape, own, attention) for own in by_layer]
         self.unembed = parts.readout(shape, weights)
 
+    def padded(self, cells: Bool[Tensor, "batch pos"] | None) -> Self:
+        """The same weights, for the one batch that has this padding."""
+        if cells is None:
+            return self
+        network = copy(self)
+        network.padding, network.blocks = Padding(cells), [copy(block) for block in self.blocks]
+        for block in network.blocks:
+            block.heads = copy(block.heads)
+            block.heads.padding = network.padding
+        return network
+
     def embed(
         self, features: Float[Tensor, "batch pos feature"]
     ) -> Float[Tensor, "batch pos model"]:
         resid, positions = features @ self.weights["embed.W_E"], self.weights.get("pos_embed.W_pos")
-        return resid if positions is None else resid + positions[: features.shape[1]]
+        at = slice(features.shape[1]) if self.padding is None else self.padding.positions
+        return resid if positions is None else resid + positions[at]
 
     def run(
         self,

@@ -1,6 +1,7 @@
 """Reading and editing a model's activations through TransformerLens hooks."""
 
 from collections.abc import Iterable
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -8,7 +9,7 @@ import torch
 from jaxtyping import Bool, Float
 from torch import Tensor
 
-from ..base.errors import require_known
+from ..base.errors import InputError, require_known
 from ..tasks import Batch
 from .forward import Edits, Key, Layer
 from .model import Model
@@ -24,6 +25,10 @@ _SHOWN = {name: f"attn.hook_{name}" for name in "qkv"}
 """These can be read. An edit of a shared key would reach several heads."""
 
 
+class Stop(Exception):
+    """Raised by a hook that has seen all that it needs."""
+
+
 @torch.no_grad()
 def run_hooked(
     model: Model, batch: Batch, edits: Edits, reads: Iterable[Key] = ()
@@ -37,7 +42,8 @@ def run_hooked(
 @torch.no_grad()
 def read_hooked(model: Model, batch: Batch, keys: Iterable[Key]) -> dict[Key, Tensor]:
     seen: dict[Key, Tensor] = {}
-    _run(model, batch, {}, keys, seen)
+    with suppress(Stop):
+        _run(model, batch, {}, keys, seen, stops=True)
     return seen
 
 
@@ -66,10 +72,15 @@ def changes_on_seeing(
 
     def predicted(prompts: Batch, hook: Any, parts: str) -> Tensor:
         hooks = [(name, partial(hook, name)) for name in names if name[-1] in parts]
-        return model.task.readout(model.outputs(prompts, hooks)).cpu().double()
+        return model.read(model.outputs(prompts, hooks), prompts)
 
     predicted(donor, keep, "kv")
     before = predicted(batch, keep, "z")
+    for part in "kv":  # A hook may only show its activation, and then no swap would do anything.
+        if not predicted(batch[:1], lambda name, x, hook: x * torch.nan, part).isnan().any():
+            raise InputError(
+                f"{model.name} ignores edits at hook_{part}, so no program can be tested on it"
+            )
     return predicted(batch, put, "kvz") - before
 
 
@@ -85,7 +96,12 @@ def attention_patterns(
 
 
 def _run(
-    model: Model, batch: Batch, edits: Edits, reads: Iterable[Key], seen: dict[Key, Tensor]
+    model: Model,
+    batch: Batch,
+    edits: Edits,
+    reads: Iterable[Key],
+    seen: dict[Key, Tensor],
+    stops: bool = False,
 ) -> Float[Tensor, "batch example"]:
     shape, whole = model.shape, slice(0, batch.values.shape[1])
 
@@ -94,11 +110,12 @@ def _run(
         value = activation.transpose(1, 2) if by_head else activation
         if key[1] in _SHOWN:  # Their hooks come before the keys are shared out and turned.
             value = value.repeat_interleave(shape.n_heads // value.shape[1], dim=1)
-            value = (
-                value if key[1] == "v" else model.network.blocks[key[0]].heads.turned(value, whole)
-            )
+            if key[1] != "v":
+                value = model.network.padded(batch.padding).blocks[0].heads.turned(value, whole)
         if key not in edits:
             seen[key] = value
+            if stops and len(seen) == len(keys):
+                raise Stop
             return None
         seen[key] = value = edits[key](value, Layer(key[0], whole, whole, known=seen))
         return value.transpose(1, 2) if by_head else value
@@ -108,4 +125,4 @@ def _run(
     outputs = model.outputs(batch, hooks)
     if silent := keys - seen.keys():
         raise RuntimeError(f"TransformerLens accepted hooks that never fired: {sorted(silent)}")
-    return model.task.readout(outputs).cpu().double()
+    return model.read(outputs, batch)

@@ -2,26 +2,31 @@
 
 import hashlib
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from copy import copy
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from math import ceil
 from typing import Any, Self
 
 import torch
-from jaxtyping import Float
+from jaxtyping import Float, Int
 from torch import Tensor
 
 from ..base.devices import resolve_device
-from ..base.errors import InputError
+from ..base.errors import InputError, called, require_known
+from ..base.seeds import stream
 from ..tasks import Batch, Task
+from ..tasks.prompts.task import PromptTask
 from .architecture import Architecture
 from .config import Config
 from .forward import Network
-from .parts import Weights
+from .padding import Padding
+from .parts import Weights, readout
 
 Hooks = Sequence[tuple[str, Callable[..., Tensor | None]]]
 """TransformerLens hook names, each with its function."""
 
+Predictor = Callable[[Batch], Tensor]
 _CHUNK_BYTES, _MAX_CHUNK_BYTES = 64 * 2**20, 2**30
 
 
@@ -32,6 +37,8 @@ class Model:
     config: Config
     weights: Weights
     name: str = "model"
+    reference: str | Predictor = field(default="ideal", kw_only=True)
+    """What an effect is a share of; see `against`."""
 
     def __post_init__(self) -> None:
         check_shapes(self.shape, self.weights)
@@ -95,6 +102,44 @@ class Model:
         moved = {name: weight.to(target, dtype) for name, weight in self.weights.items()}
         return replace(self, weights=moved)
 
+    def against(self, reference: str | Predictor) -> Self:
+        """The same model, with effects measured as a share of another change than the ideal one.
+
+        `reference` is `model` for the model's own change, the name of one of the task's
+        estimators, or a function from a batch to its predictions (batch, example).
+
+        >>> probe(load("regression-linear").against("least-squares"))
+        """
+        batch = self.task.sample(8, stream(0), self.task.conditions[0])
+        if not callable(reference):
+            names = ["ideal"] * self.task.ideal_has_a_size + ["model", *self.task.estimators(batch)]
+            require_known("reference", reference, names)
+        else:
+            found = called("the reference", reference, batch)
+            if not (torch.is_tensor(found) and found.shape == batch.targets.shape):
+                raise InputError(
+                    "the reference must give a tensor of shape (batch, example) = "
+                    f"{tuple(batch.targets.shape)}"
+                )
+        model = copy(self)  # It shares what has been built from the weights.
+        object.__setattr__(model, "reference", reference)
+        return model
+
+    @property
+    def reference_name(self) -> str:
+        """As it stands in a sentence."""
+        if callable(self.reference):
+            return f"the estimator {getattr(self.reference, '__name__', 'that was given')}"
+        own = {"ideal": self.task.ideal_name, "model": "the model itself"}
+        return own.get(self.reference, f"the estimator {self.reference}")
+
+    def wanted(self, batch: Batch) -> Float[Tensor, "batch example"]:
+        """The predictions that it is held to: its reference estimator's, or else the ideal."""
+        if callable(self.reference):
+            return self.reference(batch).detach().cpu().double()
+        is_ideal = self.reference in ("ideal", "model")
+        return self.task.ideal(batch) if is_ideal else self.task.estimators(batch)[self.reference]
+
     def hooked(self) -> Any:
         """A new TransformerLens model with a copy of the weights. Call it on `encode(batch)`.
 
@@ -140,16 +185,43 @@ class Model:
         self, batch: Batch, hooks: Hooks | None = None
     ) -> Float[Tensor, "batch read output"]:
         """The outputs at the readout positions. With `hooks`, they come from TransformerLens."""
-        features, positions = self.encode(batch), self.task.readout_positions
-        if hooks is None:
-            return self.network(features, positions)
-        return self._hooked.run_with_hooks(features, fwd_hooks=list(hooks))[:, list(positions)]
+        inputs, positions = self.encode(batch), list(self.task.readout_positions)
+        if hooks is None and self.is_fused:
+            return self.network.padded(batch.padding)(inputs, positions)
+        if batch.padding is None:
+            return self._under_hooks(inputs, hooks or (), torch.tensor([positions]))
+        padding = Padding(batch.padding)
+        hooks = [(name, padding.on_grid(name, hook)) for name, hook in hooks or ()]
+        return self._under_hooks(padding.packed(inputs), hooks, padding.positions[:, positions])
+
+    def _under_hooks(self, inputs: Tensor, hooks: Hooks, read: Int[Tensor, "rows read"]) -> Tensor:
+        outputs = self._hooked.run_with_hooks(inputs, fwd_hooks=list(hooks))
+        return outputs[torch.arange(len(inputs))[:, None], read]
+
+    def read(
+        self, outputs: Float[Tensor, "*stack batch read output"], batch: Batch
+    ) -> Float[Tensor, "*stack batch read"]:
+        """The predictions in some outputs, in float64 on the CPU."""
+        return self.task.read_predictions(outputs, batch).cpu().double()
+
+    def reader(self, batch: Batch) -> Callable[[Tensor], Tensor]:
+        """From the final stream to the predictions. A logit difference needs few of the logits."""
+        if not (isinstance(self.task, PromptTask) and self.task.metric == "logit-difference"):
+            return lambda final: self.read(self.network.unembed(final), batch)
+        tokens, signs = batch.hidden["answers"], batch.hidden["signs"].to(self.device, self.dtype)
+        names = ("unembed.W_U", "unembed.b_U")
+        contrasts = {name: (self.weights[name][..., tokens] * signs).sum(dim=-1) for name in names}
+        each = readout(self.shape, {**self.weights, **contrasts})
+        return lambda final: each(final).diagonal(dim1=-3, dim2=-1).mT.cpu().double()
+
+    @torch.no_grad()
+    def logits(self, batch: Batch) -> Float[Tensor, "batch read output"]:
+        return self.in_chunks(len(batch), lambda rows: self.outputs(batch[rows]))
 
     @torch.no_grad()
     def predict(self, batch: Batch) -> Float[Tensor, "batch example"]:
         """The prediction at each example, in float64 on the CPU."""
-        outputs = self.in_chunks(len(batch), lambda rows: self.outputs(batch[rows]))
-        return self.task.readout(outputs).cpu().double()
+        return self.in_chunks(len(batch), lambda at: self.read(self.outputs(batch[at]), batch[at]))
 
     def fingerprint(self) -> str:
         return digest(self.weights)

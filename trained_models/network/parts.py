@@ -9,6 +9,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from .architecture import Architecture, Attention
+from .padding import Padding
 
 Weights = Mapping[str, Tensor]
 Part = Callable[[Tensor], Tensor]
@@ -71,7 +72,7 @@ def score_mask(shape: Architecture, length: int, like: Tensor) -> Float[Tensor, 
     return like.new_full((length, length), -torch.inf if shape.causal else 0.0).triu(1)
 
 
-def attend(attention: Attention, scores: Tensor, mask: Float[Tensor, "query key"]) -> Tensor:
+def attend(attention: Attention, scores: Tensor, mask: Float[Tensor, "*batch query key"]) -> Tensor:
     """The pattern for scores to which `mask` has been added.
 
     Without a softmax, they are divided by the number of keys that their query can see.
@@ -85,6 +86,8 @@ def attend(attention: Attention, scores: Tensor, mask: Float[Tensor, "query key"
 
 class Heads:
     """A layer's attention. Every head has its own copy of the keys and values that it shares."""
+
+    padding: Padding | None = None
 
     def __init__(self, shape: Architecture, weights: Weights, attention: Attention) -> None:
         self.shape, self.attention = shape, attention
@@ -124,13 +127,21 @@ class Heads:
         weight = self.W_QKV.unflatten(0, (-1, d_head))[slots]
         bias = self.b_QKV.unflatten(0, (-1, 1, d_head))[slots]
         own = torch.baddbmm(bias, x.flatten(1, 2), weight.mT).unflatten(1, x.shape[1:3])
-        return (own if component == "v" else self.turned(own, rows)).transpose(0, 1)
+        return own.transpose(0, 1) if component == "v" else self.turned(own.transpose(0, 1), rows)
 
-    def scores(self, q: Tensor, k: Tensor, mask: Float[Tensor, "query key"]) -> Tensor:
+    def mask(self, rows: Rows, keys: int, like: Tensor) -> Float[Tensor, "*batch query key"]:
+        """What is added to the scores of the queries at `rows`."""
+        if self.padding is None:
+            return score_mask(self.shape, keys, like)[rows]
+        return self.padding.visible[..., rows, :keys].to(like).log()
+
+    def scores(self, q: Tensor, k: Tensor, mask: Float[Tensor, "*batch query key"]) -> Tensor:
+        if mask.ndim > 2:
+            return torch.add(mask, q @ k.mT, alpha=self.scale)
         flat = torch.baddbmm(mask, q.flatten(0, -3), k.flatten(0, -3).mT, alpha=self.scale)
         return flat.unflatten(0, q.shape[:-2])
 
-    def pattern(self, scores: Tensor, mask: Float[Tensor, "query key"]) -> Tensor:
+    def pattern(self, scores: Tensor, mask: Float[Tensor, "*batch query key"]) -> Tensor:
         return attend(self.attention, scores, mask)
 
     def written(self, z: Float[Tensor, "*batch head pos d_head"]) -> Tensor:
@@ -141,7 +152,10 @@ class Heads:
         if not (size := self.shape.rotated):
             return x
         speeds = self.shape.rotary_base ** -(torch.arange(0, size, 2).double() / size)
-        angles = torch.arange(self.shape.n_ctx)[rows, None] * speeds
+        padding, every = self.padding, torch.arange(self.shape.n_ctx)
+        angles = (every if padding is None else padding.positions[:, None])[
+            ..., rows, None
+        ] * speeds
         cos, sin = angles.cos().to(x), angles.sin().to(x)
         axis, pairs = (-1, (-1, 2)) if self.shape.rotary_adjacent_pairs else (-2, (2, -1))
         a, b = x[..., :size].unflatten(-1, pairs).unbind(axis)

@@ -10,6 +10,7 @@ from pydantic import BeforeValidator, SerializeAsAny
 from ..base.errors import InputError, suggest
 from .base import Batch, Task
 from .interface import check_interface, name_of
+from .prompts.task import PromptTask
 
 TASKS: dict[str, type[Task]] = {}
 """The built-in tasks. Each paper adds its own, as its theory is installed."""
@@ -46,7 +47,7 @@ def named_task(data: Any) -> Any:
             raise InputError(
                 f"a {type(data).__name__} cannot be renamed {data.name!r}; subclass it"
             )
-        if type(data) not in TASKS.values():
+        if type(data) not in (*TASKS.values(), PromptTask):
             _refuse_a_taken_name(type(data), TASKS)
             check_interface(data)
     return data

@@ -3,7 +3,7 @@
 from abc import abstractmethod
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import ClassVar, Self
 
 import torch
 from jaxtyping import Bool, Float, Int
@@ -24,6 +24,8 @@ class Batch:
     example_of: Int[Tensor, "batch pos"]
     masks: Mapping[str, Bool[Tensor, "batch pos"]]
     hidden: Mapping[str, Tensor]
+    padding: Bool[Tensor, "batch pos"] | None = None
+    """The cells that only fill up a prompt which is shorter than the others."""
 
     def __len__(self) -> int:
         return len(self.values)
@@ -49,6 +51,7 @@ class Batch:
             change(self.example_of),
             {name: change(mask) for name, mask in self.masks.items()},
             {name: change(tensor) for name, tensor in self.hidden.items()},
+            None if self.padding is None else change(self.padding),
         )
 
 
@@ -71,6 +74,8 @@ class Task(Settings):
     """What `groups` splits prompts by."""
     ideal_name: ClassVar[str] = "the ideal predictor"
     """What reports call `ideal`, as in "far from Bayes"."""
+    ideal_has_a_size: ClassVar[bool] = True
+    """False where it only says which answer is right, as no logit difference is the ideal one."""
     readout_note: ClassVar[str] = ""
     """For the report: what the prediction is, where it is not simply the model's output."""
     eponyms: ClassVar[tuple[str, ...]] = ()
@@ -125,6 +130,10 @@ class Task(Settings):
     ) -> Batch:
         """Independent prompts under `condition`, or from the training distribution."""
 
+    def kept_apart(self, is_for_testing: bool) -> Self:
+        """The task to choose on, or to test on. One with few prompts gives each a half of them."""
+        return self
+
     def sample_stage(self, prompts: int, generator: torch.Generator, stage: int) -> Batch:
         """Training prompts at a stage of the curriculum, counted from 0."""
         return self.sample(prompts, generator)
@@ -144,6 +153,10 @@ class Task(Settings):
     @abstractmethod
     def token_names(self) -> list[str]:
         """A short label for each position."""
+
+    def estimators(self, batch: Batch) -> Mapping[str, Float[Tensor, "batch example"]]:
+        """Other predictors by name, against which `Model.against` can measure effects."""
+        return {}
 
     def groups(self, batch: Batch) -> dict[str, Bool[Tensor, " batch"]]:
         """Prompts split by a hidden variable, to show a division of labour among heads."""
@@ -173,6 +186,12 @@ class Task(Settings):
     def readout(self, outputs: Float[Tensor, "*batch output"]) -> Float[Tensor, " *batch"]:
         """The scalar prediction in a model's outputs at one position."""
         return outputs[..., 0]
+
+    def read_predictions(
+        self, outputs: Float[Tensor, "*stack batch read output"], batch: Batch
+    ) -> Float[Tensor, "*stack batch read"]:
+        """The last `read` predictions. Override it where they depend on the prompt too."""
+        return self.readout(outputs)
 
     def loss(self, predictions: Tensor, targets: Tensor) -> Tensor:
         return (predictions - targets) ** 2

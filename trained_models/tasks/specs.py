@@ -1,13 +1,32 @@
 """Settings typed on one line, as `NAME,key=value,key=value`."""
 
+import re
 from collections.abc import Iterable
-from typing import Any
+from pathlib import Path
+from typing import Any, TypeAlias
 
+import pandas as pd
 from pydantic import ValidationError
 
 from ..base.errors import InputError
-from ..base.settings import describe_fault
+from ..base.settings import Settings, describe_fault
 from . import Task, named_task
+from .prompts.reading import read_prompts
+from .prompts.rows import Prompts
+from .prompts.task import PromptTask
+
+AnyTask: TypeAlias = Task | Prompts | str | Path | pd.DataFrame
+_FILE_SPEC = re.compile(r"(.+\.(?:csv|tsv|txt|json))\s*(?:,(.*))?", re.IGNORECASE | re.DOTALL)
+
+
+class _FileSettings(Settings):
+    """The arguments of `read_prompts`, as they are typed after a file's name."""
+
+    metric: str | None = None
+    verbatim: bool | None = None
+    shots: int | None = None
+    relation: str | None = None
+    template: str | None = None
 
 
 def split_spec(spec: str, source: str) -> tuple[str, dict[str, str]]:
@@ -28,8 +47,26 @@ def split_settings(settings: Iterable[str], source: str, example: str) -> dict[s
     return given
 
 
-def as_task(task: Task | str, usual: Task | None = None) -> Task:
+def as_prompts(task: AnyTask) -> Prompts | None:
+    """None unless it is a user's own prompts, which become a task only with a tokenizer."""
+    if isinstance(task, PromptTask):
+        return task.grid.prompts
+    if isinstance(task, Path | pd.DataFrame):
+        return read_prompts(task)
+    if isinstance(task, str) and (spec := _FILE_SPEC.fullmatch(task.strip())):
+        typed = spec[2].replace(r"\n", "\0").split(",") if spec[2] else []
+        given = split_settings(typed, "task", f"{spec[1]},metric=kl")
+        settings = _FileSettings.parse({k: v.replace("\0", "\n") for k, v in given.items()}, "task")
+        return read_prompts(spec[1], **settings.model_dump(exclude_none=True))
+    return task if isinstance(task, Prompts) else None
+
+
+def as_task(task: AnyTask, usual: Task | None = None) -> Task:
     """Text that names the task of `usual` changes only the settings that it gives."""
+    if (prompts := as_prompts(task)) is not None:
+        raise InputError(
+            f"{prompts.source} holds text, and this model has no tokenizer; give a language model"
+        )
     if isinstance(task, Task):
         return named_task(task)
     if not isinstance(task, str):

@@ -44,6 +44,10 @@ class TokenTask(Task):
         return len(self.worth)
 
     @property
+    def symbols(self) -> int:
+        return len(self.words)
+
+    @property
     def has_scalar_tokens(self) -> bool:
         return False
 

@@ -1,10 +1,14 @@
 """Finding the examples in a prompt (Abernethy et al. 2023, Section 4)."""
 
+from pathlib import Path
+
 from iclprobe.circuits.constructions.segmentation.likelihood import CATALOGUE
 from iclprobe.probes.theories.segmentation import segmentation_roles
 from iclprobe.trained_models.tasks.segmentation.task import SegmentationTask
 
 from ...theory import Experiment, Theory
+
+FACTS = Path(__file__).with_name("facts")
 
 THEORY = Theory(
     "segmentation",

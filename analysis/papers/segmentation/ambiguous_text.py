@@ -10,11 +10,12 @@ from iclprobe.probes.segment.language_model import LanguageModel
 from iclprobe.probes.segment.parses import Parse
 from iclprobe.probes.segment.prompts import DEFAULT_LM, conclude, feasible_parses, rank
 from iclprobe.trained_models.base.seeds import one_of, stream
+from iclprobe.trained_models.tasks.prompts.word_pairs import read_pairs
 
 from ...replicate import stored
 from ...replicate.experiment import Setup
+from . import FACTS
 from .delimiters import spaced, written
-from .word_pairs import FACTS, read_pairs
 
 PROMPTS, EXAMPLES = 200, (1, 2, 3, 4, 6, 8)
 LSEPS, ESEPS = ("=>", "->", "=", ":", "is"), ("\n", ";", ",", "|", "/", "but")

@@ -14,13 +14,14 @@ from iclprobe.probes.segment.language_model import LanguageModel
 from iclprobe.trained_models.base.errors import InputError
 from iclprobe.trained_models.base.intervals import Estimate, ratio_interval
 from iclprobe.trained_models.base.seeds import stream
+from iclprobe.trained_models.tasks.prompts.word_pairs import WordPairs, read_pairs
 
 from ...figures.style import PALETTE, panels, styled
 from ...replicate import stored
 from ...replicate.experiment import Exhibit, Setup, Writeup, highest, judged, lowest
 from ...report.page import interval
 from ...report.sentences import listed
-from .word_pairs import FACTS, WordPairs, read_pairs
+from . import FACTS
 
 NAME, LM = "delimiters", "HuggingFaceTB/SmolLM2-135M"
 SHIPPED = Path(__file__).with_name("results") / NAME

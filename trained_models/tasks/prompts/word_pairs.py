@@ -6,10 +6,9 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
-from iclprobe.trained_models.base.errors import InputError
-from iclprobe.trained_models.base.settings import read_text
+from ...base.errors import InputError
+from ...base.settings import read_text
 
-FACTS = Path(__file__).with_name("facts")
 MAX_BYTES, MAX_TASKS = 5_000_000, 12
 
 _SEPARATORS = "\t;,|"
@@ -30,8 +29,12 @@ class WordPairs:
 
 
 def read_pairs(path: Path, least: int = 1) -> WordPairs:
+    return parse_pairs(read_text(path, MAX_BYTES), str(path), least)
+
+
+def parse_pairs(text: str, path: str, least: int) -> WordPairs:
     """Each task's distinct pairs. Titles above the header, and empty rows, are skipped."""
-    rows = _rows(read_text(path, MAX_BYTES), path)
+    rows = _rows(text, path)
     start = next((i for i, (_, cells) in enumerate(rows) if _is_header(cells)), None)
     if start is None:
         start = next(index for index, (_, cells) in enumerate(rows) if _filled(cells) > 1)
@@ -64,7 +67,7 @@ def read_pairs(path: Path, least: int = 1) -> WordPairs:
     )
 
 
-def _rows(text: str, path: Path) -> list[Row]:
+def _rows(text: str, path: str) -> list[Row]:
     """The rows that hold something, under the separator that splits the most of them."""
     if "\0" in text:
         raise InputError(f"{path} is not a text file; save it as CSV")
@@ -78,7 +81,7 @@ def _rows(text: str, path: Path) -> list[Row]:
     return readings[separator]
 
 
-def _split(text: str, separator: str, path: Path, strict: bool = False) -> list[Row]:
+def _split(text: str, separator: str, path: str, strict: bool = False) -> list[Row]:
     reader = csv.reader(
         io.StringIO(text), delimiter=separator, skipinitialspace=True, strict=strict
     )
@@ -106,7 +109,7 @@ def _is_header(cells: list[str]) -> bool:
     return {"input", "label"} <= {cell.casefold() for cell in cells}
 
 
-def _columns(header: list[str], path: Path) -> tuple[int, int, int | None]:
+def _columns(header: list[str], path: str) -> tuple[int, int, int | None]:
     x, y, task = (_named(header, kind) for kind in _NAMES)
     if x is not None and y is not None:
         return x, y, task

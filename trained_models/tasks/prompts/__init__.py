@@ -1,0 +1,1 @@
+"""A user's own prompts, as a task for a language model."""
