@@ -17,10 +17,12 @@ import pandas as pd
 from iclprobe.trained_models.base.errors import InputError
 from iclprobe.trained_models.base.files import expanded
 from iclprobe.trained_models.network.model import Model
+from iclprobe.trained_models.tasks.prompts.task import PromptTask
 
 from .theory import Roles, Theories, theories_in
 from .verdicts.budget import Budget
 from .verdicts.findings import CLAIM, Lineup, Measurements, assess, measure
+from .verdicts.own_prompts import measure_prompts, top_heads
 from .verdicts.trial import as_judged
 
 if TYPE_CHECKING:
@@ -65,14 +67,22 @@ class Findings(Measurements, _Reported):
 
     def _page(self) -> "Page":
         from .report.probe_page import probe_page
+        from .report.prompts_page import prompts_page
 
+        if is_own(self.model):
+            return prompts_page({self.model.name: self})
         if "patching" not in self.tables:
             raise InputError("a comparison makes no report for one model; call probe on it")
         return probe_page(self, self.theories)
 
     def _summary(self) -> tuple[str, pd.DataFrame]:
-        from .report.sentences import opening
+        from .report import prompts_page, sentences
 
+        opening = prompts_page.opening if is_own(self.model) else sentences.opening
+        if not self.roles:
+            return opening(self), top_heads(self.tables["patching"])[
+                ["site", "effect", "low", "high"]
+            ]
         shown = [*CLAIM, "heads", "value", "low", "high", "verdict", "reason"]
         table = as_judged(self.verdicts)[shown]
         return opening(self), table.rename(columns={"value": "transfer or overlap"})
@@ -81,18 +91,33 @@ class Findings(Measurements, _Reported):
 class Comparison(Lineup, _Reported):
     """What `compare` found: `verdicts` side by side, each model's `findings`, and the report."""
 
+    @property
+    def is_on_own_prompts(self) -> bool:
+        return any(is_own(found.model) for found in self.findings.values())
+
     def _page(self) -> "Page":
         from .report.comparison_page import comparison_page
+        from .report.prompts_page import prompts_page
         from .report.training_page import training_page
 
+        if self.is_on_own_prompts:
+            return prompts_page(self.findings)
         return training_page(self) if self.steps else comparison_page(self)
 
     def _summary(self) -> tuple[str, pd.DataFrame]:
-        from .report import comparison_page, training_page
+        from .report import comparison_page, prompts_page, training_page
 
+        if self.is_on_own_prompts:
+            each = (f"{name}: {prompts_page.opening(own)}" for name, own in self.findings.items())
+            return " ".join(each), self.table("behaviour")
         if self.steps:
             return training_page.opening(self), training_page.onsets(self)
         return comparison_page.opening(self), self.verdicts.reset_index().rename_axis(columns=None)
+
+
+def is_own(model: Model) -> bool:
+    """Whether its task is a user's own prompts."""
+    return isinstance(model.task, PromptTask)
 
 
 def probe(
@@ -110,8 +135,15 @@ def probe(
     A `Theory` in their place adds its roles and studies to the paper's, as a plugin does.
     A large model gets fewer than the usual 1,024 `prompts`, and a coarser probe unless `full` is
     set. `fit` adds what needs training: linear probes, and interchange in a learned subspace.
+
+    On your own prompts no roles are needed: it gives behaviour, maps and the top heads' attention.
     """
-    measured = measure(model, roles, prompts, seed, fit, full, on_stage)
+    if not is_own(model):
+        measured = measure(model, roles, prompts, seed, fit, full, on_stage)
+    elif fit:
+        raise InputError("a file of prompts names no hidden variables to fit; leave out fit")
+    else:
+        measured = measure_prompts(model, roles, prompts, seed, full, on_stage)
     return Findings(**vars(measured), theories=theories_in(roles))
 
 
@@ -129,7 +161,9 @@ def compare(
     """
     if len(models) < 2:
         raise InputError("a comparison needs two or more models; for one, use probe")
-    if prompts is None:
+    if len({*map(is_own, models)}) > 1:
+        raise InputError("only some of the models have your own prompts; give all the same task")
+    if prompts is None and not is_own(models[0]):
         prompts = min(Budget.of(model).prompts for model in models)
     findings, seen = {}, Counter[str]()
     for model in models:
@@ -138,5 +172,9 @@ def compare(
         while name in findings:
             seen[model.name] += 1
             name = f"{model.name} ({seen[model.name] + 1})"
-        findings[name] = Findings(**vars(assess(model, roles, prompts, seed)))
+        if is_own(model):
+            measured = measure_prompts(model, roles, prompts, seed, is_brief=True)
+        else:
+            measured = assess(model, roles, prompts, seed)
+        findings[name] = Findings(**vars(measured))
     return Comparison(findings)

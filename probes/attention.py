@@ -125,8 +125,10 @@ def score_heads(model: Model, batch: Batch, roles: Sequence[Role]) -> dict[Role,
     }
 
 
-def visible_keys(model: Model) -> Float[Tensor, "query key"]:
-    every = torch.ones(model.task.length, model.task.length, dtype=torch.float64)
+def visible_keys(model: Model, batch: Batch) -> Float[Tensor, "prompts query key"]:
+    """For each prompt, or once for all if none is padded."""
+    every = torch.ones(1, model.task.length, model.task.length, dtype=torch.float64)
+    every = every if batch.padding is None else every * ~batch.padding[:, None]
     return every.tril() if model.shape.causal else every
 
 
@@ -166,7 +168,8 @@ def _row_terms(
     if role.depends_on == "content":
         null = (observed * (role.predicted(other)[:, None, used] > 0)).sum(dim=-1)
     else:
-        null = (as_scored(role, normalised(visible_keys(model)))[used] * keys).sum(dim=-1)
+        even = as_scored(role, normalised(visible_keys(model, batch)))
+        null = (even[:, None, used] * keys).sum(dim=-1)
     ambiguous = keys.sum(dim=-1) >= 2
     terms = {
         "rows": torch.ones_like(mass),

@@ -1,5 +1,6 @@
 """A role: one claim of a theory about what some heads attend to, and how to test it."""
 
+import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, replace
 from functools import cached_property
@@ -24,6 +25,14 @@ class CausalTest:
     _: KW_ONLY
     also: tuple[str, ...] = ()
     """More counterfactuals, each of which must transfer too. They pin down what is carried."""
+    into: str = ""
+    """For a path: the only readers that see the patch, as `name-mover.q` for the queries of an
+    earlier role's heads, or `L9H9.k + L9H6.v`."""
+
+    @property
+    def readers(self) -> list[tuple[str, str]]:
+        """Each one's role or head, and which of its inputs."""
+        return [one.strip().rpartition(".")[::2] for one in self.into.split(" + ") if self.into]
 
     @property
     def counterfactuals(self) -> tuple[str, ...]:
@@ -81,6 +90,7 @@ class Role:
                 f"= {(len(batch), length, length)}, got shape {tuple(weights.shape)}"
             )
         weights = weights * batch.mask(self.queries)[..., None]
+        weights = weights if batch.padding is None else weights * ~batch.padding[:, None]
         total = weights.sum(dim=-1, keepdim=True)
         return weights / total.where(total > 0, 1.0)
 
@@ -116,7 +126,7 @@ def check_roles(task: Task, roles: Sequence[Role]) -> None:
             f"task {task.name!r} has no roles to test; pass some, or define roles(task) in a plugin"
         )
     batch, labels = task.sample(8, stream(0), task.conditions[0]), set()
-    for role in roles:
+    for index, role in enumerate(roles):
         if not isinstance(role, Role):
             raise InputError(f"{role!r:.60} is not a Role; give a list of Role objects")
         if role.label in labels:
@@ -124,8 +134,21 @@ def check_roles(task: Task, roles: Sequence[Role]) -> None:
         labels.add(role.label)
         try:
             _check_role(task, batch, role)
+            _check_readers(role.test, roles[:index])
         except InputError as error:
             raise InputError(f"role {role.name!r}: {error}") from None
+
+
+def _check_readers(test: CausalTest, earlier: Sequence[Role]) -> None:
+    if not isinstance(test.into, str) or any(part not in [*"qkv"] for _, part in test.readers):
+        raise InputError(
+            f"into is {test.into!r:.60}; write it like name-mover.q or L9H9.k + L9H6.v"
+        )
+    if test.into and test.component != "z":
+        raise InputError('a path starts at a head\'s output; make the component "z"')
+    for reader, _ in test.readers:
+        if not re.fullmatch(r"L\d+H\d+", reader):
+            require_known("earlier role", reader, [role.name for role in earlier])
 
 
 def _check_role(task: Task, batch: Batch, role: Role) -> None:

@@ -102,7 +102,7 @@ def weigh(
         shares = as_shares(model, attention_patterns(model, batch[prompts])).flatten(1, 2)
         for role in roles:
             rows = cells[role].any(dim=-1)
-            seen = _seen(model, role)[rows]
+            seen = _seen(model, role, batch[prompts])[:, None, rows]
             predicted = _visible(model, role, batch[prompts])[:, rows]
             factors = weights[role][:, None].where(~cells[role][rows], 1.0)
             attention = _discounted(shares[:, :, rows], seen, factors)
@@ -137,11 +137,11 @@ def as_predicted(
 
 
 def _visible(model: Model, role: Role, batch: Batch) -> Float[Tensor, "batch query key"]:
-    return normalised(role.predicted(batch) * _seen(model, role))
+    return normalised(role.predicted(batch) * _seen(model, role, batch))
 
 
-def _seen(model: Model, role: Role) -> Float[Tensor, "query key"]:
-    return visible_keys(model).fill_diagonal_(not role.ignores_self)
+def _seen(model: Model, role: Role, batch: Batch) -> Float[Tensor, "prompts query key"]:
+    return visible_keys(model, batch) * (1 - role.ignores_self * torch.eye(model.task.length))
 
 
 def _cells(model: Model, role: Role, batch: Batch) -> Tensor:

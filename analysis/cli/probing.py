@@ -21,7 +21,16 @@ SizedPrompts = Annotated[
 TaskName = Annotated[
     str | None,
     typer.Option(
-        metavar="NAME", help="The task, as NAME,key=value. With it, MODEL may be on Hugging Face."
+        metavar="NAME",
+        help="The task, as NAME,key=value, or your own prompts, as FILE.csv,key=value. With it, "
+        "MODEL may be on Hugging Face.",
+    ),
+]
+Reference = Annotated[
+    str | None,
+    typer.Option(
+        metavar="NAME",
+        help="Measure effects against the ideal change, the model's own (model) or an estimator's.",
     ),
 ]
 
@@ -41,15 +50,16 @@ def probe(
     full: Annotated[
         bool, typer.Option("--full", help="Leave nothing out, however large the model.")
     ] = False,
+    reference: Reference = None,
 ) -> None:
     """Test a model against its theory's roles, and write a report with verdicts."""
     from iclprobe.trained_models.base.errors import InputError
 
     from .. import api
     from ..loading import load, snapshots
-    from ..report import sentences
+    from ..report import prompts_page, sentences
     from ..report.page import interval, number
-    from ..report.probe_page import probe_page, ranking
+    from ..report.probe_page import ranking
     from ..report.programs import program_sentence
     from ..verdicts.findings import CLAIM
     from ..verdicts.trial import as_judged
@@ -57,16 +67,20 @@ def probe(
     if snapshots(model):
         if fit or full:
             raise InputError("--fit and --full are for one model; probe one snapshot's folder")
-        return compare([model], out, prompts, seed, device, overwrite, task, plugin)
+        return compare([model], out, prompts, seed, device, overwrite, task, plugin, reference)
     own = opened(plugin)
     subject = load(model, device, task=task, theory=own.theories)
+    subject = subject.against(reference) if reference else subject
     work = partial(api.probe, subject, own.roles, prompts=prompts, seed=seed, fit=fit, full=full)
-    page = partial(probe_page, own=own.theories)
-    found, folder = reported(work, page, out, subject.name, overwrite)
-
-    say(sentences.opening(found))
-    if program := program_sentence(found):
-        say(program)
+    found, folder = reported(work, api.Findings._page, out, subject.name, overwrite)
+    if api.is_own(subject):
+        say(prompts_page.opening(found))
+    else:
+        say(sentences.opening(found))
+        if program := program_sentence(found):
+            say(program)
+    if not found.roles:
+        return show_report(folder)
     rows = []
     for row in as_judged(found.verdicts).itertuples():
         claim = f"{row.role} ({row.queries})" if row.measure == "effect" else row.role
@@ -76,7 +90,7 @@ def probe(
     for (condition, role, queries), best in ranking(found).groupby(CLAIM, sort=False):
         lifts = ", ".join(f"{row.name} {number(row.lift)}" for row in best.itertuples())
         say(f"Highest lift on {role} ({queries}) {sentences.on([condition])}: {lifts}")
-    if heads := list(found.tables["unexplained"]["heads"].unique()):
+    if not api.is_own(subject) and (heads := list(found.tables["unexplained"]["heads"].unique())):
         say(f"Heads that matter but fit no role: {' '.join(heads)}")
     if fit and "linear" not in found.tables:
         say("There are no linear probes or subspaces to fit: the task names no hidden variables.")
@@ -92,18 +106,20 @@ def compare(
     overwrite: Overwrite = False,
     task: TaskName = None,
     plugin: PluginFile = None,
+    reference: Reference = None,
 ) -> None:
     """Put models side by side: behaviour, roles, attention, and where verdicts differ."""
     from iclprobe.trained_models.base.intervals import RELIABLE_PROMPTS
 
     from .. import api
     from ..loading import load, snapshots
-    from ..report import comparison_page, training_page
+    from ..report import comparison_page, prompts_page, training_page
     from ..verdicts.budget import Budget
 
     own = opened(plugin)
     names = [each for name in models for each in snapshots(name) or [name]]
     subjects = [load(name, device, task=task, theory=own.theories) for name in names]
+    subjects = [subject.against(reference) if reference else subject for subject in subjects]
     if prompts is None and names != models:  # A run has dozens of snapshots.
         prompts = min(RELIABLE_PROMPTS, Budget.of(subjects[0]).prompts)
     work = partial(api.compare, subjects, own.roles, prompts=prompts, seed=seed)
@@ -112,7 +128,13 @@ def compare(
     if found.steps:
         say(training_page.opening(found))
         return show_report(folder)
-    say(comparison_page.opening(found))
+    if found.is_on_own_prompts:
+        for name, each in found.findings.items():
+            say(f"{name}: {prompts_page.opening(each)}")
+    else:
+        say(comparison_page.opening(found))
+    if found.table("verdicts").empty:
+        return show_report(folder)
     show_table(
         ("prompts", "claim", *found.findings),
         [

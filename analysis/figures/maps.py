@@ -1,12 +1,13 @@
 """Heatmaps of effects and scores: by layer and region, and by layer and head."""
 
+from collections.abc import Sequence
 from statistics import NormalDist
 
 import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from .style import colour_bar, grid, heatmap, panels, prompts_title, styled
+from .style import WIDTH, colour_bar, grid, heatmap, panels, prompts_title, styled
 
 _COLUMNS = 2
 
@@ -102,4 +103,36 @@ def by_layer_and_region(table: pd.DataFrame, value: str, label: str) -> Figure:
         heatmap(ax, cells, ticks="xy" if ax is axes[0, 0] else "x")
         ax.set(title=prompts_title(condition), xlabel="residual stream entering layer")
     colour_bar(figure, axes, label, pad=0.02)
+    return figure
+
+
+@styled
+def heads_by_region(table: pd.DataFrame, counterfactual: str) -> Figure:
+    """Single heads' effects: a panel for each token set."""
+    regions = table.groupby("positions", sort=False)
+    columns = min(_COLUMNS if table["head"].nunique() > 6 else 4, len(regions))
+    rows = -(-len(regions) // columns)
+    figure, axes = panels(rows, columns, rows * _height(table), WIDTH * (1 if columns > 1 else 0.6))
+    for ax, (region, own) in zip(axes.flat, regions, strict=False):
+        _layers_by_heads(ax, own, "effect")
+        ax.set_title(f"at {region}")
+    for ax in axes.flat[len(regions) :]:
+        ax.set_visible(False)
+    colour_bar(figure, axes, "effect", shrink=0.7 / rows, pad=0.02)
+    figure.suptitle(f"Head outputs, patched from the {counterfactual} prompt")
+    return figure
+
+
+@styled
+def layers_by_region(table: pd.DataFrame, counterfactual: str, regions: Sequence[str]) -> Figure:
+    """Whole layers' effects: a panel for each component."""
+    parts = table.groupby("component", sort=False)
+    figure, axes = panels(1, len(parts), _height(table) + 0.5)
+    for ax, (component, own) in zip(axes[0], parts, strict=True):
+        heatmap(ax, grid(own, "layer", "positions", "effect").reindex(columns=regions))
+        ax.set(title="all heads" if component == "z" else _COMPONENTS[component], ylabel="layer")
+        for label in ax.get_xticklabels():
+            label.set(rotation=35, ha="right", rotation_mode="anchor")
+    colour_bar(figure, axes, "effect", shrink=0.7, pad=0.02)
+    figure.suptitle(f"Patched from the {counterfactual} prompt")
     return figure

@@ -92,7 +92,11 @@ def opening(comparison: Lineup) -> str:
     )
     for name, found in comparison.findings.items():
         if failed := sentences.unlearned_conditions(found):
-            text += f" {name} has not learned the task {sentences.on(failed)}."
+            is_ideal = found.model.reference == "ideal"
+            fails = "has not learned the task" if is_ideal else "fails the gate"
+            text += f" {name} {fails} {sentences.on(failed)}."
+        if found.model.reference != "ideal":
+            text += f" {name}'s effects are measured against {found.model.reference_name}."
     fewest = min(found.prompts for found in comparison.findings.values())
     return f"{text} {sentences.preview(fewest)}".strip()
 

@@ -94,6 +94,7 @@ def probe_page(findings: Measurements, own: Theories = ()) -> Page:
     }
     arguments = {"model": model.name, "prompts": findings.prompts, "seed": findings.seed}
     arguments |= {"fit": findings.fit, "task": model.task.model_dump(mode="json")}
+    arguments["reference"] = model.reference_name
     run = provenance("probe", arguments, model) | {"thresholds": vars(THRESHOLDS)}
     run |= {"engine": "fused" if model.is_fused else "hooks", "patching_map": budget.map}
     return Page("probe.html", run, tables, figures, context)

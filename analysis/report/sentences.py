@@ -53,8 +53,8 @@ def opening(findings: Measurements) -> str:
     """Whether the model has learned the task, which claims it bears out, and any caveat."""
     failed = unlearned_conditions(findings)
     passed = [c for c in findings.model.task.conditions if c not in failed]
-    tally = _tally(findings, passed) if passed else ""
-    return " ".join(filter(None, [learning(findings), tally, *caveats(findings)]))
+    held = tally(findings, passed) if passed else ""
+    return " ".join(filter(None, [learning(findings), held, *caveats(findings)]))
 
 
 def caveats(findings: Measurements) -> list[str]:
@@ -118,20 +118,27 @@ def learning(findings: Measurements) -> str:
             "fails the gate for that reason, and no role can be supported."
         )
     gates, failed = findings.tables["gate"], unlearned_conditions(findings)
+    if findings.model.reference == "model":
+        return _against_itself(gates)
     worst = gates.loc[(gates["effect"] - 1).abs().groupby(gates["condition"]).idxmax()]
     follows = listed(f"{row.effect:z.0%} {on([row.condition])}" for row in worst.itertuples())
-    evidence = f"when the context changes the ideal prediction, its own follows by {follows}"
+    is_ideal, reference = findings.model.reference == "ideal", findings.model.reference_name
+    changed = "the ideal prediction" if is_ideal else f"the prediction of {reference}"
+    evidence = f"when the context changes {changed}, its own follows by {follows}"
+    has_not = "has not learned the task" if is_ideal else f"does not follow {reference}"
     gate = f"the gate is {THRESHOLDS.gate:.0%} to {1 / THRESHOLDS.gate:.0%}"
     if len(failed) == len(worst):
         return (
-            f"This model has not learned the task: {evidence}, and {gate}. No role can be "
+            f"This model {has_not}: {evidence}, and {gate}. No role can be "
             "supported, however plausible its attention looks."
         )
     if failed:
         return (
-            f"This model has not learned the task {on(failed)}, so no role can be supported "
+            f"This model {has_not} {on(failed)}, so no role can be supported "
             f"there: {evidence}, and {gate}."
         )
+    if not is_ideal:
+        return f"This model follows {reference}, against which effects are measured: {evidence}."
     # The gate is a slope, and cannot see an error that does not depend on the context.
     shares = share_learned(findings.tables["behaviour"])
     if far := list(shares.index[shares < PLATEAU]):
@@ -142,7 +149,21 @@ def learning(findings: Measurements) -> str:
     return f"This model has learned the task: {evidence}."
 
 
-def _tally(findings: Measurements, conditions: Sequence[str]) -> str:
+def _against_itself(gates: pd.DataFrame) -> str:
+    worst = gates.loc[gates.groupby("condition", sort=False)["low"].idxmin()]
+    follows = listed(f"{row.effect:z.0%} {on([row.condition])}" for row in worst.itertuples())
+    text = f"Effects are shares of this model's own change, which is {follows} of the ideal one."
+    failed = gates[~gates["passed"]].groupby("condition", sort=False)["counterfactual"]
+    where = [f"under {listed(names)} {on([condition])}" for condition, names in failed]
+    if not where:
+        return text
+    return (
+        f"{text} It is not shown to pass {THRESHOLDS.own_gate:.0%} {listed(where)}, so no role "
+        "that is tested there can be supported."
+    )
+
+
+def tally(findings: Measurements, conditions: Sequence[str]) -> str:
     def labels(verdict: str, roles: Iterable[Role]) -> list[str]:
         where = {
             role: [c for c, own in verdicts_of(findings, role).items() if own == verdict]
@@ -223,6 +244,8 @@ def _tested(row: Row) -> str:
     shown = f"{_named(row['heads'].split())} show{s} the pattern"
     carried = f"transfer{s} {transfer} of the new answer under {row['weakest']}"
     kept = f"with the predicted shares put in, the model keeps {imposed} of what it can do"
+    if row["into"]:
+        carried += f", along the path into {_named(row['into'].split(' + '))} alone"
     if row["other_route"]:
         carried += f", with the other route ({_named(row['other_route'].split())}) ablated"
     match row["reason"]:
@@ -240,7 +263,7 @@ def _tested(row: Row) -> str:
             return f"{shown} and {carried}: too little for support, and perhaps next to nothing."
         case "undecided":
             return f"{shown} and {carried}, which does not decide."
-        case "gate" | "one-key" | "only-erases" | "loose-fit" | "flat-suffices":
+        case "gate" | "no-readers" | "one-key" | "only-erases" | "loose-fit" | "flat-suffices":
             return f"{shown} and {carried}, but {REASONS[row['reason']]}."
     return f"{shown} and {carried}."
 
@@ -273,7 +296,7 @@ def _named(heads: Sequence[str]) -> str:
 
 def remarks(findings: Measurements) -> list[str]:
     """What a reader should know beside the verdicts."""
-    found = [*_outside(findings), *_disagreements(findings)]
+    found = on_groups(findings)
     for head, rows in findings.tables["unexplained"].groupby("heads", sort=False):
         row = rows.loc[rows["effect"].abs().idxmax()]
         found.append(
@@ -297,6 +320,10 @@ def remarks(findings: Measurements) -> list[str]:
             f"{interval(row['rise'], row['low'], row['high'], 3)}, {reading}."
         )
     return found
+
+
+def on_groups(findings: Measurements) -> list[str]:
+    return [*_outside(findings), *_disagreements(findings)]
 
 
 def _outside(findings: Measurements) -> Iterator[str]:

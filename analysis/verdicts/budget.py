@@ -14,7 +14,7 @@ USUAL_PROMPTS = 1024
 # In floating-point operations, of which one core does about 5e10 a second.
 _SAMPLE_WORK = 5e11
 """One run of a sample. A probe makes about twenty, and a few more for each head with a pattern."""
-_MAP_WORK = 8e12
+MAP_WORK = 8e12
 
 _SHOWCASE_PROMPTS = 512
 _FACTOR = 4
@@ -33,9 +33,9 @@ class Budget:
         while usual > MIN_PROMPTS and usual * work_per_prompt(model) > _SAMPLE_WORK:
             usual //= 2
         wanted, own = usual if prompts is None else prompts, cls(usual)
-        if full or (usual == USUAL_PROMPTS and _map_work(model, own) <= _MAP_WORK):
+        if full or (usual == USUAL_PROMPTS and _map_work(model, own) <= MAP_WORK):
             return cls(wanted)
-        coarse = _map_work(model, cls(usual, "coarse")) <= _MAP_WORK
+        coarse = _map_work(model, cls(usual, "coarse")) <= MAP_WORK
         return cls(wanted, "coarse" if coarse else "none")
 
     @property

@@ -10,7 +10,7 @@ from jaxtyping import Bool, Float
 from torch import Tensor
 
 from iclprobe.circuits.engine import ablated, changes_under
-from iclprobe.circuits.engine.interventions import FromKeys, Impose, Patch, Together
+from iclprobe.circuits.engine.interventions import Along, FromKeys, Impose, Patch, Together
 from iclprobe.circuits.engine.run import Intervention, Source
 from iclprobe.circuits.pairs import Pairs
 from iclprobe.probes.attention import RoleScores, output_uniformity, score_heads
@@ -20,7 +20,7 @@ from iclprobe.probes.weighed import Weighed, as_predicted, weigh
 from iclprobe.trained_models.base.intervals import MIN_PROMPTS, Estimate, ratio_interval
 from iclprobe.trained_models.base.seeds import stream
 from iclprobe.trained_models.network.model import Model
-from iclprobe.trained_models.network.sites import Head, Site
+from iclprobe.trained_models.network.sites import Head, Site, parse_heads
 from iclprobe.trained_models.tasks import Batch
 
 Heads = tuple[Head, ...]
@@ -33,6 +33,10 @@ def sites_of(test: CausalTest, heads: Heads) -> Sites:
     return tuple(Site(test.component, layer, head, test.positions) for layer, head in heads)
 
 
+def path_of(test: CausalTest) -> CausalTest | None:
+    return test if test.into else None
+
+
 def outputs_of(heads: Iterable[Head]) -> Sites:
     return tuple(Site("z", *head) for head in heads)
 
@@ -43,6 +47,8 @@ class Whole:
 
     sites: Sites
     counterfactual: str | None = None
+    test: CausalTest | None = None
+    """If that is a path, only its readers see the change."""
 
 
 @dataclass(frozen=True)
@@ -115,6 +121,8 @@ class Sample:
             for name in task.counterfactuals
             for other in [task.counterfactual(self.batch, name, generator)]
         }
+        self.players: dict[str, Heads] = {}
+        """By a role's name, its group: what a path may lead into."""
         self._changes: dict[Edits, Tensor] = {(): torch.zeros(len(self.batch), dtype=torch.float64)}
         # Judging under other thresholds asks for the same intervals again.
         self.effect, self.transfers = cache(self._effect), cache(self._transfers)
@@ -200,7 +208,8 @@ class Sample:
 
     def _erasing(self, patch: Through) -> Edits:
         has_news = self.pairs[patch.counterfactual].news is not None
-        return () if has_news else (Whole(sites_of(patch.role.test, patch.heads)),)
+        test = patch.role.test
+        return () if has_news else (Whole(sites_of(test, patch.heads), None, path_of(test)),)
 
     @cached_property
     def answers(self) -> tuple[Tensor, Tensor, Tensor]:
@@ -244,7 +253,19 @@ class Sample:
     def means(self) -> Source:
         return ablated(self.model, self.batch, "mean")
 
+    def readers(self, test: CausalTest) -> Sites:
+        return tuple(
+            Site(part, *head)
+            for name, part in test.readers
+            for head in self.players.get(name, parse_heads(name))
+        )
+
     def _intervention(self, edit: Edit) -> Intervention:
+        test = edit.role.test if isinstance(edit, Through) else getattr(edit, "test", None)
+        whole = self._seen_by_all(edit)
+        return Along(whole, self.readers(test)) if test and test.into else whole
+
+    def _seen_by_all(self, edit: Edit) -> Intervention:
         match edit:
             case Whole(sites, None):
                 return Patch(sites, self.means)

@@ -117,11 +117,11 @@ def measure(
         groups = {group.role: group.heads for group in chosen}
         own = judgement.verdicts[judgement.verdicts["condition"] == condition]
         # A pattern that has no effect, or is not enough, explains nothing.
-        explained = _heads_of(own[~own["verdict"].isin(("pattern-only", "refuted"))])
+        explained = heads_of(own[~own["verdict"].isin(("pattern-only", "refuted"))])
         reference = trial.choosing[condition]
         parts["heads"].append(members.each_head(fresh, chosen, reference.lifts, THRESHOLDS.apart))
         parts["outside"].append(
-            causal.heads_outside(fresh, _heads_of(own[own["verdict"].isin(PLAYED)]))
+            causal.heads_outside(fresh, heads_of(own[own["verdict"].isin(PLAYED)]))
         )
         if budget.map != "none":
             mapped = Sample(model, (), condition, budget.map_prompts, seed, "map")
@@ -200,7 +200,7 @@ def _assessment(
     )
 
 
-def _heads_of(verdicts: pd.DataFrame) -> Heads:
+def heads_of(verdicts: pd.DataFrame) -> Heads:
     return parse_heads(" ".join(verdicts["heads"]))
 
 

@@ -17,6 +17,7 @@ REASONS = {
     "nothing": "the heads carry next to nothing through the predicted keys",
     "undecided": "an interval does not decide",
     "gate": "the model has not learned the task",
+    "no-readers": "no later head plays the role into which the path leads",
     "one-key": "one key alone does as much, so nothing shows that the keys are pooled",
     "loose-fit": "the heads follow the quantity only loosely, and may follow a related one",
     "flat-suffices": "even weights do as well, so nothing shows that the pattern is used",

@@ -17,10 +17,22 @@ from iclprobe.trained_models.base.intervals import (
 )
 from iclprobe.trained_models.base.seeds import stream
 from iclprobe.trained_models.network.model import Model
-from iclprobe.trained_models.network.sites import name_heads, name_sites
+from iclprobe.trained_models.network.sites import Site, name_heads, name_sites, parse_heads
+from iclprobe.trained_models.tasks.prompts.task import PromptTask
 
 from ..theory import Roles, chosen_roles
-from .evidence import Edits, Heads, Imposed, Sample, Whole, least, single_keys, sites_of, throughs
+from .evidence import (
+    Edits,
+    Heads,
+    Imposed,
+    Sample,
+    Whole,
+    least,
+    path_of,
+    single_keys,
+    sites_of,
+    throughs,
+)
 from .groups import Group, Shortlist, choose
 from .rule import PLAYED, THRESHOLDS, Thresholds
 
@@ -38,7 +50,7 @@ def ends(name: str, estimate: Estimate[float]) -> dict[str, float]:
     return dict(zip(with_ends(name), estimate, strict=True))
 
 
-_TEXT = ("with_pattern", "dropped", "reason", "opposing", "other_route", "weakest")
+_TEXT = ("with_pattern", "dropped", "reason", "opposing", "other_route", "weakest", "into")
 VERDICT_COLUMNS = (
     *("condition", "role", "queries", "heads", "counterfactual", "site"),
     *("effect", "low", "high", "verdict", "measure", "pairs", *_TEXT, "lift"),
@@ -95,15 +107,27 @@ class Trial:
         """A judgement under each set of thresholds. Each patch is run once for all of them."""
         gates = self._whole_prompt_effects()
         groups: list[dict[tuple[str, Role], Group]] = [{} for _ in variants]
-        for condition, sample in self.choosing.items():
-            wanted = list(product(range(len(variants)), self.roles))
-            shortlists = [Shortlist(sample, role, variants[index]) for index, role in wanted]
-            chosen = choose(shortlists, self.trying[condition], self.full)
-            for (index, role), group in zip(wanted, chosen, strict=True):
-                groups[index][condition, role] = group
-            fresh = self.testing[condition]
-            fresh.prepare(edits for group in chosen for edits in _runs(group, fresh))
+        for condition, fresh in self.testing.items():
+            chosen = self._choose(condition, variants)
+            for index, role in product(range(len(variants)), self.roles):
+                groups[index][condition, role] = chosen[index, role]
+            fresh.prepare(edits for group in chosen.values() for edits in _runs(group, fresh))
         return [self._judgement(gates, *pair) for pair in zip(groups, variants, strict=True)]
+
+    def _choose(
+        self, condition: str, variants: Sequence[Thresholds]
+    ) -> dict[tuple[int, Role], Group]:
+        """A path waits for the group into which it leads: that of the first thresholds."""
+        sample, trying, chosen = self.choosing[condition], self.trying[condition], {}
+        paths = [role for role in self.roles if role.test.into]
+        for roles in ([role for role in self.roles if role not in paths], *([p] for p in paths)):
+            wanted = list(product(range(len(variants)), roles))
+            shortlists = [Shortlist(sample, role, variants[index]) for index, role in wanted]
+            chosen.update(zip(wanted, choose(shortlists, trying, self.full), strict=True))
+            for role, own in product(roles, (trying, self.testing[condition])):
+                heads = (*own.players.get(role.name, ()), *chosen[0, role].heads)
+                own.players[role.name] = tuple(dict.fromkeys(heads))
+        return chosen
 
     def corrected_alpha(self, thresholds: Thresholds) -> float:
         """Bonferroni's correction, over every claim that could be judged.
@@ -128,6 +152,7 @@ class Trial:
                 "counterfactual": role.test.counterfactual,
                 "site": name_sites(sites_of(role.test, group.heads)),
                 "measure": "effect",
+                "into": name_sites(self.testing[condition].readers(role.test)),
                 "lift": pd.Series(self.choosing[condition].lifts[role].value).max(),
             }
             for name in ("heads", "with_pattern", "dropped", "opposing", "other_route"):
@@ -171,6 +196,9 @@ class Trial:
         }
         is_spare = bool(group.other_route) or found["ablated"].low >= thresholds.kept
         verdict, reason = thresholds.on_group(found["transfer"], found["imposed"], is_spare)
+        first = min(layer for layer, _ in group.heads)
+        if role.test.into and all((s.layer or 0) <= first for s in sample.readers(role.test)):
+            verdict, reason = "inconclusive", "no-readers"
         if verdict in PLAYED:
             obstacle = _obstacle(group, sample, thresholds, is_spare) if learned else "gate"
             verdict, reason = ("inconclusive", obstacle) if obstacle else (verdict, reason)
@@ -247,7 +275,8 @@ def _obstacle(group: Group, sample: Sample, thresholds: Thresholds, is_spare: bo
 
 
 def _whole(group: Group) -> Whole:
-    return Whole(sites_of(group.role.test, group.heads), group.role.test.counterfactual)
+    test = group.role.test
+    return Whole(sites_of(test, group.heads), test.counterfactual, path_of(test))
 
 
 def _runs(group: Group, sample: Sample) -> Iterator[Edits]:
@@ -263,3 +292,19 @@ def _check(model: Model, roles: Sequence[Role], prompts: int) -> None:
     if not model.task.sample(1, stream(0)).example_of.any():
         raise InputError(f"{model.name} has one example a prompt, so there is no context to probe")
     check_roles(model.task, roles)
+    if isinstance(task := model.task, PromptTask):
+        if task.metric != "logit-difference":
+            raise InputError("roles are judged on the logit difference; drop them, or the metric")
+        if task.rows < MIN_PROMPTS:
+            raise InputError(
+                f"{task.file} has {task.rows} rows, and a role is chosen on one half and tested on "
+                f"the other; give at least {MIN_PROMPTS}"
+            )
+    for role in (role for role in roles if role.test.into):
+        if not model.is_fused or model.shape.normalises_stream:
+            raise InputError(
+                f"role {role.name!r} is tested along a path, which needs edges, and {model.name} "
+                "has none; leave out into"
+            )
+        for head in parse_heads(role.test.into):
+            Site("z", *head).check(model.shape)

@@ -1,7 +1,8 @@
 """The interventions at nodes. Each is a frozen value that gives its changes to any run."""
 
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import torch
@@ -10,7 +11,7 @@ from jaxtyping import Bool, Float
 from torch import Tensor
 
 from iclprobe.trained_models.base.errors import InputError
-from iclprobe.trained_models.network.forward import Key, Layer
+from iclprobe.trained_models.network.forward import Edit, Key, Layer
 from iclprobe.trained_models.network.hooks import HOOKS
 from iclprobe.trained_models.network.model import Model
 from iclprobe.trained_models.network.sites import HEAD_COMPONENTS, Site
@@ -194,6 +195,48 @@ class Impose:
         patterns = self.rewrite(run.batch, torch.stack(seen, dim=1).cpu()).to(seen[0])
         for site, own in zip(self.sites, patterns.split(1, dim=1), strict=True):
             yield from Patch([site], partial(lambda own, key: own, own))(run)
+
+
+@dataclass(frozen=True, eq=False)
+class Along:
+    """A path: only the `readers` see what `sent` does to some heads' outputs.
+
+    A reader is a head's `q`, `k` or `v`. Everything else sees the heads as they were.
+    """
+
+    sent: Intervention
+    readers: Sequence[Site]
+
+    def __call__(self, run: Run) -> Iterator[Change]:
+        gaps: dict[int, Tensor] = {}
+        for change in self.sent(run):
+            yield replace(change, edit=partial(self._note, run, gaps, change.edit))
+        heads: dict[Key, list[int]] = defaultdict(list)
+        for site in dict.fromkeys(self.readers):
+            assert site.layer is not None and site.head is not None
+            heads[site.layer, site.component].append(site.head)
+        for key, own in heads.items():
+            nowhere = torch.zeros((), dtype=torch.bool)  # No other intervention edits an input.
+            yield Change(key, partial(self._read, run, gaps, key[1], own), (), nowhere)
+
+    @staticmethod
+    def _note(run: Run, gaps: dict[int, Tensor], edit: Edit, z: Tensor, at: Layer) -> Tensor:
+        written = run.network.blocks[at.index].heads.W_O
+        gaps[at.index] = torch.zeros_like(run.activation((0, "resid")))
+        gaps[at.index][:, at.rows] = torch.einsum("bhpk,hkd->bpd", edit(z, at) - z, written)
+        return z
+
+    @staticmethod
+    def _read(
+        run: Run, gaps: dict[int, Tensor], name: str, heads: list[int], own: Tensor, at: Layer
+    ) -> Tensor:
+        block, resid = run.network.blocks[at.index], at["resid"]
+        resid = resid + sum(gap[:, at.span] for layer, gap in gaps.items() if layer < at.index)
+        resid, rows = (at.at_rows(resid), at.rows) if name == "q" else (resid, at.span)
+        inputs = block.norms["attn"](resid).expand(len(heads), -1, -1, -1)
+        own = own.clone()
+        own[:, heads, -resid.shape[1] :] = block.heads.each(inputs, name, heads, rows)
+        return own
 
 
 @dataclass(frozen=True, eq=False)

@@ -43,7 +43,7 @@ def test_the_page_says_how_the_model_was_run_and_what_was_left_out(
     folders, tmp_path, monkeypatch, capsys, kind, task, map_work, engine, mapped
 ):
     monkeypatch.setattr(budget, "_SAMPLE_WORK", 0)
-    monkeypatch.setattr(budget, "_MAP_WORK", map_work)
+    monkeypatch.setattr(budget, "MAP_WORK", map_work)
     command = ["probe", str(folders[kind]), "--task", task, "--prompts", "16", "--fit"]
     assert main([*command, "--out", str(tmp_path)]) == 0
     assert "has not learned the task" in capsys.readouterr().out

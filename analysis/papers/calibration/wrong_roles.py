@@ -76,7 +76,7 @@ def near_roles(model: Model, true: Sequence[Role]) -> Iterator[Role]:
             continue
         usual = torch.cat([role.keys(batch) for batch in prompts]).any(dim=0, keepdim=True)
         for name, keys in _KEYS.items():
-            weights = partial(_changed_keys, role, keys, usual, visible_keys(model))
+            weights = partial(_changed_keys, role, keys, usual, visible_keys(model, prompts[0])[0])
             is_fixed = all(((own := weights(batch)) == own[:1]).all() for batch in prompts)
             yield replace(
                 base,

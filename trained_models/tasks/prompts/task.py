@@ -136,6 +136,10 @@ class PromptTask(Task):
         decode = self.grid.tokenizer.decode
         return [[None if one < 0 else decode([one]) for one in row] for row in tokens.tolist()]
 
+    def spelt(self, tokens: Tensor, chosen: Tensor) -> str:
+        """In quotation marks, so that a space shows."""
+        return " ".join(repr(self.grid.tokenizer.decode([one])) for one in tokens[chosen].tolist())
+
     def note_intact(self, logits: Callable[[Batch], Tensor]) -> None:
         """For `kl`: what the model predicts on each prompt, from which the divergence is taken."""
         if self.metric == "kl":
