@@ -1,6 +1,6 @@
-"""Attribution patching: every patch's effect to first order, from one backward pass."""
+"""Attribution patching: every patch's effect, estimated from a few backward passes."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 
 import torch
@@ -16,7 +16,10 @@ from .engine.fast import FastRun
 from .engine.graph import require_positions
 from .engine.interventions import require_node
 from .engine.run import Source
-from .engine.wiring import MEMORY, Wiring, chunk_size
+from .engine.wiring import MEMORY, Wiring, chunk_size, first_difference
+
+Gradients = dict[Key, Tensor]
+_EMBEDDING = (0, "resid")
 
 
 @torch.inference_mode(False)
@@ -26,8 +29,16 @@ def estimated_changes(
     sites: Sequence[Site | Edge],
     source: Source,
     memory: int = MEMORY,
+    steps: int | None = None,
+    on_chunk: Callable[[int], None] = lambda done: None,
 ) -> Float[Tensor, "batch site"]:
-    """Each site's change in value under `source`, times the last prediction's gradient there."""
+    """Each site's change in value under `source`, times the last prediction's gradient there.
+
+    With `steps`, the gradient is the mean over that many runs, whose embeddings are evenly spaced
+    between the prompt's and the source's (EAP-IG; Hanna et al. 2024). Like an exact patch, these
+    runs keep the prompt's own padding.
+    """
+    shares = [0.0] if steps is None else [(step + 0.5) / steps for step in range(steps)]
     edges = {index: site for index, site in enumerate(sites) if isinstance(site, Edge)}
     nodes = {index: site for index, site in enumerate(sites) if isinstance(site, Site)}
     keys = {index: require_node(site, model) for index, site in nodes.items()}
@@ -40,34 +51,49 @@ def estimated_changes(
 
     @torch.no_grad()
     def estimate(prompts: slice) -> Tensor:
+        on_chunk(prompts.start or 0)
         run = FastRun(model, batch, prompts)
-        at_nodes, at_inputs = _gradients(run, {*keys.values()}, {target for _, target in terms})
+        start = first_difference(run, source, {_EMBEDDING, *keys.values(), *wiring.written_at})
 
         def change(key: Key) -> Tensor:
-            return run.value(source, key) - run.activation(key)
+            return run.value(source, key)[..., start:, :] - run.activation(key)[..., start:, :]
+
+        def gradients(share: float) -> tuple[Gradients, Gradients]:
+            resid = run.activation(_EMBEDDING)[:, start:] + share * change(_EMBEDDING)
+            return _gradients(run, resid, start, {*keys.values()}, {key for _, key in terms})
+
+        at_nodes, at_inputs = sums = gradients(shares[0])
+        for share in shares[1:]:
+            for total, more in zip(sums, gradients(share), strict=True):
+                for key in total:  # Not in place: autograd may give two keys one tensor.
+                    total[key] = total[key] + more.pop(key)
 
         moved = torch.zeros(len(sites), len(run.batch), dtype=model.dtype, device=model.device)
         for index, site in nodes.items():
             products = (change(keys[index]) * at_nodes[keys[index]]).sum(dim=-1)
             if site.component in HEAD_COMPONENTS:
                 products = products.sum(dim=1) if site.head is None else products[:, site.head]
-            moved[index] = (products * site.mask(run.batch).to(model.device)).sum(dim=-1)
+            moved[index] = (products * site.mask(run.batch)[:, start:].to(products)).sum(dim=-1)
         gaps = wiring.gaps(change)
         for (place, target), own in terms.items():
-            gradient = at_inputs[target] * gaps.new_tensor(wiring.masks(run)[place])[..., None]
+            mask = gaps.new_tensor(wiring.masks(run)[place]).expand(-1, model.task.length)
+            gradient = at_inputs[target] * mask[:, start:, None]
             row, head, writer = torch.tensor(own, device=model.device).T
             products = torch.einsum("tbpd,sbpd->tsb", gradient, gaps[: writer.max() + 1])
             moved.index_add_(0, row, products[head, writer])
-        return moved.T.cpu().double()
+        return moved.T.cpu().double() / len(shares)
 
     return model.in_chunks(len(batch), estimate, chunk_size(model, memory))
 
 
 @torch.enable_grad()
 def _gradients(
-    run: FastRun, nodes: set[Key], targets: set[Key]
-) -> tuple[dict[Key, Tensor], dict[Key, Tensor]]:
-    """The prediction's gradient at each node, and at what each head of each target reads."""
+    run: FastRun, resid: Tensor, start: int, nodes: set[Key], targets: set[Key]
+) -> tuple[Gradients, Gradients]:
+    """The prediction's gradient at each node, and at what each head of each target reads.
+
+    `resid` takes the embedding's place from position `start` on.
+    """
     network, heads = run.network, range(run.model.shape.n_heads)
     kept: dict[Key, Tensor] = {}
     inputs: dict[Key, Tensor] = {}
@@ -78,11 +104,14 @@ def _gradients(
             inputs[key] = activation[None]
             return inputs[key][0]
         block, inputs[key] = network.blocks[key[0]], at["resid"].expand(len(heads), -1, -1, -1)
-        return block.heads.each(block.norms["attn"](inputs[key]), key[1], heads, at.span)
+        own = block.heads.each(block.norms["attn"](inputs[key]), key[1], heads, at.span)
+        return own if key[1] == "q" else at.after_past(key[1], own)
 
     edits = keeping(nodes, kept) | {key: partial(split, key) for key in targets}
-    final = network.run(run.activation((0, "resid")).clone().requires_grad_(), edits)
+    # `split` makes these anew, so the pass need not.
+    known = {key: run.cache[key] for key in targets if key[1] in HEAD_COMPONENTS}
+    final = network.run(resid.requires_grad_(), edits, start=start, past=run.cache, known=known)
     # Prompts are independent, so the gradient of the sum holds each one's own.
-    total = run.predicted(final[:, run.readout]).sum()
+    total = run.predicted(final[:, [run.readout.start - start]]).sum()
     found = iter(torch.autograd.grad(total, [*kept.values(), *inputs.values()]))
     return {key: next(found) for key in kept}, {key: next(found) for key in inputs}

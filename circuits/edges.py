@@ -1,6 +1,6 @@
 """`patch_edges`, `ablate_edges` and `attribute`: tests at edges, as tidy tables with intervals."""
 
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 
 import pandas as pd
 import torch
@@ -81,6 +81,7 @@ def attribute(
     prompts: int = 512,
     seed: int = 0,
     check: int | None = 32,
+    steps: int | None = None,
     memory: int = MEMORY,
 ) -> pd.DataFrame:
     """Estimate each site's patching `effect` from gradients, and check some against exact patches.
@@ -88,6 +89,11 @@ def attribute(
     `sites` are nodes or edges; None means every head, MLP and edge. `check` of them are also
     patched exactly (None: all), half those with the largest estimates and half drawn at random;
     `checked` says which. They get `exact`, and `error` = `effect` - `exact` with its own interval.
+
+    With `steps`, these are integrated gradients: the mean gradient at that many points between the
+    two prompts' embeddings. They see through a saturated softmax, at a backward pass a step.
+
+    >>> attribute(load("retrieval-mixed"), counterfactual="relabel", steps=16)
     """
     if sites is None:
         edges = [] if model.shape.normalises_stream else all_edges(model.shape)
@@ -95,12 +101,14 @@ def attribute(
     chosen = single_sites(sites)
     if check is not None:
         require_count("check", check, 0)
+    if steps is not None:
+        require_count("steps", steps, 1)
     tables = []
     for pairs in chosen_pairs(model, counterfactual, condition, prompts, seed):
-        estimates = estimated_changes(model, pairs.base, chosen, pairs.other, memory)
+        estimates = estimated_changes(model, pairs.base, chosen, pairs.other, memory, steps)
         table = pairs.effects(estimates)
         table.insert(2, "site", [str(site) for site in chosen])
-        checked = _to_check(pairs.effect(estimates), check, stream(seed, "attribute"))
+        checked = to_check(pairs.effect(estimates), check, stream(seed, "attribute"))
         exact = _exact_changes(model, pairs, chosen, checked, memory)
         errors = pairs.effects(estimates - exact)
         tables.append(
@@ -134,6 +142,7 @@ def circuit_changes(
     circuits: Sequence[Sequence[Edge]],
     source: Source,
     memory: int = MEMORY,
+    on_run: Callable[[float], None] = lambda done: None,
 ) -> Float[Tensor, "batch group"]:
     """How the last prediction moves when the edges outside each circuit carry `source`."""
     wiring = _wiring(model, batch, circuits)
@@ -141,10 +150,13 @@ def circuit_changes(
 
     def moved(prompts: slice) -> Tensor:
         run = FastRun(model, batch, prompts)
-        predictions = torch.stack([run.prediction, *map(CircuitRun(wiring, run, source), wired)], 1)
-        return predictions[:, 1:] - predictions[:, :1]
+        alone, found = CircuitRun(wiring, run, source), [run.prediction]
+        for number, wires in enumerate(wired):
+            on_run(((prompts.start or 0) + len(run.batch) * number / len(wired)) / len(batch))
+            found.append(alone(wires))
+        return torch.stack(found, dim=1)[:, 1:] - run.prediction[:, None]
 
-    return model.in_chunks(len(batch), moved, chunk_size(model, memory))
+    return model.in_chunks(len(batch), moved, chunk_size(model, memory, backward=False))
 
 
 def _wiring(model: Model, batch: Batch, groups: Sequence[Sequence[Edge]]) -> Wiring:
@@ -161,7 +173,7 @@ def _with_names(table: pd.DataFrame, groups: Sequence[Sequence[Edge]]) -> pd.Dat
     return table
 
 
-def _to_check(effects: Tensor, count: int | None, generator: torch.Generator) -> dict[int, str]:
+def to_check(effects: Tensor, count: int | None, generator: torch.Generator) -> dict[int, str]:
     """The largest estimates show what is overstated, and random ones what is missed."""
     ranked = effects.abs().argsort(descending=True, stable=True)
     if count is None or count >= len(ranked):

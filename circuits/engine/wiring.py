@@ -4,6 +4,7 @@ An edge lets its target read a *gap* on top of the stream: the difference betwee
 what its source writes. Other readers of the source do not see it.
 """
 
+from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -22,12 +23,13 @@ from iclprobe.trained_models.network.sites import Edge, Site
 
 from . import graph
 from .fast import FastRun
-from .run import Change, Run, Source
+from .run import Change, Run, Source, positions_of
 
 MEMORY = 256 * 2**20
 """The default budget for activations, in bytes."""
 
 Gaps = Float[Tensor, "source batch pos model"]
+_OUTPUTS = {"q": "z", "k": "z", "v": "z", "mlp_in": "mlp", "resid": "resid"}
 
 
 class Wire(NamedTuple):
@@ -93,15 +95,16 @@ class Wiring:
         """Lets one target read the gaps of `wires`. Wires that overlap count once."""
         (layer, name), masks = wires[0].target, self.masks(run)
         heads = sorted({wire.head for wire in wires})
-        low, high = min(wires).source, max(wires).source + 1
+        used = sorted({wire.source for wire in wires})
         extent = np.broadcast_shapes(*{masks[wire.place].shape for wire in wires})
-        ones = np.zeros((len(heads), high - low, *extent), dtype=bool)
+        ones = np.zeros((len(heads), len(used), *extent), dtype=bool)
         for wire in wires:
-            ones[heads.index(wire.head), wire.source - low] |= masks[wire.place]
+            ones[heads.index(wire.head), bisect_left(used, wire.source)] |= masks[wire.place]
+        chosen = slice(used[0], used[-1] + 1) if used[-1] - used[0] < len(used) else used
 
         def inputs(resid: Tensor, rows: slice | list[int]) -> Float[Tensor, "head batch row model"]:
             weights = resid.new_tensor(ones[..., rows] if extent[1] > 1 else ones)
-            own = gaps()[low:high, :, rows]
+            own = gaps()[:, :, rows][chosen]
             if len(own) == 1:
                 return torch.addcmul(resid, weights[:, 0, ..., None], own)
             return torch.einsum("tsbp,sbpd->tbpd", weights, own).add_(resid)
@@ -196,19 +199,14 @@ class CircuitRun:
         self.gaps = wiring.gaps(lambda key: outputs[key] - self.values(key))
         self.made_from: dict[Key, object] = {key: set() for key in outputs}
         self.version = dict.fromkeys(outputs, 0)
+        self.has_gap: list[bool] = self.gaps.flatten(1).any(dim=1).tolist()
+        self.span = slice(first_difference(run, source, outputs), run.stop)
 
     @torch.no_grad()
     def __call__(self, wires: Sequence[Wire]) -> Float[Tensor, " batch"]:
         written_at, final = self.wiring.written_at, (self.run.depth, "resid")
-        arriving: dict[Key, list[Wire]] = defaultdict(list)
-        for wire in wires:
-            layer, name = wire.target
-            arriving[layer, {"resid": "resid", "mlp_in": "mlp"}.get(name, "z")].append(wire)
-        nodes, joined = list(dict.fromkeys(written_at)), {final}
-        for key in (final, *reversed(nodes)):
-            if key in joined:
-                joined |= {written_at[wire.source] for wire in arriving[key]}
-        for key in (key for key in nodes if key in joined):
+        arriving = self._live(wires)
+        for key in (key for key in dict.fromkeys(written_at) if key in arriving):
             inputs = {(wire, self.version[written_at[wire.source]]) for wire in arriving[key]}
             if inputs != self.made_from[key]:
                 at = self._layer(key[0], arriving[key])
@@ -217,16 +215,45 @@ class CircuitRun:
                 self.made_from[key], self.version[key] = inputs, self.version[key] + 1
         return self.run.predicted(self._layer(final[0], arriving[final])["resid"])
 
+    def _live(self, wires: Sequence[Wire]) -> dict[Key, list[Wire]]:
+        """The wires on a path from a gap to the readout, by the output that each leads to."""
+        into: dict[tuple[Key, int], list[Wire]] = defaultdict(list)
+        for wire in wires:
+            layer, name = wire.target
+            into[(layer, _OUTPUTS[name]), wire.head].append(wire)
+        own = zip(self.wiring.written_at, self.wiring.sources, strict=True)
+        nodes = [*((key, site.head or 0) for key, site in own), ((self.run.depth, "resid"), 0)]
+        reached = [*self.has_gap, True]
+        for index, node in enumerate(nodes):
+            into[node] = [wire for wire in into[node] if reached[wire.source]]
+            reached[index] |= bool(into[node])
+        arriving: dict[Key, list[Wire]] = {}
+        joined = {len(nodes) - 1}
+        for index, node in reversed(list(enumerate(nodes))):
+            if index in joined:
+                arriving.setdefault(node[0], []).extend(into[node])
+                joined.update(wire.source for wire in into[node])
+        return arriving
+
     def _layer(self, index: int, wires: Sequence[Wire]) -> Layer:
-        run, whole = self.run, slice(0, self.run.stop)
+        run = self.run
         edits = {
             target: self.wiring.edit(run, own, lambda: self.gaps)
             for target, own in by_target(wires).items()
         }
         if index == run.depth:
             return Layer(index, run.readout, run.readout, None, edits, self.empty)
-        rows = run.readout if index == run.depth - 1 else whole
-        return Layer(index, whole, rows, run.network.blocks[index], edits, self.empty)
+        rows = run.readout if index == run.depth - 1 else self.span
+        return Layer(index, self.span, rows, run.network.blocks[index], edits, self.empty)
+
+
+def first_difference(run: FastRun, source: Source, keys: Iterable[Key]) -> int:
+    """The position before which `source` agrees with `run` at `keys`, so that nothing can move."""
+    start = run.readout.start if run.model.shape.causal else 0
+    for key in keys:
+        differs = run.value(source, key)[..., :start, :] != run.activation(key)[..., :start, :]
+        start = min([start, *positions_of(differs.any(dim=-1))])
+    return start
 
 
 def by_target(wires: Iterable[Wire]) -> Mapping[Key, list[Wire]]:
@@ -236,11 +263,11 @@ def by_target(wires: Iterable[Wire]) -> Mapping[Key, list[Wire]]:
     return arriving
 
 
-def chunk_size(model: Model, memory: int) -> int:
-    """How many prompts fit in `memory`: two runs, a backward pass, and the sources' outputs."""
+def chunk_size(model: Model, memory: int, backward: bool = True) -> int:
+    """How many prompts fit in `memory`: two runs, the sources' outputs, and a `backward` pass."""
     require_count("memory", memory, 1)
     shape, length = model.shape, model.task.length
-    per_head = 6 * shape.d_model + 12 * shape.d_head + 3 * length
+    per_head = 6 * shape.d_model * backward + 12 * shape.d_head + 3 * length
     per_layer = 8 * shape.d_model + shape.n_heads * per_head + 2 * shape.mlp_width
     per_token = shape.n_layers * per_layer + 4 * len(graph.sources(shape)) * shape.d_model
     per_prompt = length * (per_token + shape.d_vocab) * model.dtype.itemsize
