@@ -11,7 +11,7 @@ from iclprobe import load
 from iclprobe.trained_models.base.errors import suggest
 from iclprobe.trained_models.network.model import Model
 
-from . import commands, edge_sweep, node_sweeps, scaling, segmenting
+from . import commands, edge_sweep, language_models, node_sweeps, scaling, segmenting
 from .measure import Row, race
 
 MODEL = "retrieval-mixed"
@@ -23,6 +23,10 @@ def benchmarks(model: Model, prompts: int) -> dict[str, Callable[[], list[Row]]]
     def nodes(name: str, *options: str) -> dict[str, Callable[[], list[Row]]]:
         return {name: lambda: race(name, node_sweeps.contenders(model, prompts, *options))}
 
+    def heads(family: str, source: str) -> dict[str, Callable[[], list[Row]]]:
+        name = f"{family}-head-sweep"
+        return {name: lambda: language_models.head_sweep(name, source)}
+
     return {
         **nodes("residual-sweep", "resid"),
         **nodes("head-sweep", "z"),
@@ -30,6 +34,8 @@ def benchmarks(model: Model, prompts: int) -> dict[str, Callable[[], list[Row]]]
         **nodes("residual-sweep-move", "resid", "move"),
         **nodes("head-sweep-move", "z", "move"),
         "edge-sweep": lambda: race("edge-sweep", edge_sweep.contenders(model, prompts)),
+        **heads("gpt2", "openai-community/gpt2"),
+        **heads("pythia", "EleutherAI/pythia-70m"),
         "flops": lambda: scaling.flops(model, prompts),
         "scaling": lambda: scaling.scaling(model, prompts),
         "help": commands.help_text,
@@ -63,7 +69,9 @@ def main(arguments: Sequence[str] | None = None) -> None:
         print(f"\n{table.to_string(index=False, float_format='{:.4g}'.format)}", flush=True)
         file = "speed.csv" if "peer" in table else "costs.csv"
         tables[file].append(
-            table.assign(**setting) if "peer" in table else table.reindex(columns=COST_COLUMNS)
+            table.assign(**setting | dict(table))
+            if "peer" in table
+            else table.reindex(columns=COST_COLUMNS)
         )
         # After each one, so that a later failure loses nothing.
         pd.concat(tables[file]).to_csv(options.out / file, index=False, float_format="%.4g")

@@ -41,14 +41,16 @@ def measure(call: Callable[[], Tensor]) -> Measurement:
     return Measurement(result, statistics.median(times), megabytes)
 
 
-def race(benchmark: str, contenders: Mapping[str, Callable[[], Tensor]]) -> list[Row]:
+def race(
+    benchmark: str, contenders: Mapping[str, Callable[[], Tensor]], tolerance: float = TOLERANCE
+) -> list[Row]:
     """A row for each peer. A peer whose answer is not ours stops the benchmark."""
     ours, rows = measure(contenders["ours"]), []
     for name in (name for name in contenders if name != "ours"):
         peer = measure(contenders[name])
         same_shape = peer.result.shape == ours.result.shape
         difference = float((peer.result - ours.result).abs().max()) if same_shape else nan
-        if not difference <= TOLERANCE:
+        if not difference <= tolerance:
             raise RuntimeError(f"{benchmark}: {name} differs from us by {difference:.2g}")
         rows.append(
             {

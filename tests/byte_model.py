@@ -6,7 +6,7 @@ from tiny_models import randomised
 CONTEXT = 160
 
 
-def save_byte_model(folder):
+def byte_tokenizer():
     import transformers
     from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
@@ -17,10 +17,18 @@ def save_byte_model(folder):
     core.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     core.decoder = decoders.ByteLevel()
     special = {"bos_token": "<s>", "eos_token": "<s>"}
-    transformers.PreTrainedTokenizerFast(tokenizer_object=core, **special).save_pretrained(folder)
-    sizes = dict(n_layer=1, n_embd=16, n_head=2, n_positions=CONTEXT, vocab_size=len(pieces))
-    config = transformers.GPT2Config(**sizes, bos_token_id=0, eos_token_id=0)
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=core, **special)
+
+
+def save_byte_model(folder, family="gpt2", layers=1):
+    import transformers
+
+    (tokenizer := byte_tokenizer()).save_pretrained(folder)
+    sizes = dict(num_hidden_layers=layers, hidden_size=16, num_attention_heads=2)
+    sizes |= dict(max_position_embeddings=CONTEXT, vocab_size=len(tokenizer))
+    sizes |= dict(intermediate_size=24) if family == "llama" else {}
+    config = transformers.AutoConfig.for_model(family, **sizes, bos_token_id=0, eos_token_id=0)
     with torch.random.fork_rng():
         torch.manual_seed(0)
-        randomised(transformers.GPT2LMHeadModel(config)).save_pretrained(folder)
+        randomised(transformers.AutoModelForCausalLM.from_config(config)).save_pretrained(folder)
     return folder

@@ -146,6 +146,7 @@ def compare(
 
 
 def circuit(
+    context: typer.Context,
     model: ModelName,
     out: Out = None,
     ablation: Annotated[
@@ -153,7 +154,7 @@ def circuit(
         typer.Option(
             metavar="KIND",
             help="What edges outside the circuit carry: resample, mean, zero, or one of the "
-            "task's counterfactuals.",
+            "task's counterfactuals. A prompt file's default is its own counterfactual.",
         ),
     ] = "resample",
     condition: Annotated[
@@ -182,6 +183,9 @@ def circuit(
     subject = load(model, device, task=task, theory=own.theories)
     require_known("ablation", ablation, [*ABLATIONS, *subject.task.counterfactuals])
     options: dict[str, Any] = {"ablation" if ablation in ABLATIONS else "counterfactual": ablation}
+    # Left to itself, the search takes a prompt file's counterfactual, and otherwise resamples.
+    if getattr(context.get_parameter_source("ablation"), "name", "") == "DEFAULT":
+        options.clear()
     options |= {"condition": condition} | ({} if threshold is None else {"threshold": threshold})
     work = partial(study_circuit, subject, own.roles, prompts, seed, **options)
     found, folder = reported(work, circuit_page, out, f"circuit-{subject.name}", overwrite)

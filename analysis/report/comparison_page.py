@@ -34,7 +34,8 @@ def comparison_page(comparison: Lineup, command: str = "compare") -> Page:
     same_task = len({_problem(found.model.task) for found in drawn.values()}) == 1
     losses = {name: found.tables["behaviour"] for name, found in drawn.items()}
     ideal = first.model.task.ideal_name
-    figures = {"behaviour": curves.loss_by_example(losses, same_task, ideal)}
+    loss = first.model.task.loss_name if same_task else "loss"
+    figures = {"behaviour": curves.loss_by_example(losses, same_task, ideal, loss)}
 
     conditions = list(dict.fromkeys(c for f in drawn.values() for c in f.model.task.conditions))
     for condition in conditions:

@@ -33,7 +33,7 @@ def probe_page(findings: Measurements, own: Theories = ()) -> Page:
     draw = maps.patching_maps if budget.is_full else maps.coarse_maps
     figures = {
         "behaviour": curves.loss_by_example(
-            {model.name: tables["behaviour"]}, references=True, ideal_name=model.task.ideal_name
+            {model.name: tables["behaviour"]}, True, model.task.ideal_name, model.task.loss_name
         ),
         "heads-by-roles": _lifts(findings),
         **{

@@ -72,7 +72,7 @@ def _section(name: str, found: Measurements) -> dict[str, Any]:
         "name": name,
         "found": found,
         "task": task,
-        "description": describe(found.model),
+        "description": describe(found.model).partition(";")[0],
         "summary": summary(found),
         "warnings": warnings(found),
         "notes": notes(found),
@@ -153,11 +153,14 @@ def notes(found: Measurements) -> list[str]:
     grid, fewest = task.grid, int(patching["pairs"].min())
     mapped = set(patching.dropna(subset="head")["positions"])
     is_probe = patching["head"].isna().any()
+    uneven = int((grid.padding != grid.padding[0]).any(dim=0).any(dim=-1).sum())
     cases = {
         f"{found.prompts:,} of its {task.rows:,} rows were drawn at random; --prompts sets how "
         "many.": found.prompts < task.rows,
         f"In {grid.long_answers:,} of the rows an answer has several tokens. The first token at "
         "which the answers differ is scored, after any that they share.": grid.long_answers,
+        f"In {uneven:,} of the rows the versions differ in length. Their spans are lined up at the "
+        "ends, and a patch cannot bring in the extra tokens of a longer one.": uneven,
         f"For the model's size, the maps before the last token use {fewest} rows; --full gives "
         "them all.": fewest < found.prompts,
         "For the model's size, single heads were patched at the last token only; --full patches "

@@ -358,5 +358,5 @@ def behaviour_sentence(findings: Measurements) -> str:
         + (")" if pd.isna(share) else f"; {share:z.0%} of the way there from ignoring the context)")
         for condition, share in share_learned(table).items()
     )
-    prompts = findings.budget.behaviour_prompts
-    return f"At the last example, over {prompts:,} prompts, the loss is {listed(parts)}."
+    prompts, loss = findings.budget.behaviour_prompts, findings.model.task.loss_name
+    return f"At the last example, over {prompts:,} prompts, the {loss} is {listed(parts)}."

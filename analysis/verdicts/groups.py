@@ -122,8 +122,11 @@ class Shortlist:
 
 
 def choose(shortlists: Sequence[Shortlist], sample: Sample, full: bool) -> list[Group]:
-    """A group from each, by patches on `sample`. Unless `full`, heads are only tried alone."""
-    choices = [_Choice(shortlist, sample, full) for shortlist in shortlists]
+    """A group from each, by patches on `sample`. Unless `full`, heads are only tried alone.
+
+    A path's group is always pruned, as a head that does not lead there has no part in it.
+    """
+    choices = [_Choice(own, sample, full or bool(own.role.test.into)) for own in shortlists]
     # In step, so that they share the unpatched runs.
     for runs in zip_longest(*(choice.steps() for choice in choices), fillvalue=()):
         sample.prepare(chain(*runs))

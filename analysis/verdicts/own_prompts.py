@@ -178,9 +178,9 @@ def _map(model: Model, batch: Batch, full: bool, is_brief: bool) -> list[tuple[i
         return [(len(batch), [site.at("last") for site in heads])]
     at_the_end = [site.at("last") for site in layers + heads]
     # A patch costs half the layers, at the tokens from its first on. Under hooks it costs them all.
-    reach = sum(
-        (batch.mask(name).any(dim=0).cumsum(0) > 0).double().mean() for name in regions[:-1]
-    )
+    differs = batch.mask("changed").cumsum(dim=1) > 0
+    starts = [(batch.mask(name) & differs).any(dim=0).cumsum(dim=0) > 0 for name in regions[:-1]]
+    reach = sum(own.double().mean() for own in starts)
     share = float(reach) / 2 if model.is_fused else len(regions) - 1
     each = share * work_per_prompt(model) * len(model.task.counterfactuals)
     for nodes in (layers + heads, layers, stream_alone):

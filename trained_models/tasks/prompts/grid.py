@@ -53,7 +53,7 @@ def lay_out(prompts: Prompts, tokenizer: Any, start: int, vocabulary: int) -> Gr
     for row in prompts.rows:
         try:
             versions = [_cells(text, tokenizer, start, prompts) for text in row.versions]
-            shared, contrast, is_long = _contrast(row, tokenizer, vocabulary)
+            shared, contrast, longest = _contrast(row, tokenizer, vocabulary)
             lined.append([[*own, *map(Cell, shared)] for own in _aligned(versions)])
             if len(lined[-1][0]) >= MAX_TOKENS:
                 raise _Fault(f"the prompt is past the limit of {MAX_TOKENS:,} tokens; shorten it")
@@ -61,7 +61,7 @@ def lay_out(prompts: Prompts, tokenizer: Any, start: int, vocabulary: int) -> Gr
             faults[str(fault)].append(row)
             continue
         contrasts.append(contrast)
-        long_answers += is_long
+        long_answers += longest > 1 + bool(prompts.shots)  # A label has a token that ends it.
     for message, rows in faults.items():
         refuse(prompts.source, rows, message)
 
@@ -140,10 +140,10 @@ def _padded(cells: list[Cell], length: int) -> list[Cell]:
     return [cells[0]._replace(is_padding=True)] * (length - len(cells)) + cells
 
 
-def _contrast(
-    row: Row, tokenizer: Any, vocabulary: int
-) -> tuple[list[int], dict[int, float], bool]:
-    """The tokens with which all the answers begin, and the weight of each one's next token."""
+def _contrast(row: Row, tokenizer: Any, vocabulary: int) -> tuple[list[int], dict[int, float], int]:
+    """The tokens with which all the answers begin, the weight of each one's next token, and the
+    length of the longest.
+    """
 
     def encoded(text: str) -> list[int]:
         return tokenizer.encode(text, add_special_tokens=False)
@@ -165,7 +165,7 @@ def _contrast(
     if not all(0 <= token < vocabulary for token in right | wrong):
         raise _Fault(f"the model's tokens end at {vocabulary - 1:,}; give the answers as text")
     weights = dict.fromkeys(right, 1 / len(right)) | dict.fromkeys(wrong, -1 / len(wrong))
-    return shared, weights, max(map(len, every)) > 1
+    return shared, weights, max(map(len, every))
 
 
 def _token_sets(tokens: Tensor, spans: Mapping[str, Tensor]) -> dict[str, Tensor]:

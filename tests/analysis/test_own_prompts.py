@@ -1,0 +1,125 @@
+"""Probing and comparing on a file of prompts."""
+
+import pandas as pd
+import pytest
+import torch
+from byte_model import save_byte_model
+
+import iclprobe
+from iclprobe import InputError
+from iclprobe.analysis.cli import main
+from iclprobe.analysis.verdicts import own_prompts
+from iclprobe.probes.attention import score_heads
+
+pytestmark = pytest.mark.lens
+
+WORDS = [a + b * n for a in "bdfgkp" for b, n in (("a", 1), ("o", 2), ("u", 3))]
+TABLE = pd.DataFrame(
+    {
+        "prompt": f"<b>{word} {{{{who:x}}}}=1",
+        "counterfactual": f"<b>{word} {{{{who:y}}}}=1",
+        "answer": "2",
+        "counterfactual_answer": "3",
+    }
+    for word in WORDS
+)
+PAIRS = pd.DataFrame({"input": WORDS, "label": [word.upper()[:2] for word in WORDS]})
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return save_byte_model(tmp_path_factory.mktemp("model"), layers=2)
+
+
+@pytest.fixture(scope="module")
+def model(folder):
+    return iclprobe.load(folder, task=TABLE)
+
+
+def test_a_probe_without_roles_gives_behaviour_maps_and_attention(model):
+    tables = iclprobe.probe(model).tables
+    batch = model.task.batch(torch.arange(len(TABLE)))
+    assert tables["behaviour"]["logit_difference"][0] == pytest.approx(model.predict(batch).mean())
+    assert tables["rows"]["row"].tolist() == 2 * [f"row {at}" for at in range(len(TABLE))]
+
+    effects = tables["patching"].set_index("site")["effect"]
+    assert effects["L0.resid@who"] == pytest.approx(1, abs=1e-4) and effects["L0.resid@last"] == 0
+    assert effects["L1H0.z@last"] == pytest.approx(
+        iclprobe.patch(model, "L1H0.z@last")["effect"][0]
+    )
+
+    _, cache = model.hooked().run_with_cache(model.encode(batch[2::3]))  # These have no padding.
+    site = iclprobe.Site("z", 1, 0, "last")
+    seen = own_prompts.attention_from(model, batch, [site])[2::3, 0]
+    torch.testing.assert_close(seen.float(), cache["blocks.1.attn.hook_pattern"][:, 0, -1])
+    assert tables["verdicts"].empty and tables["attended"]["site"].nunique() == 4
+
+
+def test_a_large_model_keeps_every_row_at_the_last_token_and_the_page_says_what_is_left_out(
+    model, monkeypatch
+):
+    monkeypatch.setattr(own_prompts, "MAP_WORK", 0)
+    found = iclprobe.probe(model)
+    sizes = found.tables["patching"].groupby("positions")[["pairs", "head"]].max()
+    assert sizes["pairs"].to_dict() == {"who": 16, "between": 16, "last": 18}
+    assert sizes["head"].notna().tolist() == [False, True, False]
+    assert "use 16 rows" in found._repr_html_() and "last token only" in found._repr_html_()
+
+
+def test_few_shot_roles_have_the_null_of_each_prompts_own_tokens(folder):
+    model = iclprobe.load(folder, task=iclprobe.read_prompts(PAIRS, shots=2))
+    task, roles = model.task, iclprobe.roles_for(model.task)
+    batch = task.batch(torch.arange(task.rows))
+    for row, words in enumerate(task.words(batch)):
+        first, second, _ = task.grid.prompts.rows[row].versions[0].text.split("\n")
+        (x1, y1), (x2, y2) = first.split(": "), second.split(": ")
+        label, query = (int(batch.mask(name)[row].nonzero().max()) for name in ("labels", "query"))
+        keys = [
+            role.keys(batch)[row, at]
+            for role, at in zip(roles, (label, label, query, -1), strict=True)
+        ]
+        read = ["".join(word for word, own in zip(words, k, strict=True) if own) for k in keys]
+        assert read == [x2, y1, y1 + y2, y1 + y2]
+    even = batch.mask("labels").sum(dim=1) / (~batch.padding).sum(dim=1)
+    null = score_heads(model, batch, roles)[roles[-1]].mean("null")
+    assert null.tolist() == pytest.approx([even.mean().item()] * 4)
+
+
+def test_mistakes_get_one_line(model, folder, tmp_path):
+    role = iclprobe.Role(
+        "any", "last", "", "", lambda batch: batch.values @ batch.values.mT,
+        iclprobe.CausalTest("counterfactual", "z", "last"), "position",
+    )  # fmt: skip
+    by_kl = iclprobe.load(folder, task=iclprobe.read_prompts(TABLE[:3], metric="kl"))
+    mistakes = {
+        "has no tokenizer": lambda: iclprobe.load("retrieval-mixed", task=TABLE),
+        "cannot hold": lambda: iclprobe.save(model, tmp_path),
+        "unknown reference": lambda: model.against("ideal"),
+        "same task": lambda: iclprobe.compare([model, iclprobe.load("retrieval-mixed")]),
+        "on the logit difference": lambda: iclprobe.probe(by_kl, [role]),
+    }
+    for message, mistake in mistakes.items():
+        with pytest.raises(InputError, match=message):
+            mistake()
+
+
+@pytest.mark.slow
+def test_the_commands_write_pages_in_which_a_users_text_stays_text(folder, tmp_path, capsys):
+    TABLE.to_csv(tmp_path / "pairs.csv", index=False)
+    PAIRS.to_csv(tmp_path / "words.csv", index=False)
+    commands = {
+        "pairs.csv": ["probe", str(folder)],
+        "pairs.csv,metric=kl": ["compare", str(folder), str(folder)],
+        "words.csv,shots=2": ["compare", str(folder), str(folder)],
+        "words.csv,shots=3": ["probe", str(folder)],
+    }
+    for index, (task, command) in enumerate(commands.items()):
+        out = tmp_path / str(index)
+        assert main([*command, "--task", f"{tmp_path}/{task}", "--out", str(out)]) == 0
+        page, verdicts = (out / "report.html").read_text(), pd.read_csv(out / "tables/verdicts.csv")
+        assert "L1H1.z@last" in set(pd.read_csv(out / "tables/patching.csv")["site"])
+        if task.startswith("pairs"):
+            assert "&lt;b&gt;ba x=1" in page and "<b>ba" not in page
+        else:  # Its weights are random.
+            assert len(verdicts) >= 4 and "supported" not in set(verdicts["verdict"])
+            assert "no role that is tested on them can be supported" in capsys.readouterr().out
