@@ -14,7 +14,7 @@ from .style import GREY, MARKERS, PALETTE, panels, plain_log_labels, prompts_tit
 
 @styled
 def loss_by_example(
-    tables: Mapping[str, pd.DataFrame], references: bool, ideal_name: str
+    tables: Mapping[str, pd.DataFrame], references: bool, ideal_name: str, loss_name: str = "loss"
 ) -> Figure:
     """A panel for each condition and a line for each model. The first gives the references."""
     first = next(iter(tables.values()))
@@ -40,7 +40,7 @@ def loss_by_example(
             label = ideal_name.removeprefix("the ")
             _reference(ax, rows, "ideal_loss", ls="--", color="black", label=label)
             _reference(ax, rows, "context_free_loss", ls=":", color=GREY, label="no context")
-        ax.set(title=prompts_title(condition), xlabel="examples seen", ylabel="loss")
+        ax.set(title=prompts_title(condition), xlabel="examples seen", ylabel=loss_name)
         ax.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
     figure.legend(*axes[0, 0].get_legend_handles_labels(), loc="outside lower center", ncols=4)
     return figure

@@ -8,10 +8,12 @@ from .style import GREY, MARKERS, PALETTE, panels, prompts_title, styled
 
 
 @styled
-def along_training(learning: pd.DataFrame, roles: pd.DataFrame, programs: pd.DataFrame) -> Figure:
+def along_training(
+    learning: pd.DataFrame, roles: pd.DataFrame, programs: pd.DataFrame, loss_name: str = "loss"
+) -> Figure:
     """A column for each condition. Each table has `step` and `condition`."""
     conditions = learning["condition"].unique()
-    labels = ["loss at the last example", "best lift", "effect, as transfer"]
+    labels = [f"{loss_name}\nat the last example", "best lift", "effect, as transfer"]
     labels += ["fidelity"] * (len(programs) > 0)
     height = 1 + 1.9 * len(labels)
     figure, axes = panels(len(labels), len(conditions), height, sharex=True, sharey="row")

@@ -30,7 +30,7 @@ def training_page(run: Lineup) -> Page:
     }
     arguments = {"models": list(run.findings), "prompts": first.prompts, "seed": first.seed}
     record = provenance("compare", arguments, *(found.model for found in run.findings.values()))
-    figures = {"training": training_figure(tables)}
+    figures = {"training": training_figure(tables, first.model.task.loss_name)}
     return Page("training.html", record, tables | {"onsets": onsets(run)}, figures, context)
 
 
@@ -71,11 +71,11 @@ def onsets(run: Lineup) -> pd.DataFrame:
     return lasting.groupby(keys, as_index=False)["step"].min().sort_values(["condition", "step"])
 
 
-def training_figure(tables: Mapping[str, pd.DataFrame]) -> Figure:
+def training_figure(tables: Mapping[str, pd.DataFrame], loss_name: str = "loss") -> Figure:
     """From a comparison's tables, each with a `step` column."""
     roles = as_judged(tables["verdicts"]).query("measure == 'effect'")
     roles = roles[["step", *CLAIM, "lift", "value", "low", "high"]]
-    return along_training(_learning(tables["behaviour"]), roles, tables["programs"])
+    return along_training(_learning(tables["behaviour"]), roles, tables["programs"], loss_name)
 
 
 def _learning(behaviour: pd.DataFrame) -> pd.DataFrame:

@@ -10,7 +10,7 @@ from iclprobe import CausalTest, Role
 from iclprobe.analysis.verdicts.findings import assess
 from iclprobe.analysis.verdicts.rule import THRESHOLDS
 from iclprobe.trained_models.tasks import Batch
-from iclprobe.trained_models.tasks.tokens import START, TokenTask
+from iclprobe.trained_models.tasks.tokens import START, WorthTask
 
 NAMES = (" Mary", " John")
 PLACES, GIFTS = (" store", " school", " garden", " station"), (" ring", " book", " drink", " snack")
@@ -20,7 +20,7 @@ WORDS = tuple(dict.fromkeys((*NAMES, *PLACES, *GIFTS, *filter(None, FRAME))))
 FIRST, SECOND, PLACE, SUBJECT, GIFT = (at for at, word in enumerate(FRAME) if word is None)
 
 
-class IndirectObject(TokenTask):
+class IndirectObject(WorthTask):
     name: str = "indirect-object"
 
     conditions: ClassVar = ("names",)

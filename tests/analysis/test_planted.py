@@ -15,6 +15,7 @@ from iclprobe.trained_models.base.errors import InputError
 from iclprobe.trained_models.base.seeds import stream
 from iclprobe.trained_models.loading.checkpoint import read_checkpoint, save
 from iclprobe.trained_models.network.forward import keys_of
+from iclprobe.trained_models.tasks import also_known
 
 DESIGNS = planting.designs()
 SHIPPED = [(name, seed) for name in DESIGNS for seed in range(SEEDS)]
@@ -140,7 +141,7 @@ def loss_when_confined(model, head, role, prompts=256):
 @pytest.mark.parametrize(("name", "seed"), SHIPPED)
 def test_the_declared_heads_and_no_others_play_each_role_of_the_task(name, seed):
     model = FAMILIES[f"planted-{name}"].build(seed).model
-    roles = induction_roles if model.task.name == "induction" else retrieval_roles
+    roles = induction_roles if model.task.name == "parity-induction" else retrieval_roles
     for role in roles(model.task):
         found = carriers(model, role)
         if role.keeps:
@@ -175,7 +176,8 @@ def test_training_lowers_the_loss_and_the_model_can_be_saved(name, tmp_path):
     before, after = (planting.loss(model.network, DESIGNS[name], 0, 99, 64) for model in models)
     assert after < 0.9 * before
     save(models[1], tmp_path / "model")
-    assert read_checkpoint(tmp_path / "model").config == models[1].config
+    with also_known([type(DESIGNS[name].task)]):
+        assert read_checkpoint(tmp_path / "model").config == models[1].config
 
 
 def test_an_unknown_design_is_refused():

@@ -50,7 +50,7 @@ class Raw:
             for module, edit in before:
                 hooks.enter_context(module.register_forward_pre_hook(lambda _, x, f=edit: f(*x)))
             logits = self.network(self.ids[batch.values[..., 0].long()]).logits[:, -1]
-        return logits[:, self.ids[:-1]].double().softmax(dim=-1) @ self.task.worth
+        return self.task.read_predictions(logits[:, None, self.ids[:-1]].double(), batch)[:, 0]
 
     def head_and_edges(self, pairs, source, head, target):
         """A head's patch, and its edges into a layer's heads, its MLP and the readout."""

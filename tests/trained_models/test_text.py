@@ -1,15 +1,20 @@
 """The token tasks and their roles, against what the prompts themselves say."""
 
+from dataclasses import replace
+
 import pytest
 import torch
+import torch.nn.functional as F
 
-from iclprobe import InputError
+from iclprobe import InputError, patch
 from iclprobe.analysis.theory import roles_for
+from iclprobe.circuits.constructions.induction import induction_circuit
 from iclprobe.tasks import TextRetrieval
 from iclprobe.trained_models.base.seeds import stream
 from iclprobe.trained_models.tasks.induction import Induction
 from iclprobe.trained_models.tasks.interface import check_interface
 from iclprobe.trained_models.tasks.specs import as_task
+from iclprobe.trained_models.training.evaluation import behaviour
 
 
 def symbols(batch):
@@ -89,6 +94,40 @@ def test_the_readout_is_the_mean_worth_and_ignores_other_outputs():
     logits = torch.full((13,), -torch.inf)
     logits[[0, 1, 12]] = torch.tensor([0.25, 0.75, 100.0]).log()
     assert task.readout(logits).item() == pytest.approx(0.5)
+
+
+def answering(task, choose):
+    """The induction circuit, but it says `choose(token)` where that would say `token`."""
+    model = induction_circuit(task)
+    said = F.one_hot(choose(torch.arange(task.vocabulary)), task.vocabulary).to(model.dtype)
+    unembed = model.weights["unembed.W_U"] @ said
+    return replace(model, weights={**model.weights, "unembed.W_U": unembed})
+
+
+@pytest.mark.parametrize(("shift", "loss", "effect"), [(0, 0, 1), (2, 1, 0)])
+def test_a_wrong_token_of_the_right_parity_has_a_high_loss_and_no_effect(shift, loss, effect):
+    task = Induction(span=2, vocabulary=40)
+    model = answering(task, lambda token: (token + shift) % task.vocabulary)
+    assert behaviour(model, 32)["loss"].iloc[-1] == pytest.approx(loss, abs=1e-6)
+    for name in task.counterfactuals:
+        table = patch(model, ["L1H0.z@query"], counterfactual=name, prompts=32)
+        assert table["effect"].item() == pytest.approx(effect, abs=1e-6)
+
+    batch = task.sample(32, stream(0))
+    outputs = model.logits(batch)
+    torch.testing.assert_close(
+        task.readout(outputs).double(), batch.targets
+    )  # Its parity is right.
+    assert task.training_loss(outputs, batch).mean() == pytest.approx(40 * loss, abs=1e-3)
+
+
+def test_induction_reads_the_last_prediction_alike_in_a_prompt_and_its_counterfactuals():
+    task = Induction(span=3, vocabulary=16)
+    batch, *others = with_counterfactuals(task)
+    outputs = torch.randn(2, len(batch), task.span, 17, generator=stream(0))
+    last = task.read_predictions(outputs, batch)[..., -1:]
+    for prompts in (batch, *others):
+        torch.testing.assert_close(task.read_predictions(outputs[:, :, -1:], prompts), last)
 
 
 def test_a_task_typed_on_one_line():

@@ -34,7 +34,7 @@ def own_predictions(module, batch, hooks=()):
     with torch.no_grad():
         logits = module.run_with_hooks(ids[batch.values[..., 0].long()], fwd_hooks=list(hooks))
     chosen = logits[:, list(TOKENS.readout_positions)][..., ids[:20]]
-    return chosen.softmax(-1).double() @ TOKENS.worth
+    return TOKENS.read_predictions(chosen.double(), batch)
 
 
 def state(module):
@@ -71,8 +71,8 @@ def test_the_two_engines_give_one_table(folders):
     fused = iclprobe.patch(wrap(module, TOKENS), SITES, prompts=16)
     hooked = wrap(module, TOKENS, engine="hooks")
     assert hooked.hooked() is module
-    assert not hooked.is_fused and fused["effect"].abs().max() > 0.01
-    pd.testing.assert_frame_equal(iclprobe.patch(hooked, SITES, prompts=16), fused, atol=1e-4)
+    assert not hooked.is_fused and fused["effect"].abs().max() > 1e-3
+    pd.testing.assert_frame_equal(iclprobe.patch(hooked, SITES, prompts=16), fused, atol=1e-5)
 
 
 @pytest.mark.parametrize("kind", ["gpt2", "gemma"])

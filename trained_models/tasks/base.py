@@ -78,6 +78,8 @@ class Task(Settings):
     """False where it only says which answer is right, as no logit difference is the ideal one."""
     readout_note: ClassVar[str] = ""
     """For the report: what the prediction is, where it is not simply the model's output."""
+    loss_name: ClassVar[str] = "loss"
+    """What reports call the loss by example, where it is not that of the `loss` method."""
     eponyms: ClassVar[tuple[str, ...]] = ()
     """The conditions that are named after a person, and so keep their capital in a sentence."""
 
@@ -195,3 +197,9 @@ class Task(Settings):
 
     def loss(self, predictions: Tensor, targets: Tensor) -> Tensor:
         return (predictions - targets) ** 2
+
+    def training_loss(
+        self, outputs: Float[Tensor, "batch example output"], batch: Batch
+    ) -> Float[Tensor, "batch example"]:
+        """What training minimises the mean of. By default, the `loss` of the predictions."""
+        return self.loss(self.read_predictions(outputs, batch), batch.targets.to(outputs))

@@ -10,14 +10,19 @@ from torch import Tensor
 
 from ..base.errors import require_known
 from .base import Batch
-from .tokens import START, TokenTask
+from .tokens import START, WorthTask
 
 
-class Induction(TokenTask):
+class Induction(WorthTask):
     """Two runs of `span` random tokens, each with a follower, and then one of the runs again.
 
     Which run comes again is drawn for each prompt, so no fixed offset finds the answer. No token
     occurs twice before the repeat, and one follower is worth 1 and the other -1.
+
+    A prediction is the right token's probability, less that of the other run's token at the same
+    step, times the right one's worth. So any third token counts for nothing. At the last step those
+    two are the followers, and a prompt is read just as its counterfactuals are. That takes the
+    prompt, so use `read_predictions`: `readout` gives only the mean worth of all the tokens.
     """
 
     name: str = "induction"
@@ -31,6 +36,11 @@ class Induction(TokenTask):
     }
     regions: ClassVar = ("runs", "followers", "repeat", "query")
     group_name: ClassVar = "run"
+    readout_note: ClassVar = (
+        "The prediction is the right token's probability less that of the other run's token, under "
+        "a softmax over the task's vocabulary, with a sign that tells the two apart. So an effect "
+        "is the share of the probability that moves from one follower to the other."
+    )
 
     @model_validator(mode="after")
     def _check_vocabulary(self) -> Self:
@@ -100,6 +110,23 @@ class Induction(TokenTask):
 
     def context_free(self, batch: Batch) -> Float[Tensor, "batch example"]:
         return torch.zeros_like(batch.targets)
+
+    def read_predictions(
+        self, outputs: Float[Tensor, "*stack batch read output"], batch: Batch
+    ) -> Float[Tensor, "*stack batch read"]:
+        read = slice(-outputs.shape[-2], None)
+        tokens = self._right_and_rival(batch)[:, read].to(outputs.device)
+        both = self.probabilities(outputs).gather(-1, tokens.expand(*outputs.shape[:-1], 2))
+        return (both[..., 0] - both[..., 1]) * batch.targets[:, read].to(outputs)
+
+    def training_loss(
+        self, outputs: Float[Tensor, "batch example output"], batch: Batch
+    ) -> Float[Tensor, "batch example"]:
+        return self.cross_entropy(outputs, self._right_and_rival(batch)[..., 0])
+
+    def _right_and_rival(self, batch: Batch) -> Int[Tensor, "batch example 2"]:
+        following = batch.hidden["runs"][..., 1:].mT
+        return following.where(batch.hidden["chosen"][:, None, None] == 0, following.flip(-1))
 
     def groups(self, batch: Batch) -> dict[str, Bool[Tensor, " batch"]]:
         return {name: batch.hidden["chosen"] == index for index, name in enumerate("ab")}

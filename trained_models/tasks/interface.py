@@ -88,10 +88,14 @@ def _check_options(task: Task) -> None:
         trained and set(trained) <= set(task.conditions),
         f"training_conditions is {trained!r:.60}; give a tuple of some of the conditions",
     )
-    _check_batch(task, _call(task.sample_stage, _PROMPTS, stream(0), 0), "sample_stage")
+    staged = _call(task.sample_stage, _PROMPTS, stream(0), 0)
+    _check_batch(task, staged, "sample_stage")
     batch = task.sample(_PROMPTS, stream(0), task.conditions[0])
     outputs = batch.targets[..., None].expand(-1, -1, task.outputs)
     _require_tensor("readout", _call(task.readout, outputs), batch.targets.shape, torch.float64)
+    for name, prompts in (("read_predictions", batch), ("training_loss", staged)):
+        found = _call(getattr(task, name), outputs, prompts)
+        _require_tensor(name, found, batch.targets.shape, torch.float64)
     if task.can_join:
         _check_batch(task, _call(task.join, batch, batch.rolled()), "join")
     for name, group in _named("groups", _call(task.groups, batch)):

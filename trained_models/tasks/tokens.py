@@ -3,7 +3,7 @@
 from abc import abstractmethod
 from typing import ClassVar, Self
 
-from jaxtyping import Float
+from jaxtyping import Float, Int
 from pydantic import model_validator
 from torch import Tensor
 
@@ -17,17 +17,10 @@ START = "<start>"
 class TokenTask(Task):
     """Prompts of symbols: `values` holds indices into `words`, and a model has a token for each.
 
-    Each possible answer is worth a number, and the prediction is the mean worth under the model's
-    softmax over the answers. So an effect is the share of the probability that moves to the new
-    answer, and only the answers' logits are ever needed.
+    The softmax is over the answers alone, so only their logits are ever needed.
     """
 
     ideal_name: ClassVar = "Bayes"
-    readout_note: ClassVar = (
-        "Each token that can be an answer is worth a number, and the prediction is the mean worth "
-        "under a softmax over those tokens alone. So an effect is the share of their probability "
-        "that moves to the new answer."
-    )
 
     @property
     @abstractmethod
@@ -35,13 +28,9 @@ class TokenTask(Task):
         """Each symbol's text, the answers first. None is any token that is not otherwise used."""
 
     @property
-    @abstractmethod
-    def worth(self) -> Float[Tensor, " answer"]:
-        """What each answer counts as, with mean 0 and variance 1."""
-
-    @property
     def outputs(self) -> int:
-        return len(self.worth)
+        """How many of the symbols are answers. By default, all but the start token."""
+        return self.symbols - self.words.count(START)
 
     @property
     def symbols(self) -> int:
@@ -56,8 +45,41 @@ class TokenTask(Task):
         self._refuse_long_prompts("use smaller settings")
         return self
 
+    def probabilities(
+        self, outputs: Float[Tensor, "*batch output"]
+    ) -> Float[Tensor, "*batch answer"]:
+        return outputs[..., : self.outputs].softmax(dim=-1)
+
+    def cross_entropy(
+        self, outputs: Float[Tensor, "*batch output"], answers: Int[Tensor, " *batch"]
+    ) -> Float[Tensor, " *batch"]:
+        logs = outputs[..., : self.outputs].log_softmax(dim=-1)
+        return -logs.gather(-1, answers[..., None].to(logs.device))[..., 0]
+
+
+class WorthTask(TokenTask):
+    """Each answer is worth a number, and the prediction is the mean worth under the softmax.
+
+    So an effect is the share of the probability that moves to the new answer.
+    """
+
+    readout_note: ClassVar = (
+        "Each token that can be an answer is worth a number, and the prediction is the mean worth "
+        "under a softmax over those tokens alone. So an effect is the share of their probability "
+        "that moves to the new answer."
+    )
+
+    @property
+    @abstractmethod
+    def worth(self) -> Float[Tensor, " answer"]:
+        """What each answer counts as, with mean 0 and variance 1."""
+
+    @property
+    def outputs(self) -> int:
+        return len(self.worth)
+
     def readout(self, outputs: Float[Tensor, "*batch output"]) -> Float[Tensor, " *batch"]:
-        return outputs[..., : self.outputs].softmax(dim=-1) @ self.worth.to(outputs)
+        return self.probabilities(outputs) @ self.worth.to(outputs)
 
 
 def token_tasks() -> str:

@@ -1,11 +1,16 @@
 """How far a model's predictions are from the task's ideal ones."""
 
 import pandas as pd
+import torch
+from jaxtyping import Float
+from torch import Tensor
 
 from ..base.errors import InputError
 from ..base.intervals import mean_interval
 from ..base.seeds import stream
 from ..network.model import Model
+from ..tasks import Batch
+from ..tasks.distribution import DistributionTask
 
 PLATEAU = 0.5
 LEARNED = 0.9
@@ -15,27 +20,43 @@ def behaviour(model: Model, prompts: int = 4096, seed: int = 0) -> pd.DataFrame:
     """By condition and example: the model's loss, the ideal and context-free losses, and `excess`.
 
     `excess` is the mean squared distance to the ideal prediction. `low` and `high` bound `loss`.
+    Where predictions are distributions, the losses are cross-entropies, and `excess` is the KL
+    divergence from the ideal distribution, all in nats.
     """
     task, tables = model.task, []
     for condition in task.conditions:
         batch = task.sample(prompts, stream(seed, "behaviour", condition), condition)
-        predictions, ideal = model.predict(batch), task.ideal(batch)
-        if not predictions.isfinite().all():
+        own, ideal, blind, excess = _scores(model, batch)
+        if not excess.isfinite().all():
             raise InputError(f"{model.name} predicts NaN or infinity; its weights are too large")
-        loss = mean_interval(task.loss(predictions, batch.targets))
+        loss = mean_interval(own)
         columns = {
             "example": batch.example_of[0, list(task.readout_positions)],
             "loss": loss.value,
             "low": loss.low,
             "high": loss.high,
-            "ideal_loss": task.loss(ideal, batch.targets).mean(dim=0),
-            "context_free_loss": task.loss(task.context_free(batch), batch.targets).mean(dim=0),
-            "excess": ((predictions - ideal) ** 2).mean(dim=0),
+            "ideal_loss": ideal.mean(dim=0),
+            "context_free_loss": blind.mean(dim=0),
+            "excess": excess.mean(dim=0),
         }
         tables.append(
             pd.DataFrame({"condition": condition, **{k: v.numpy() for k, v in columns.items()}})
         )
     return pd.concat(tables, ignore_index=True)
+
+
+@torch.no_grad()
+def _scores(model: Model, batch: Batch) -> tuple[Float[Tensor, "batch example"], ...]:
+    """The model's loss, the ideal and context-free losses, and the excess."""
+    task = model.task
+    if isinstance(task, DistributionTask):
+        each = model.in_chunks(
+            len(batch), lambda rows: task.scores(model.outputs(batch[rows]), batch[rows])
+        )
+        return each.unbind(dim=-1)
+    own, ideal = model.predict(batch), task.ideal(batch)
+    losses = (task.loss(one, batch.targets) for one in (own, ideal, task.context_free(batch)))
+    return *losses, (own - ideal) ** 2
 
 
 def share_learned(table: pd.DataFrame) -> pd.Series:

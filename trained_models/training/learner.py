@@ -70,8 +70,7 @@ class Learner:
         network = Network(self.recipe.model, self.weights(), self.recipe.attention)
         features = Raw().encode(task, batch).to(self.device, torch.float32)
         outputs = network(features, task.readout_positions)
-        loss = task.loss(task.readout(outputs), batch.targets.to(outputs)).mean()
-        loss.backward()
+        task.training_loss(outputs, batch).mean().backward()
         norm = torch.nn.utils.clip_grad_norm_(self.parameters.values(), schedule.clip, foreach=True)
         if not norm.isfinite():
             raise InputError(f"training diverged at step {self.step}; lower training.learning_rate")

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ...base.errors import require_known
 from ..base import Batch
-from ..tokens import START, TokenTask
+from ..tokens import START, WorthTask
 from .sparse import Retrieval, coordinate_shares
 
 # Model-written: short, common and unordered, so that each is one token and none predicts another.
@@ -19,7 +19,7 @@ _NOUNS = (
 )
 
 
-class TextRetrieval(Retrieval, TokenTask):
+class TextRetrieval(Retrieval, WorthTask):
     """Lines such as `cat road milk = road`, in which the label repeats one hidden column."""
 
     name: str = "text-retrieval"
