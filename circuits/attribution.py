@@ -30,7 +30,7 @@ def estimated_changes(
     source: Source,
     memory: int = MEMORY,
     steps: int | None = None,
-    on_chunk: Callable[[int], None] = lambda done: None,
+    on_progress: Callable[[float], None] = lambda share: None,
 ) -> Float[Tensor, "batch site"]:
     """Each site's change in value under `source`, times the last prediction's gradient there.
 
@@ -51,7 +51,7 @@ def estimated_changes(
 
     @torch.no_grad()
     def estimate(prompts: slice) -> Tensor:
-        on_chunk(prompts.start or 0)
+        on_progress((prompts.start or 0) / len(batch))
         run = FastRun(model, batch, prompts)
         start = first_difference(run, source, {_EMBEDDING, *keys.values(), *wiring.written_at})
 

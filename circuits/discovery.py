@@ -1,10 +1,13 @@
 """`discover_circuit`: choose a set of edges on one sample of prompts, and test it on another."""
 
+import warnings
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Literal, get_args
 
 import numpy as np
 import pandas as pd
+import torch
 
 from iclprobe.trained_models.base.errors import InputError, require_count, require_known
 from iclprobe.trained_models.base.intervals import MAX_PROMPTS, MIN_PROMPTS
@@ -14,13 +17,25 @@ from iclprobe.trained_models.network.sites import Edge
 
 from .arguments import Edges, edge_groups
 from .attribution import estimated_changes
+from .edges import to_check
 from .engine import ABLATIONS, Ablation, graph
-from .engine.fast import FastRun
-from .engine.wiring import MEMORY, CircuitRun, Wiring, chunk_size
-from .faithfulness import Ablated, completeness, curve, ends, minimality
+from .engine.wiring import MEMORY
+from .faithfulness import SAMPLED_EDGES, Ablated, completeness, curve, ends, minimality
+from .pruning import SEARCH_MEMORY, OnStage, Pruned, in_one_cut, one_by_one
 
+Scoring = Literal["exact", "integrated-gradients"]
 THRESHOLD = 0.003
-_SEARCH_MEMORY, _SCORED_AT_ONCE = 2 * 2**30, 512
+FAITHFUL = 0.8
+"""Below this faithfulness, a circuit comes with a warning."""
+STEPS = 5
+"""Of integrated gradients."""
+_EXACT_WORK = 5e11
+"""The most operations that one prompt may cost, if it is run once for each candidate."""
+_SCORED_AT_ONCE = 512
+
+
+class UnfaithfulCircuitWarning(UserWarning):
+    pass
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,6 +53,13 @@ class Discovery:
     minimality: pd.DataFrame
     auroc: float | None
     """How well `score` finds the model's declared edges, position-only ones left out."""
+    scoring: Scoring = "exact"
+    """With integrated gradients, only a few edges have a `score`, and only samples of the
+    circuit are in `completeness` and `minimality`."""
+    prompts: tuple[int, int] = (0, 0)
+    """How many were in the choosing sample, and in the fresh one."""
+    warning: str = ""
+    """If the circuit is not faithful: why, and what to do."""
 
     @property
     def summary(self) -> pd.Series:
@@ -46,10 +68,12 @@ class Discovery:
 
     def __repr__(self) -> str:
         row = self.summary
+        how = "" if self.scoring == "exact" else ", ranked by integrated gradients"
         return (
             f"Discovery({len(self.circuit)} of {len(self.edges)} edges, faithfulness "
-            f"{row['faithfulness']:.2f} [{row['low']:.2f}, {row['high']:.2f}], {self.ablation})"
-        )
+            f"{row['faithfulness']:.2f} [{row['low']:.2f}, {row['high']:.2f}], "
+            f"{self.ablation}{how})\n{self.warning}"
+        ).strip()
 
 
 def discover_circuit(
@@ -63,13 +87,21 @@ def discover_circuit(
     ablation: Ablation | None = None,
     threshold: float = THRESHOLD,
     by_region: bool = False,
+    scoring: Scoring | None = None,
     memory: int = MEMORY,
     on_stage: Callable[[str], None] = lambda stage: None,
 ) -> Discovery:
     """Prune `edges` (None: all) down to those that are each worth `threshold` of faithfulness.
 
-    Edges outside the circuit carry their values under `ablation` (by default `resample`), or on
-    the `counterfactual` prompt. With no `condition`, prompts are drawn as in training.
+    Edges outside the circuit carry their values under `ablation`, or on the `counterfactual`
+    prompt: by default a prompt file's own, and otherwise `resample`. With no `condition`, prompts
+    are drawn as in training. A file gives half of its rows to the search and half to the tests.
+
+    Where the candidates are too many to patch one by one, `scoring` is `integrated-gradients`:
+    the circuit is then the fewest top edges that lose at most 30 times `threshold` in all.
+    A circuit that turns out unfaithful comes with a warning.
+
+    >>> discover_circuit(load("openai-community/gpt2", task="pairs.csv")).summary
     """
     task, kind = model.task, _ablation(model, ablation, counterfactual)
     conditions = (
@@ -84,37 +116,65 @@ def discover_circuit(
     candidates = list(
         dict.fromkeys(one for edge in given for one in graph.expand(edge, model.shape))
     )
-    choosing, testing = (
-        Ablated.sample(model, kind, condition, prompts, stream(seed, "circuit", purpose), memory)
-        for purpose in ("choose", "test")
-    )
+    scoring = _scoring(model, len(candidates), scoring)
+    is_exact = scoring == "exact"
+    if memory == MEMORY:  # Every chunk reads all the weights, so a large model needs large ones.
+        memory = min(max(MEMORY, 32 * model.shape.parameters), SEARCH_MEMORY)
 
-    table = edge_scores(choosing, candidates, on_stage)
-    by_score = [candidates[row] for row in np.argsort(-table["score"], kind="stable")]
-    ranked, size = _pruned(choosing, by_score, threshold, on_stage)
-    circuit, rank = ranked[:size], {edge: number for number, edge in enumerate(ranked)}
+    def sample(purpose: str) -> Ablated:
+        generator = stream(seed, "circuit", purpose)
+        return Ablated.sample(model, kind, condition, prompts, generator, memory, purpose == "test")
+
+    def stage(text: str, on: Ablated) -> Ablated:
+        on_stage(text)
+        return on if is_exact else replace(on, on_progress=_by_quarters(text, on_stage))
+
+    choosing, testing = sample("choose"), sample("test")
+    if is_exact:
+        table = edge_scores(choosing, candidates, on_stage)
+    else:
+        text = f"Estimating {len(candidates):,} edges on {len(choosing.batch)} prompts"
+        table = _estimates(stage(text, choosing), candidates)
+    scores = table["score" if is_exact else "attribution"].to_numpy()
+    by_score = [candidates[row] for row in np.argsort(-scores, kind="stable")]
+    pruned = (one_by_one if is_exact else in_one_cut)(choosing, by_score, threshold, on_stage)
+    circuit, ranked, size = pruned.circuit, [*pruned.circuit, *pruned.lost], len(pruned.circuit)
+    rank = {edge: number for number, edge in enumerate(ranked)}
     table["rank"] = [rank[edge] for edge in candidates]
     table["in_circuit"] = table["rank"] < size
-
-    on_stage("Measuring faithfulness on fresh prompts")
-    sizes = _sizes(size, len(ranked))
-    faithful = curve(testing, ranked, sizes, stream(seed, "circuit", "random"))
-    on_stage("Measuring completeness")
-    complete = completeness(testing, circuit, stream(seed, "circuit", "parts"))
-    on_stage("Measuring minimality")
-    minimal = minimality(testing, circuit)
-
     table = table.assign(**_declared(model, candidates, sees_position=kind == "zero"))
-    tables = [table.sort_values("rank", ignore_index=True), faithful, complete, minimal]
-    scored, faithful, complete, minimal = (part.assign(ablation=kind) for part in tables)
-    auroc = declared_auroc(model, candidates, table["score"].to_numpy())
+    table = table.sort_values("rank", ignore_index=True)
+    if not is_exact:
+        on_stage("Checking some estimates against exact patches")
+        table.update(_checks(choosing, ranked, size, stream(seed, "circuit", "check")))
+
+    fresh = stage("Measuring faithfulness on fresh prompts", testing)
+    sizes = _sizes(size, len(ranked), is_exact)
+    faithful = curve(fresh, ranked, sizes, stream(seed, "circuit", "random"))
+    fresh = stage("Measuring completeness", testing)
+    complete = completeness(fresh, circuit, stream(seed, "circuit", "parts"), not is_exact)
+    minimal = minimality(stage("Measuring minimality", testing), circuit, not is_exact)
+
+    if warning := _warning(faithful, pruned, threshold):
+        warnings.warn(warning, UnfaithfulCircuitWarning, stacklevel=2)
     return Discovery(
-        tuple(circuit), kind, conditions, threshold, scored, faithful, complete, minimal, auroc
+        circuit=tuple(circuit),
+        ablation=kind,
+        conditions=conditions,
+        threshold=threshold,
+        edges=table.assign(ablation=kind),
+        faithfulness=faithful.assign(ablation=kind),
+        completeness=complete.assign(ablation=kind),
+        minimality=minimal.assign(ablation=kind),
+        auroc=declared_auroc(model, candidates, scores),
+        scoring=scoring,
+        prompts=(len(choosing.batch), len(testing.batch)),
+        warning=warning,
     )
 
 
 def edge_scores(
-    sample: Ablated, edges: Sequence[Edge], on_stage: Callable[[str], None] = lambda stage: None
+    sample: Ablated, edges: Sequence[Edge], on_stage: OnStage = lambda stage: None
 ) -> pd.DataFrame:
     """The faithfulness that the whole model loses with each edge ablated, and its estimate."""
     tables = []
@@ -126,6 +186,53 @@ def edge_scores(
     estimates = estimated_changes(sample.model, sample.batch, edges, sample.values, sample.memory)
     table = pd.concat(tables, ignore_index=True)
     return table.assign(attribution=sample.share(estimates**2).numpy())
+
+
+def _estimates(sample: Ablated, edges: Sequence[Edge]) -> pd.DataFrame:
+    """The columns of `edge_scores`, from integrated gradients and with no exact `score` yet."""
+    moved = estimated_changes(
+        sample.model, sample.batch, edges, sample.values, sample.memory, STEPS, sample.on_progress
+    )
+    blank = dict.fromkeys(("score", "low", "high"), np.nan)
+    return pd.DataFrame(ends(edges) | blank | {"attribution": sample.share(moved**2).numpy()})
+
+
+def _checks(
+    sample: Ablated, ranked: Sequence[Edge], size: int, generator: torch.Generator
+) -> pd.DataFrame:
+    """By rank, exact scores of the top edges and of random ones on both sides of the cut."""
+    near = min(len(ranked), max(2 * size, SAMPLED_EDGES))
+    ranks = list(to_check(torch.arange(near, 0, -1), SAMPLED_EDGES, generator))
+    exact = sample.without([[ranked[rank]] for rank in ranks])
+    return pd.DataFrame(sample.shares(exact, "score"), index=ranks)
+
+
+def _warning(curve: pd.DataFrame, pruned: Pruned, threshold: float) -> str:
+    """The first step at which faithfulness was lost: the candidates, the pruning, or the sample."""
+    by_size = curve.set_index("size")["faithfulness"]
+    own, together = by_size[len(pruned.circuit)], by_size.iloc[-1]
+    if own >= FAITHFUL:
+        return ""
+    if together < FAITHFUL:
+        cause = (
+            f"Even all {by_size.index[-1]:,} candidates together have only {together:z.2f}: every "
+            "other edge stays ablated, so they must hold whole paths from the embedding to the "
+            "readout. Give more candidates, or none to search every edge."
+        )
+    elif pruned.faithfulness < FAITHFUL:
+        cause = (
+            f"The candidates together have {together:z.2f}, but the edges that were pruned add up "
+            f"to much. Give a lower threshold than {threshold:g}."
+        )
+    else:
+        cause = (
+            f"It has {pruned.faithfulness:z.2f} on the prompts that chose it, so the search fitted "
+            "those. Give more prompts, or a lower threshold."
+        )
+    return (
+        f"This circuit does not stand in for the model: its faithfulness on fresh prompts is "
+        f"{own:z.2f}, under {FAITHFUL}. {cause}"
+    )
 
 
 def declared_auroc(model: Model, edges: Sequence[Edge], scores: np.ndarray) -> float | None:
@@ -143,50 +250,31 @@ def declared_auroc(model: Model, edges: Sequence[Edge], scores: np.ndarray) -> f
     return float((np.sign(inside[:, None] - outside).mean() + 1) / 2)
 
 
-def _pruned(
-    sample: Ablated, by_score: Sequence[Edge], threshold: float, on_stage: Callable[[str], None]
-) -> tuple[list[Edge], int]:
-    """Every edge, in the reverse order of its loss, and how many of them form the circuit.
-
-    Edges are tried one at a time against what is left, as in ACDC (Conmy et al. 2023): where two
-    back each other up, neither scores alone, and one of them must stay.
-    """
-    model, wiring = sample.model, Wiring(sample.model, by_score)
-    held = min(chunk_size(model, _SEARCH_MEMORY), len(sample.batch))
-    chunk = chunk_size(model, sample.memory)
-    parts = [slice(start, min(start + chunk, held)) for start in range(0, held, chunk)]
-    runs = [CircuitRun(wiring, FastRun(model, sample.batch, part), sample.values) for part in parts]
-
-    def error(edges: Sequence[Edge]) -> float:
-        wires = wiring.wires(edges)
-        total = sum(float((each(wires) - each.run.prediction).square().sum()) for each in runs)
-        return total / float(sample.spread[:held].sum())
-
-    # The tail that does next to nothing, even all together, goes at once.
-    size, whole = len(by_score), error(by_score)
-    for step in (2**power for power in reversed(range(size.bit_length()))):
-        if step <= size and abs(error(by_score[: size - step]) - whole) < threshold / 3:
-            size -= step
-    lost = list(by_score[size:])
-    # Working back from the readout, weakest first, reuses the earlier stages from try to try.
-    kept = sorted(by_score[:size], key=lambda edge: edge.target.step)[::-1]
-    current, costs = error(kept), {}
-    for bar in (threshold / 3, threshold):
-        for number, edge in enumerate(tried := list(kept)):
-            if number % 50 == 0:
-                on_stage(f"Pruning at {bar:.2g}: {number} of {len(tried)} edges tried")
-            rest = [other for other in kept if other is not edge]
-            costs[edge] = error(rest) - current
-            if costs[edge] < bar:
-                kept, current = rest, current + costs[edge]
-                lost.insert(0, edge)
-    return [*sorted(kept, key=costs.__getitem__, reverse=True), *lost], len(kept)
+def _scoring(model: Model, candidates: int, given: Scoring | None) -> Scoring:
+    """From sizes alone. The number of prompts is left out, as it costs both ways alike."""
+    if given is not None:
+        require_known("scoring", given, get_args(Scoring))
+        return given
+    weights = sum(own.numel() for name, own in model.weights.items() if name.startswith("blocks."))
+    work = candidates * 2 * weights * model.task.length
+    return "exact" if work <= _EXACT_WORK else "integrated-gradients"
 
 
-def _sizes(size: int, total: int) -> list[int]:
+def _by_quarters(text: str, on_stage: OnStage) -> Callable[[float], None]:
+    announced = {0}
+
+    def announce(share: float) -> None:
+        if (quarter := int(4 * share)) not in announced:
+            announced.add(quarter)
+            on_stage(f"{text}: {share:.0%} done")
+
+    return announce
+
+
+def _sizes(size: int, total: int, is_fine: bool) -> list[int]:
     """Even steps up to twice the circuit's size, then a few growing ones up to every edge."""
-    near = np.linspace(0, min(total, 2 * size), 11)
-    far = np.geomspace(max(1, near[-1]), total, 4)
+    near = np.linspace(0, min(total, 2 * size), 11 if is_fine else 9)
+    far = np.geomspace(max(1, near[-1]), total, 4 if is_fine else 2)
     return sorted({size, *(round(count) for count in (*near, *far))})
 
 
@@ -202,6 +290,8 @@ def _declared(model: Model, edges: Sequence[Edge], sees_position: bool) -> dict[
 
 
 def _ablation(model: Model, ablation: str | None, counterfactual: str | None) -> str:
+    if ablation is None and counterfactual is None and not model.task.ideal_has_a_size:
+        return next(iter(model.task.counterfactuals))
     if counterfactual is None:
         require_known("ablation", "resample" if ablation is None else ablation, ABLATIONS)
         return ablation or "resample"

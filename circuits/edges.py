@@ -142,7 +142,7 @@ def circuit_changes(
     circuits: Sequence[Sequence[Edge]],
     source: Source,
     memory: int = MEMORY,
-    on_run: Callable[[float], None] = lambda done: None,
+    on_progress: Callable[[float], None] = lambda share: None,
 ) -> Float[Tensor, "batch group"]:
     """How the last prediction moves when the edges outside each circuit carry `source`."""
     wiring = _wiring(model, batch, circuits)
@@ -152,7 +152,7 @@ def circuit_changes(
         run = FastRun(model, batch, prompts)
         alone, found = CircuitRun(wiring, run, source), [run.prediction]
         for number, wires in enumerate(wired):
-            on_run(((prompts.start or 0) + len(run.batch) * number / len(wired)) / len(batch))
+            on_progress(((prompts.start or 0) + len(run.batch) * number / len(wired)) / len(batch))
             found.append(alone(wires))
         return torch.stack(found, dim=1)[:, 1:] - run.prediction[:, None]
 

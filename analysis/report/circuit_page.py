@@ -1,29 +1,36 @@
 """The page of `iclprobe circuit`, with sentences generated from its tables."""
 
 from collections.abc import Iterable
+from pathlib import PurePath
 
 import pandas as pd
 
-from iclprobe.circuits.discovery import Discovery
+from iclprobe.circuits.discovery import STEPS, Discovery
 from iclprobe.circuits.engine import ABLATIONS, graph
 from iclprobe.circuits.engine.graph import node
-from iclprobe.circuits.faithfulness import RANDOM_CIRCUITS, ends
+from iclprobe.circuits.faithfulness import RANDOM_CIRCUITS, SAMPLED_NODES, ends
+from iclprobe.circuits.pruning import allowed_loss
+from iclprobe.trained_models.base.intervals import RELIABLE_PROMPTS
 from iclprobe.trained_models.network.declared import Circuit
 from iclprobe.trained_models.network.sites import Edge, Head, Site, name_heads
+from iclprobe.trained_models.tasks.prompts.task import PromptTask
 
 from ..figures import edges as plots
-from ..figures.edges import FLOOR, Drawing, diagram, found_share
+from ..figures.diagram import Drawing, diagram
+from ..figures.edges import FLOOR, found_share
 from ..figures.style import name_prompts
 from ..verdicts.circuit_study import CircuitFindings
 from .page import Page, interval, number, provenance
 from .probe_page import describe
+from .prompts_page import METRICS
 from .sentences import counted, leak, listed, preview
 
-_BOLD_EDGES = 30
+_BOLD_EDGES, _BOLD_SHARE = 30, 0.1
 
 
 def circuit_page(findings: CircuitFindings) -> Page:
     model, found, theory = findings.model, findings.discovery, findings.theory
+    task = model.task if isinstance(model.task, PromptTask) else None
     tables = {
         "edges": found.edges,
         "faithfulness": found.faithfulness,
@@ -35,10 +42,10 @@ def circuit_page(findings: CircuitFindings) -> Page:
     if theory and theory.config.circuit:
         title = "Declared" if theory is model else f"Theory: {theory.name}"
         drawings.append(_declared(title, theory.config.circuit))
-    names = ([str(site) for site in end(model.shape)] for end in (graph.sources, graph.targets))
+    names = [[str(site) for site in end(model.shape)] for end in (graph.sources, graph.targets)]
     figures = {
         "circuit": diagram(drawings),
-        "edges": plots.edge_matrix(found.edges, *names),
+        "edges": plots.edge_matrix(found.edges, _ranked_by(found), *names),
         "faithfulness": plots.faithfulness(found.faithfulness, len(found.circuit)),
         "completeness": plots.completeness(found.completeness),
         "attribution": plots.attribution(found.edges),
@@ -47,16 +54,25 @@ def circuit_page(findings: CircuitFindings) -> Page:
         figures["minimality"] = plots.minimality(found.minimality, found.threshold)
     for figure in figures.values():
         name_prompts(figure, found.conditions)
+        if task:  # The title keeps its style.
+            figure.texts[0].set_text(f"Prompts of {PurePath(task.file).name}")
     context = {
         "model": model,
         "description": describe(model),
         "findings": findings,
         "found": found,
-        "learned": learned(findings),
+        "learned": findings.learned,
         "opening": opening(findings),
         "remarks": remarks(findings),
         "replacement": replacement(findings),
-        "bold_edges": _BOLD_EDGES,
+        "file": task,
+        "metric": _metric(findings),
+        "is_exact": found.scoring == "exact",
+        "is_grid": drawings[0].is_grid,
+        "is_cut": len(names[0]) > plots.MAX_SOURCES or len(names[1]) > plots.MAX_TARGETS,
+        "steps": STEPS,
+        "allowed_loss": allowed_loss(found.threshold),
+        "bold_edges": _bold_edges(found),
         "random_circuits": RANDOM_CIRCUITS,
         "floor": plots.FLOOR,
     }
@@ -68,20 +84,39 @@ def circuit_page(findings: CircuitFindings) -> Page:
         "conditions": found.conditions,
         "threshold": found.threshold,
     }
-    results = {"circuit": [str(edge) for edge in found.circuit], "auroc": found.auroc}
+    results: dict[str, object] = {
+        "circuit": [str(edge) for edge in found.circuit],
+        "auroc": found.auroc,
+    }
+    results |= {"scoring": found.scoring, "prompts_used": found.prompts, "warning": found.warning}
+    arguments |= {"task": task.model_dump(mode="json")} if task else {}
     run = provenance("circuit", arguments, model) | results
     return Page("circuit.html", run, tables, figures, context)
+
+
+def _ranked_by(found: Discovery) -> str:
+    return "score" if found.scoring == "exact" else "attribution"
+
+
+def _bold_edges(found: Discovery) -> int:
+    return min(2 * _BOLD_EDGES, max(_BOLD_EDGES, round(_BOLD_SHARE * len(found.circuit))))
+
+
+def _metric(findings: CircuitFindings) -> str:
+    task = findings.model.task
+    return METRICS[task.metric] if isinstance(task, PromptTask) else "the last prediction"
 
 
 def _discovered(findings: CircuitFindings) -> Drawing:
     edges = findings.discovery.edges
     kept = edges[edges["in_circuit"]]
-    bold = kept["score"].rank(ascending=False, method="first") <= _BOLD_EDGES
+    scores = kept[_ranked_by(findings.discovery)]
+    bold = scores.rank(ascending=False, method="first") <= _bold_edges(findings.discovery)
     drawn = kept.assign(
-        weight=(kept["score"] / kept["score"].max()).fillna(0) ** 0.5,
+        weight=(scores / scores.max()).fillna(0) ** 0.5,
         style=bold.map({True: "solid", False: "faint"}),
     )
-    title = f"Discovered: {len(kept)} of {len(edges)} edges"
+    title = f"Discovered: {len(kept):,} of {len(edges):,} edges"
     return Drawing(title, drawn, _labels(head_roles(findings)))
 
 
@@ -102,12 +137,7 @@ def _labels(roles: Iterable[tuple[Head, str]]) -> dict[Site, list[str]]:
 
 GAP = 0.1
 """The completeness gap from which a part of the circuit is said to have a backup."""
-_DENSE, _TOP, _MAX_NAMED = 0.25, 20, 5
-
-
-def learned(findings: CircuitFindings) -> bool:
-    gates = findings.judgement.gates
-    return bool(gates["passed"][gates["condition"].isin(findings.discovery.conditions)].all())
+_DENSE, _TOP, _MAX_NAMED, _MAX_HEADS = 0.25, 20, 5, 12
 
 
 def head_roles(findings: CircuitFindings) -> list[tuple[Head, str]]:
@@ -131,31 +161,54 @@ def replacement(findings: CircuitFindings) -> str:
     kind = findings.discovery.ablation
     if kind in ABLATIONS:
         return ABLATIONS[kind]
-    return f"what it carries on a prompt that {findings.model.task.counterfactuals[kind]}"
+    does = findings.model.task.counterfactuals[kind]
+    prompt = does.removeprefix("is ") if does.startswith("is ") else f"a prompt that {does}"
+    return f"what it carries on {prompt}"
 
 
 def opening(findings: CircuitFindings) -> str:
-    parts = _result(findings), preview(findings.prompts), leak(findings.model)
-    return " ".join(filter(None, parts))
+    found, model = findings.discovery, findings.model
+    notes = [preview(found.prompts[1]), leak(model)]
+    if isinstance(model.task, PromptTask):
+        few = f"With under {RELIABLE_PROMPTS} rows to test on, the intervals can be too narrow."
+        notes = [few * (found.prompts[1] < RELIABLE_PROMPTS), *model.task.grid.prompts.notes]
+    return " ".join(filter(None, (_result(findings), found.warning, _economies(found), *notes)))
+
+
+def _economies(found: Discovery) -> str:
+    return (
+        "For the model's size, edges were ranked by integrated gradients, not patched one by one, "
+        "and completeness and minimality are only sampled. Every faithfulness is from an exact run."
+    ) * (found.scoring != "exact")
 
 
 def _result(findings: CircuitFindings) -> str:
     found, row = findings.discovery, findings.discovery.summary
-    size, total = len(found.circuit), len(found.edges)
+    size, total, has_metric = len(found.circuit), len(found.edges), "recovered" in row
+
+    def estimate(name: str) -> str:
+        return interval(row[name], row[f"{name}_low"], row[f"{name}_high"])
+
     faithful = interval(row["faithfulness"], row["low"], row["high"])
-    sentences = [] if learned(findings) else ["This model has not learned the task."]
+    fault = "is not shown to prefer the right answers" if has_metric else "has not learned the task"
+    sentences = [] if findings.learned else [f"This model {fault}."]
     if not size:
         sentences.append(
-            f"Under {found.ablation} ablation no edge is worth {found.threshold:g} of the variance "
-            f"of the last prediction; with every edge ablated, faithfulness is {faithful}."
+            f"Under {found.ablation} ablation the search kept no edge at a threshold of "
+            f"{found.threshold:g}; with every edge ablated, faithfulness is {faithful}."
         )
         return " ".join(sentences)
+    zero = "halfway to the counterfactual" if has_metric else "the best constant"
     sentences.append(
-        f"Under {found.ablation} ablation, a circuit of {size} of the model's {total} edges has "
-        f"faithfulness {faithful} on fresh prompts, where 1 is the whole model and 0 the best "
-        "constant. Random circuits of that size have "
-        f"{interval(row['random'], row['random_low'], row['random_high'])}."
+        f"Under {found.ablation} ablation, a circuit of {size:,} of the model's {total:,} edges "
+        f"has faithfulness {faithful} on fresh prompts, where 1 is the whole model and 0 {zero}. "
+        f"Random circuits of that size have {estimate('random')}."
     )
+    if has_metric:
+        sentences.append(
+            f"In {_metric(findings)}, it recovers {estimate('recovered')} of the gap between the "
+            f"empty circuit and the model, and random ones {estimate('random_recovered')}."
+        )
     poor = found.faithfulness.query(f"high < 0.5 and 1 < size < {size}")
     if size > _DENSE * total and len(poor):
         last = poor.iloc[-1]
@@ -171,7 +224,7 @@ def remarks(findings: CircuitFindings) -> dict[str, str]:
     found = findings.discovery
     return {
         "roles": _roles(findings),
-        "completeness": _completeness(found),
+        "completeness": _completeness(found) + _sampled_removals(found),
         "minimality": _minimality(found),
         "attribution": _attribution(found),
     }
@@ -203,16 +256,28 @@ def _named(edges: list[Edge]) -> str:
 
 
 def _roles(findings: CircuitFindings) -> str:
-    nodes = {node(edge.source) for edge in findings.discovery.circuit}
+    nodes = dict.fromkeys(node(edge.source) for edge in findings.discovery.circuit)
     inside = [head for head in findings.model.shape.heads if Site("z", *head) in nodes]
     if not inside:
         return "The circuit holds no head."
     players = {head for head, _ in head_roles(findings)}
     text = f"The circuit holds {len(inside)} of {counted(len(findings.model.shape.heads), 'head')}"
+    if findings.judgement.verdicts.empty:
+        first = [str(site).removesuffix(".z") for site in nodes if site.head is not None]
+        return f"{text}. Those with the top-ranked edges are {listed(first[:_MAX_HEADS])}."
     if others := [head for head in inside if head not in players]:
         names = listed(name_heads([head]) for head in others)
+        names = names if len(others) <= _MAX_HEADS else f"{len(others)} of them"
         return f"{text}. No role of the theory is shown for {names}."
     return f"{text}, and each plays a role of the theory."
+
+
+def _sampled_removals(found: Discovery) -> str:
+    nodes = len({node(edge.source) for edge in found.circuit})
+    return (
+        f" Of the circuit's {nodes} sources, only the {SAMPLED_NODES} with the top-ranked edges "
+        "were removed."
+    ) * (found.scoring != "exact" and nodes > SAMPLED_NODES)
 
 
 def _completeness(found: Discovery) -> str:
@@ -237,6 +302,12 @@ def _minimality(found: Discovery) -> str:
     if table.empty:
         return "An empty circuit has no edge to drop."
     needed, weakest = int(table["needed"].sum()), table.loc[table["drop"].idxmin()]
+    if len(table) < len(found.circuit):
+        return (
+            f"Of the circuit's {len(found.circuit):,} edges, {len(table)} were tried, evenly "
+            f"spaced by rank. Dropping one measurably lowers the circuit's faithfulness for "
+            f"{needed} of them. The search does not try to make the circuit minimal."
+        )
     if needed == len(table):
         return (
             "Every edge is needed: dropping the weakest costs "
@@ -250,6 +321,14 @@ def _minimality(found: Discovery) -> str:
 
 def _attribution(found: Discovery) -> str:
     edges = found.edges
+    if found.scoring != "exact":
+        checked = edges.dropna(subset="score")
+        ratio = checked["attribution"].clip(lower=FLOOR) / checked["score"].clip(lower=FLOOR)
+        return (
+            f"Of {counted(len(checked), 'edge')} that were also patched exactly, the estimated "
+            f"score is within a factor of 2 for {int(ratio.between(0.5, 2).sum())}, and off by "
+            f"more than a factor of 10 for {int((~ratio.between(0.1, 10)).sum())}."
+        )
     if not (count := min(_TOP, int((edges["score"] > FLOOR).sum()))):
         return "No edge has a score to estimate."
     top = edges.nlargest(count, "score")

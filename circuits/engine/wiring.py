@@ -205,7 +205,7 @@ class CircuitRun:
     @torch.no_grad()
     def __call__(self, wires: Sequence[Wire]) -> Float[Tensor, " batch"]:
         written_at, final = self.wiring.written_at, (self.run.depth, "resid")
-        arriving = self._live(wires)
+        arriving = self.live(wires)
         for key in (key for key in dict.fromkeys(written_at) if key in arriving):
             inputs = {(wire, self.version[written_at[wire.source]]) for wire in arriving[key]}
             if inputs != self.made_from[key]:
@@ -215,7 +215,7 @@ class CircuitRun:
                 self.made_from[key], self.version[key] = inputs, self.version[key] + 1
         return self.run.predicted(self._layer(final[0], arriving[final])["resid"])
 
-    def _live(self, wires: Sequence[Wire]) -> dict[Key, list[Wire]]:
+    def live(self, wires: Sequence[Wire]) -> dict[Key, list[Wire]]:
         """The wires on a path from a gap to the readout, by the output that each leads to."""
         into: dict[tuple[Key, int], list[Wire]] = defaultdict(list)
         for wire in wires:

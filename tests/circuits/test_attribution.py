@@ -1,6 +1,7 @@
 import pytest
 import torch
 
+import iclprobe
 from iclprobe.circuits.attribution import estimated_changes
 from iclprobe.circuits.edges import edge_changes
 from iclprobe.circuits.engine import ablated
@@ -27,8 +28,10 @@ def exact_changes(model, batch, nodes, edges, source):
     return torch.cat([at_nodes, edge_changes(model, batch, [[e] for e in edges], source)], dim=1)
 
 
-@pytest.mark.parametrize("ablation", ["resample", "mean", "zero"])
-def test_attribution_is_exact_on_a_linear_model(random_model, ablation):
+@pytest.mark.parametrize(
+    ("ablation", "steps"), [("resample", None), ("mean", None), ("zero", None), ("resample", 3)]
+)
+def test_attribution_is_exact_on_a_linear_model(random_model, ablation, steps):
     model = random_model(n_layers=3, normalization_type=None, attn_only=True, act_fn=None)
     for name, weight in model.weights.items():
         if name.endswith("W_K"):  # Equal keys fix the attention, so the model is linear.
@@ -37,7 +40,30 @@ def test_attribution_is_exact_on_a_linear_model(random_model, ablation):
     (nodes, edges), source = sites_of(model), ablated(model, other, ablation)
     exact = exact_changes(model, batch, nodes, edges, source)
     assert exact.abs().max() > 0.1
-    torch.testing.assert_close(estimated_changes(model, batch, nodes + edges, source), exact)
+    estimates = estimated_changes(model, batch, nodes + edges, source, steps=steps)
+    torch.testing.assert_close(estimates, exact)
+
+
+def test_integrated_gradients_out_of_the_embedding_sum_to_the_whole_change(random_model):
+    model = random_model()
+    batch, other = (model.task.sample(3, stream(seed)) for seed in (0, 1))
+    other.values[:, :4] = batch.values[:, :4]  # These tokens are skipped.
+    edges = [edge for edge in all_edges(model.shape) if edge.source == Site("embed")]
+    whole = (model.predict(other) - model.predict(batch))[:, -1]
+    for steps, is_complete in ((None, False), (64, True)):
+        found = estimated_changes(model, batch, [Site("resid", 0), *edges], other, steps=steps)
+        torch.testing.assert_close(found[:, 0], found[:, 1:].sum(dim=1))
+        assert torch.allclose(found[:, 0], whole, rtol=0.01) == is_complete
+
+
+@pytest.mark.slow
+def test_integrated_gradients_find_an_edge_into_a_saturated_softmax():
+    model, edge = iclprobe.load("retrieval-mixed"), "embed -> L0H0.k"
+    options = {"counterfactual": "relabel", "condition": "gaussian", "prompts": 32, "check": 1}
+    plain, summed = (iclprobe.attribute(model, edge, steps=n, **options) for n in (None, 16))
+    assert plain["effect"].item() < 0.1 and min(summed[["effect", "exact"]].iloc[0]) > 0.5
+    with pytest.raises(InputError, match="steps"):
+        iclprobe.attribute(model, edge, steps=0)
 
 
 def test_attribution_is_the_limit_of_small_exact_patches(summing_model):

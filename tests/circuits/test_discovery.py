@@ -1,17 +1,28 @@
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 from sklearn.metrics import roc_auc_score
 
 from iclprobe.analysis.loading import construct
 from iclprobe.circuits.constructions.retrieval import named as retrieval
-from iclprobe.circuits.discovery import declared_auroc, discover_circuit, edge_scores
-from iclprobe.circuits.engine.graph import all_edges
+from iclprobe.circuits.discovery import (
+    UnfaithfulCircuitWarning,
+    _scoring,
+    _warning,
+    declared_auroc,
+    discover_circuit,
+    edge_scores,
+)
+from iclprobe.circuits.engine.graph import EMBED, READOUT, all_edges, node
 from iclprobe.circuits.engine.wiring import MEMORY
 from iclprobe.circuits.faithfulness import Ablated, completeness, minimality
+from iclprobe.circuits.pruning import Pruned
 from iclprobe.trained_models.base.errors import InputError
 from iclprobe.trained_models.base.seeds import stream
 from iclprobe.trained_models.network.sites import Edge
+
+pytestmark = pytest.mark.filterwarnings("ignore:This circuit does not stand in")
 
 
 def sample(model, ablation="resample", prompts=32):
@@ -52,6 +63,42 @@ def test_discovery_finds_the_declared_circuit_and_not_the_decoy(decoy, found):
     assert found.summary["low"] > 0.999 and found.summary["random_high"] < 0
     assert found.completeness["gap"].abs().max() < 1e-3
     assert found.minimality["needed"].all()
+    assert found.scoring == "exact" and not found.warning
+
+
+@pytest.mark.slow
+def test_integrated_gradients_rank_the_edges_and_a_few_are_checked_exactly(random_model):
+    model = random_model(n_layers=3)
+    found = discover_circuit(model, prompts=16, threshold=0.1, scoring="integrated-gradients")
+    assert "integrated gradients" in repr(found)
+    assert len(found.minimality) == 32 < len(found.circuit) < len(found.edges)
+    checked = found.edges.dropna(subset="score")
+    edges = [Edge.parse(f"{row.source} -> {row.target}") for row in checked.itertuples()]
+    chosen_on = Ablated.sample(model, "resample", None, 16, stream(0, "circuit", "choose"), MEMORY)
+    assert list(checked["score"]) == pytest.approx(list(edge_scores(chosen_on, edges)["score"]))
+    assert len(checked) == 32 and found.edges["attribution"].notna().all()
+    sources = {edge.source for edge in found.circuit}
+    assert {node(edge.target) for edge in found.circuit} ^ sources == {EMBED, READOUT}
+
+
+def test_the_scoring_follows_from_the_sizes(decoy):
+    assert _scoring(decoy, 10**3, None) == _scoring(decoy, 10**9, "exact") == "exact"
+    assert _scoring(decoy, 10**9, None) == "integrated-gradients"
+
+
+@pytest.mark.parametrize("scoring", ["exact", "integrated-gradients"])
+def test_candidates_that_hold_no_whole_path_bring_a_warning(decoy, scoring):
+    with pytest.warns(UnfaithfulCircuitWarning, match="Even all 8 candidates together"):
+        found = discover_circuit(
+            decoy, decoy.config.circuit.edges[:-1], prompts=16, scoring=scoring
+        )
+    assert "Give more candidates" in found.warning and found.warning in repr(found)
+
+
+@pytest.mark.parametrize(("chosen", "remedy"), [(0.6, "than 0.1"), (0.95, "more prompts")])
+def test_a_warning_tells_too_much_pruning_from_too_few_prompts(chosen, remedy):
+    curve = pd.DataFrame({"size": [0, 1, 9], "faithfulness": [-1, 0.5, 1]})
+    assert remedy in _warning(curve, Pruned([Edge.parse("embed -> readout")], [], chosen), 0.1)
 
 
 def test_the_curve_runs_from_an_unrelated_prompt_to_the_whole_model(found):
@@ -133,6 +180,7 @@ def test_a_seed_fixes_the_result_and_the_tests_are_on_fresh_prompts(random_model
         {"counterfactual": "zero"},
         {"condition": "normal"},
         {"prompts": 3},
+        {"scoring": "fast"},
         {"threshold": 0},
         {"threshold": float("nan")},
     ],
