@@ -99,7 +99,7 @@ def summary(found: Measurements) -> list[str]:
     text = [
         f"The model prefers the answer to the other one in {prompt.prefers_answer:.0%} of "
         f"{prompt.rows:,} rows, and makes it its top token in {prompt.top_is_answer:.0%}. The "
-        f"logit difference is {difference(prompt)}, and {under}."
+        f"logit difference is {difference(prompt)}, against {under}."
     ]
     if len(top := _shown_heads(found)):
         sides = {"The largest effects are those of": 1, "Working against the change:": -1}

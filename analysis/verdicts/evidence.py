@@ -9,7 +9,7 @@ import torch
 from jaxtyping import Bool, Float
 from torch import Tensor
 
-from iclprobe.circuits.engine import ablated, changes_under
+from iclprobe.circuits.engine import Remembering, ablated, changes_under
 from iclprobe.circuits.engine.interventions import Along, FromKeys, Impose, Patch, Together
 from iclprobe.circuits.engine.run import Intervention, Source
 from iclprobe.circuits.pairs import Pairs
@@ -121,6 +121,7 @@ class Sample:
             for name in task.counterfactuals
             for other in [task.counterfactual(self.batch, name, generator)]
         }
+        self.engine = Remembering(model, (1 + len(self.pairs)) * len(task.conditions))
         self.players: dict[str, Heads] = {}
         """By a role's name, its group: what a path may lead into."""
         self._changes: dict[Edits, Tensor] = {(): torch.zeros(len(self.batch), dtype=torch.float64)}
@@ -171,8 +172,12 @@ class Sample:
         """Make many runs at once, which shares the unpatched ones among them."""
         if new := [edits for edits in dict.fromkeys(runs) if edits not in self._changes]:
             interventions = [Together([*map(self._intervention, edits)]) for edits in new]
-            moved = changes_under(self.model, self.batch, interventions)
+            moved = changes_under(self.model, self.batch, interventions, self.engine)
             self._changes |= zip(new, moved.unbind(dim=1), strict=True)
+
+    def forget_runs(self) -> None:
+        """Frees their memory. What has been measured stays."""
+        self.engine.runs.clear()
 
     def moved(self, edits: Edits, given: Edits = ()) -> Float[Tensor, " batch"]:
         """How `edits` move the last prediction, in a model that already has those `given`."""

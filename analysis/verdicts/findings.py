@@ -81,7 +81,9 @@ def assess(
     budget = Budget.of(model, prompts)
     trial = Trial(model, roles, budget.prompts, seed, full=budget.is_full)
     programs = chosen_programs(model.task, roles)
-    return _assessment(trial, trial.judge([THRESHOLDS])[0], programs, budget, seed)
+    (judgement,) = trial.judge([THRESHOLDS])
+    trial.forget_runs()
+    return _assessment(trial, judgement, programs, budget, seed)
 
 
 def measure(
@@ -138,6 +140,7 @@ def measure(
             if role.keeps and not (model.config.is_signed or causal.lacks_keys(role, fresh))
         }:
             parts["knockout"].append(causal.knockouts(fresh, confinable))
+    trial.forget_runs()
     if task.can_join and budget.map != "none":
         on_stage("Moving the hypothesis between prompts")
         parts["interchange"] = [interchange(model, prompts=budget.map_prompts, seed=seed)]

@@ -74,6 +74,7 @@ def measure_prompts(
     if trial:
         on_stage("Scoring attention and testing each role")
         tables |= _judged(trial)
+        trial.forget_runs()
     return Measurements(model, used, seed, trial.roles if trial else (), tables, map=budget.map)
 
 
@@ -94,14 +95,16 @@ def _judged(trial: Trial) -> dict[str, pd.DataFrame]:
     lifts = trial.choosing[condition].lifts
     scores = joined_tables(own.table() for own in fresh.scores.values())
     scores.insert(0, "condition", condition)
+    played, gates = heads_of(verdicts[verdicts["verdict"].isin(PLAYED)]), judgement.gates
+    outside = causal.heads_outside(fresh, played)
     return {
         "verdicts": verdicts,
-        "gate": judgement.gates,
+        "gate": gates,
         "attention": scores,
         "heads": members.each_head(fresh, groups, lifts, THRESHOLDS.apart),
-        "outside": causal.heads_outside(
-            fresh, heads_of(verdicts[verdicts["verdict"].isin(PLAYED)])
-        ),
+        "outside": outside[
+            outside["counterfactual"].isin(gates["counterfactual"][gates["passed"]])
+        ],
     }
 
 

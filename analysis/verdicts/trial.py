@@ -127,7 +127,12 @@ class Trial:
             for role, own in product(roles, (trying, self.testing[condition])):
                 heads = (*own.players.get(role.name, ()), *chosen[0, role].heads)
                 own.players[role.name] = tuple(dict.fromkeys(heads))
+        trying.forget_runs()
         return chosen
+
+    def forget_runs(self) -> None:
+        for sample in self.testing.values():
+            sample.forget_runs()
 
     def corrected_alpha(self, thresholds: Thresholds) -> float:
         """Bonferroni's correction, over every claim that could be judged.

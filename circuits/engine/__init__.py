@@ -20,6 +20,8 @@ from .run import HookedRun, Intervention, Run, Source
 Engine = Callable[[Model, Batch, slice], Run]
 Ablation = Literal["zero", "mean", "resample"]
 
+_KEPT_PER_PARAMETER, _MAX_KEPT_BYTES = 26, 2_250_000_000
+
 ABLATIONS = {
     "resample": "what it carries on an unrelated prompt",
     "mean": "its average over unrelated prompts, position by position",
@@ -33,6 +35,25 @@ def fastest(model: Model, batch: Batch, prompts: slice = slice(None)) -> Run:
 
 
 ENGINES: Mapping[str, Engine] = {"auto": fastest, "fused": FastRun, "hooks": HookedRun}
+
+
+class Remembering:
+    """An engine for one batch, which keeps its unpatched runs and its donors' while they fit.
+
+    A large model's runs take seconds to make again. A small one has no room, and keeps none.
+    `batches` is how many of that size share the room.
+    """
+
+    def __init__(self, model: Model, batches: int) -> None:
+        room = min(_KEPT_PER_PARAMETER * model.shape.parameters, _MAX_KEPT_BYTES)
+        self.prompts = room // (model.bytes_per_prompt * batches)
+        self.runs: dict[tuple[int | None, int | None], Run] = {}
+
+    def __call__(self, model: Model, batch: Batch, prompts: slice) -> Run:
+        run = self.runs.get((prompts.start, prompts.stop)) or fastest(model, batch, prompts)
+        if min(prompts.stop, len(batch)) <= self.prompts:
+            self.runs[prompts.start, prompts.stop] = run
+        return run
 
 
 def changes_under(

@@ -72,7 +72,7 @@ def test_few_shot_roles_have_the_null_of_each_prompts_own_tokens(folder):
     batch = task.batch(torch.arange(task.rows))
     for row, words in enumerate(task.words(batch)):
         first, second, _ = task.grid.prompts.rows[row].versions[0].text.split("\n")
-        (x1, y1), (x2, y2) = first.split(": "), second.split(": ")
+        (_, y1), (x2, y2) = first.split(": "), second.split(": ")
         label, query = (int(batch.mask(name)[row].nonzero().max()) for name in ("labels", "query"))
         keys = [
             role.keys(batch)[row, at]

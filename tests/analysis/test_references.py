@@ -1,4 +1,4 @@
-"""Effects as shares of another change than the ideal one, and roles that are tested along a path."""
+"""Effects as shares of another change than the ideal one, and roles tested along a path."""
 
 from dataclasses import replace
 

@@ -225,3 +225,19 @@ def test_an_imposed_pattern_takes_the_heads_place(random_model, engine):
     imposed = Impose(sites, lambda batch, patterns: patterns.flip(1))
     assert expected.abs().max() > 1e-4
     assert_close(changes_under(model, base, [imposed], engine, size=2), expected)
+
+
+def test_remembered_runs_are_made_once_and_give_the_same_changes(random_model, monkeypatch):
+    from iclprobe.circuits import engine
+
+    model, generator = random_model(), stream(0)
+    batch, other = (model.task.sample(6, generator) for _ in range(2))
+    patches = [[Patch([Site("z", layer, 0)], other)] for layer in (0, 1)]
+    expected = [changes_under(model, batch, own, size=2) for own in patches]
+    monkeypatch.setattr(engine, "_KEPT_PER_PARAMETER", 10**9)
+    monkeypatch.setattr(engine, "_MAX_KEPT_BYTES", 2 * 5 * model.bytes_per_prompt)
+    remembering, made, fastest = engine.Remembering(model, 2), [], engine.fastest
+    monkeypatch.setattr(engine, "fastest", lambda *given: made.append(given[2]) or fastest(*given))
+    for own, moved in zip(patches, expected, strict=True):
+        assert changes_under(model, batch, own, remembering, size=2).equal(moved)
+    assert [prompts.stop for prompts in made] == [2, 4, 6, 6]

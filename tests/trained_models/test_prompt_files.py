@@ -75,6 +75,17 @@ def test_an_answer_gets_a_space_only_where_words_would_run_together_and_that_is_
     assert read(tmp_path, text, verbatim=True).rows[3].answers == ("wards",)
 
 
+def test_what_the_eye_would_miss_gets_a_note(tmp_path):
+    assert not read(tmp_path, CLEAN).notes
+    notes = read(tmp_path, CLEAN + "a,a,.,!\n b,c,.,!\nd\xa0e,f,.,!\na,a,.,!\n").notes
+    expected = (
+        "same in line 4, line 7",
+        "In line 5, line 6 a prompt opens",
+        "1 of the rows repeat",
+    )
+    assert all(words in note for words, note in zip(expected, notes, strict=True))
+
+
 def test_the_layouts_of_eap_ig_and_auto_circuit(tmp_path):
     eap = (
         ",clean,corrupted,corrupted_hard,correct_idx,incorrect_idx\n0,ab,cb,x,5,7\n1,de,fe,y,6,8\n"

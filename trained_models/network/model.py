@@ -157,14 +157,19 @@ class Model:
         return self.config.encoding.encode(self.task, batch).to(self.device, self.dtype)
 
     @property
-    def chunk_size(self) -> int:
-        """How many prompts to run at once, so that memory does not grow with their number."""
+    def bytes_per_prompt(self) -> int:
+        """Of a run's activations."""
         shape, length = self.shape, self.task.length
         per_layer = 3 * shape.d_model + shape.n_heads * (4 * shape.d_head + 2 * length)
         per_token = shape.n_layers * per_layer + 2 * shape.mlp_width + shape.d_vocab
+        return length * per_token * self.dtype.itemsize
+
+    @property
+    def chunk_size(self) -> int:
+        """How many prompts to run at once, so that memory does not grow with their number."""
         # Every run reads all the weights, so a large model is slow on a few prompts at a time.
-        room = min(max(_CHUNK_BYTES, 8 * shape.parameters), _MAX_CHUNK_BYTES)
-        return max(1, room // (length * per_token * self.dtype.itemsize))
+        room = min(max(_CHUNK_BYTES, 8 * self.shape.parameters), _MAX_CHUNK_BYTES)
+        return max(1, room // self.bytes_per_prompt)
 
     def in_chunks(
         self, prompts: int, compute: Callable[[slice], Tensor], size: int | None = None

@@ -36,6 +36,7 @@ LAYOUTS = (
 _COUNTERFACTUALS = {"counterfactual": Counterfactual("is the row's other prompt", -1)}
 _RUN_TOGETHER = re.compile(r"[A-Za-zÀ-ɏͰ-ӿ]\0\w|[\d.,:;?!]\0[A-Za-zÀ-ɏͰ-ӿ]")
 """A prompt's end and an answer's start that spaced writing would never join."""
+_UNSEEN = re.compile(r"\A |[\x00-\x08\x0b-\x1f\xa0\u200b\u202f\ufeff]")
 
 Records = dict[str, Mapping[str, Any]]
 """Each row's cells by column, under its place in the file."""
@@ -183,6 +184,11 @@ def _row(name: str, place: str, cells: Mapping[str, Any], layout: tuple[str, ...
 def _notes(rows: list[Row]) -> Iterator[str]:
     if same := [row for row in rows if row.versions[0].text == row.versions[1].text]:
         yield f"The two prompts are the same in {places(same)}."
+    if odd := [row for row in rows if any(_UNSEEN.search(own.text) for own in row.versions)]:
+        yield (
+            f"In {places(odd)} a prompt opens with a space, or holds a no-break space or a control "
+            "character. The model reads these too."
+        )
     seen = Counter(replace(row, place="") for row in rows)
     if repeats := len(rows) - len(seen):
         yield f"{repeats} of the rows repeat an earlier one, so the intervals are too narrow."
