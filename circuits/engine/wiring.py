@@ -102,7 +102,8 @@ class Wiring:
             ones[heads.index(wire.head), bisect_left(used, wire.source)] |= masks[wire.place]
         chosen = slice(used[0], used[-1] + 1) if used[-1] - used[0] < len(used) else used
 
-        def inputs(resid: Tensor, rows: slice | list[int]) -> Float[Tensor, "head batch row model"]:
+        def inputs(resid: Tensor, rows: slice | list[int]) -> Tensor:
+            """[head, batch, row, model]. As an annotation, that would be built for every edit."""
             weights = resid.new_tensor(ones[..., rows] if extent[1] > 1 else ones)
             own = gaps()[:, :, rows][chosen]
             if len(own) == 1:
