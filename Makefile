@@ -38,7 +38,7 @@ test: $(READY)
 	$(BIN)/pytest -m "not slow" -n auto --maxprocesses 4 --dist loadfile
 
 test-slow: $(READY)
-	$(BIN)/pytest -m slow
+	$(BIN)/pytest -m slow -n 2 --dist worksteal
 
 test-tl4: $(READY_TL4)
 	.venv-tl4/bin/pytest -m "lens and not slow"

@@ -161,8 +161,9 @@ def compare(
     """
     if len(models) < 2:
         raise InputError("a comparison needs two or more models; for one, use probe")
-    if len({*map(is_own, models)}) > 1:
-        raise InputError("only some of the models have your own prompts; give all the same task")
+    files = [m.task.grid.prompts if isinstance(m.task, PromptTask) else None for m in models]
+    if any(own != files[0] for own in files):
+        raise InputError("the models differ in their prompts or metric; give all the same task")
     if prompts is None and not is_own(models[0]):
         prompts = min(Budget.of(model).prompts for model in models)
     findings, seen = {}, Counter[str]()

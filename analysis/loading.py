@@ -16,6 +16,7 @@ from iclprobe.trained_models.loading.pretrained import language_model
 from iclprobe.trained_models.network.config import Config
 from iclprobe.trained_models.network.model import Model
 from iclprobe.trained_models.tasks import Task, also_known
+from iclprobe.trained_models.tasks.prompts.task import PromptTask
 from iclprobe.trained_models.tasks.specs import AnyTask, as_prompts, as_task, describe_task
 from iclprobe.trained_models.tasks.tokens import token_tasks
 from iclprobe.trained_models.training import run as training
@@ -173,6 +174,10 @@ def train(
 def find_recipe(config: str | Path | Mapping[str, Any], own: Theories) -> Recipe:
     with tasks_of(own):
         if isinstance(config, Mapping):
+            if isinstance(config.get("task"), PromptTask):
+                raise InputError(
+                    "a file of prompts is for probing; train on a task that draws its own"
+                )
             return Recipe.parse(config, "the recipe")
         shipped = zoo.recipes()
         path = (

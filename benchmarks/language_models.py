@@ -32,7 +32,7 @@ def head_sweep(benchmark: str, name: str, rows: int = ROWS) -> list[Row]:
     example = runpy.run_path(str(Path(__file__).parents[1] / "examples/ioi.py"))
     model: Any = load(name, task=example["prompts"](rows))
     pair = [model.task.batch(torch.arange(rows), version) for version in (0, 1)]
-    sites = [Site("z", *head, "last") for head in model.shape.heads]
+    sites = [Site("z", layer, head, "last") for layer, head in model.shape.heads]
     _, network = read_pretrained(name, with_tokenizer=False)
 
     def ours(model: Model) -> Tensor:

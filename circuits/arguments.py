@@ -81,7 +81,7 @@ def ablation_prompts(
     for name in model.task.chosen_conditions(condition):
         generator = stream(seed, "ablate", name)
         batch, reference = (model.task.sample(prompts, generator, name) for _ in range(2))
-        yield name, batch, reference
+        yield name, batch, model.task.unrelated(batch, reference)
 
 
 def _group(entry: object, kind: type[Address], example: str) -> list[Address]:

@@ -69,7 +69,8 @@ class Ablated:
         if ablation not in ABLATIONS:
             values: Source = task.counterfactual(batch, ablation, generator)
         elif task is model.task:
-            values = ablated(model, task.sample(prompts, generator, condition), ablation)
+            drawn = task.sample(prompts, generator, condition)
+            values = ablated(model, task.unrelated(batch, drawn), ablation)
         else:  # A second draw from a few rows would pair some of them with themselves.
             values = ablated(model, batch.rolled(), ablation)
         intact = model.predict(batch)[:, -1:]

@@ -168,7 +168,9 @@ class Pairs:
         if self.only_erases:
             return effect
         brought = self._from_context(moved - erased) * self._learned
-        beyond = ratio_interval(brought, self._shown * self._learned, alpha).at()
+        # Without a size for the answers, what is erased is midway between the two.
+        whole = self._shown if self.task.ideal_has_a_size else self.change / 2
+        beyond = ratio_interval(brought, whole * self._learned, alpha).at()
         # The contrast only takes credit away, and never turns a patch that does nothing negative.
         return Estimate(*(min(own, max(more, 0)) for own, more in zip(effect, beyond, strict=True)))
 

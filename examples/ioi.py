@@ -90,7 +90,7 @@ def main() -> None:
     findings = iclprobe.probe(model, ROLES, on_stage=print)
     print(findings.verdicts[["role", "heads", "opposing", "transfer", "verdict"]].to_string())
     print(findings.write("reports/ioi", overwrite=True))
-    found = iclprobe.discover_circuit(model, counterfactual="counterfactual", on_stage=print)
+    found = iclprobe.discover_circuit(model, on_stage=print)
     print(found, against_published(found).to_string(), sep="\n")
 
 

@@ -12,9 +12,9 @@ import torch
 import iclprobe
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
-markov, descent = (
+markov, descent, ioi = (
     SimpleNamespace(**runpy.run_path(str(EXAMPLES / name)))
-    for name in ("markov.py", "gradient_step.py")
+    for name in ("markov.py", "gradient_step.py", "ioi.py")
 )
 
 
@@ -26,7 +26,7 @@ def verdicts(findings):
     return dict(zip(findings.verdicts["role"], findings.verdicts["verdict"], strict=True))
 
 
-@pytest.mark.parametrize("name", ["markov.py", "gradient_step.py"])
+@pytest.mark.parametrize("name", ["markov.py", "gradient_step.py", "ioi.py"])
 def test_an_example_imports_nothing_private(name):
     imported = re.findall(r"^(?:from|import) (iclprobe\S*)", (EXAMPLES / name).read_text(), re.M)
     assert set(imported) <= {"iclprobe", "iclprobe.tasks", "iclprobe.weights"}

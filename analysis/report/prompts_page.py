@@ -6,7 +6,7 @@ from typing import Any
 import pandas as pd
 import torch
 
-from iclprobe.trained_models.base.intervals import RELIABLE_PROMPTS
+from iclprobe.trained_models.base.intervals import MIN_PROMPTS, RELIABLE_PROMPTS
 from iclprobe.trained_models.network.sites import Site, name_heads
 
 from ..figures import maps
@@ -28,7 +28,8 @@ METRICS = {
 
 def prompts_page(every: Mapping[str, Measurements]) -> Page:
     first, is_one = next(iter(every.values())), len(every) == 1
-    figures, sections = {}, []
+    figures: dict[str, Any] = {}
+    sections = []
     for index, (name, found) in enumerate(every.items()):
         prefix = "" if is_one else f"{index + 1}-"
         own = {prefix + key: figure for key, figure in _figures(found)}
@@ -36,8 +37,8 @@ def prompts_page(every: Mapping[str, Measurements]) -> Page:
         sections.append(_section(name, found) | {"prefix": prefix, "drawn": own})
     shared = [name for name in first.tables if all(name in f.tables for f in every.values())]
     tables = first.tables if is_one else {name: Lineup(every).table(name) for name in shared}
-    arguments = {"model": first.model.name} if is_one else {"models": list(every)}
-    arguments |= {"prompts": first.prompts, "seed": first.seed}  # type: ignore[dict-item]
+    arguments: dict[str, Any] = {"model": first.model.name} if is_one else {"models": list(every)}
+    arguments |= {"prompts": first.prompts, "seed": first.seed}
     arguments |= {"task": first.model.task.model_dump(mode="json")}
     models = [found.model for found in every.values()]
     run = provenance("probe" if is_one else "compare", arguments, *models)
@@ -139,8 +140,8 @@ def warnings(found: Measurements) -> list[str]:
         used = {name for role in found.roles for name in role.test.counterfactuals}
         text += [
             f"The {row.Index} prompts move only {interval(row.effect, row.low, row.high)} of the "
-            f"two answers' probability, where the gate is {THRESHOLDS.own_gate}, so no role that "
-            "is tested on them can be supported."
+            f"two answers' probability, and must clearly pass {THRESHOLDS.own_gate}, so no role "
+            "that is tested on them can be supported."
             for row in gates.itertuples()
             if row.Index in used and not row.passed
         ]
@@ -160,7 +161,10 @@ def notes(found: Measurements) -> list[str]:
         f"In {grid.long_answers:,} of the rows an answer has several tokens. The first token at "
         "which the answers differ is scored, after any that they share.": grid.long_answers,
         f"In {uneven:,} of the rows the versions differ in length. Their spans are lined up at the "
-        "ends, and a patch cannot bring in the extra tokens of a longer one.": uneven,
+        "ends: a patch cannot bring in a longer one's extra tokens, and after it also carries the "
+        "shift in position.": uneven,
+        f"The few-shot roles need {MIN_PROMPTS} pairs and the logit difference, and were not "
+        "tested.": task.shots and not found.roles,
         f"For the model's size, the maps before the last token use {fewest} rows; --full gives "
         "them all.": fewest < found.prompts,
         "For the model's size, single heads were patched at the last token only; --full patches "

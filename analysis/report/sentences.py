@@ -39,7 +39,15 @@ def on(conditions: Iterable[str]) -> str:
 
 def unlearned_conditions(findings: Measurements) -> list[str]:
     gates = findings.tables["gate"]
+    if findings.model.reference == "model":  # Each role needs only its own counterfactuals.
+        passed = _in_use(findings).groupby("condition", sort=False)["passed"].any()
+        return list(passed.index[~passed])
     return list(gates.loc[~gates["passed"], "condition"].unique())
+
+
+def _in_use(findings: Measurements) -> pd.DataFrame:
+    used = {name for role in findings.roles for name in role.test.counterfactuals}
+    return findings.tables["gate"][findings.tables["gate"]["counterfactual"].isin(used)]
 
 
 def verdicts_of(findings: Measurements, role: Role) -> dict[str, str]:
@@ -119,7 +127,7 @@ def learning(findings: Measurements) -> str:
         )
     gates, failed = findings.tables["gate"], unlearned_conditions(findings)
     if findings.model.reference == "model":
-        return _against_itself(gates)
+        return _against_itself(_in_use(findings))
     worst = gates.loc[(gates["effect"] - 1).abs().groupby(gates["condition"]).idxmax()]
     follows = listed(f"{row.effect:z.0%} {on([row.condition])}" for row in worst.itertuples())
     is_ideal, reference = findings.model.reference == "ideal", findings.model.reference_name
@@ -150,16 +158,19 @@ def learning(findings: Measurements) -> str:
 
 
 def _against_itself(gates: pd.DataFrame) -> str:
-    worst = gates.loc[gates.groupby("condition", sort=False)["low"].idxmin()]
+    worst = gates.loc[gates.groupby("condition", sort=False)["effect"].idxmin()]
     follows = listed(f"{row.effect:z.0%} {on([row.condition])}" for row in worst.itertuples())
-    text = f"Effects are shares of this model's own change, which is {follows} of the ideal one."
+    text = (
+        "Effects are shares of this model's own change. "
+        f"Of the ideal one, that is at least {follows}."
+    )
     failed = gates[~gates["passed"]].groupby("condition", sort=False)["counterfactual"]
     where = [f"under {listed(names)} {on([condition])}" for condition, names in failed]
     if not where:
         return text
     return (
         f"{text} It is not shown to pass {THRESHOLDS.own_gate:.0%} {listed(where)}, so no role "
-        "that is tested there can be supported."
+        "that is tested there can be supported, and no effect is mapped."
     )
 
 

@@ -44,6 +44,8 @@ def opening(run: Lineup) -> str:
         where = sentences.on([condition])
         said = sentences.listed(events or ["the task is not learned at the end"])
         text += f" {where[0].upper()}{where[1:]}, {said}."
+    if first.model.reference != "ideal":
+        text += f" Effects are measured against {first.model.reference_name}."
     return f"{text} {sentences.preview(first.prompts)}".strip()
 
 

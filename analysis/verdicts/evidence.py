@@ -224,7 +224,10 @@ class Sample:
         wanted = self.model.wanted(self.batch)[:, -1]
         reached = self.intact[:, 0] if self.model.reference == "model" else wanted
         blind = self.model.task.context_free(self.batch)[:, -1]
-        return wanted - blind, reached - blind, self.intact[:, 0] - reached
+        shown = reached - blind
+        if not self.model.task.ideal_has_a_size:  # Ignorance is midway between the two answers.
+            shown = -next(iter(self.pairs.values())).change / 2
+        return wanted - blind, shown, self.intact[:, 0] - reached
 
     def _kept(self, edits: Edits, alpha: float = 0.05) -> Estimate[float]:
         """1, less the larger of two harms: the share of the answer lost, and the error added.
@@ -256,7 +259,7 @@ class Sample:
 
     @cached_property
     def means(self) -> Source:
-        return ablated(self.model, self.batch, "mean")
+        return ablated(self.model, self.model.task.unrelated(self.batch, self.batch), "mean")
 
     def readers(self, test: CausalTest) -> Sites:
         return tuple(

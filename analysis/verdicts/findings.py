@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from math import nan
 from pkgutil import resolve_name
 from typing import Any
 
@@ -119,15 +120,15 @@ def measure(
         groups = {group.role: group.heads for group in chosen}
         own = judgement.verdicts[judgement.verdicts["condition"] == condition]
         # A pattern that has no effect, or is not enough, explains nothing.
-        explained = heads_of(own[~own["verdict"].isin(("pattern-only", "refuted"))])
+        explained = _heads_of(own[~own["verdict"].isin(("pattern-only", "refuted"))])
         reference = trial.choosing[condition]
-        parts["heads"].append(members.each_head(fresh, chosen, reference.lifts, THRESHOLDS.apart))
-        parts["outside"].append(
-            causal.heads_outside(fresh, heads_of(own[own["verdict"].isin(PLAYED)]))
-        )
+        for name, table in beside_verdicts(trial, judgement, condition).items():
+            parts[name].append(table)
         if budget.map != "none":
             mapped = Sample(model, (), condition, budget.map_prompts, seed, "map")
             patching = causal.patching_map(mapped, budget.is_full)
+            is_noise = patching["counterfactual"].isin(_noise(model, judgement, condition))
+            patching.loc[is_noise, ["effect", "low", "high"]] = nan
             parts["patching"].append(patching)
             parts["unexplained"].append(
                 causal.unexplained_heads(patching, fresh, explained, THRESHOLDS.unexplained)
@@ -161,17 +162,51 @@ def measure(
     }
     on_stage("Describing the other heads")
     tables |= other_heads(model, trial.roles, judgement.verdicts, tables["patching"], budget, seed)
+    tables |= study_tables(model, studies, budget.prompts, seed, on_stage)
+    return replace(findings, tables=findings.tables | tables, fit=fit, studies=studies)
+
+
+def beside_verdicts(
+    trial: Trial, judgement: RoleVerdicts, condition: str
+) -> dict[str, pd.DataFrame]:
+    """The groups' `heads` one by one, and the heads `outside` those that play a role."""
+    fresh, noise = trial.testing[condition], _noise(trial.model, judgement, condition)
+    groups = [
+        group
+        for (own, role), group in judgement.groups.items()
+        if own == condition and group.heads and not noise & {*role.test.counterfactuals}
+    ]
+    played = judgement.verdicts.query(f"condition == @condition and verdict in {PLAYED}")
+    outside, lifts = causal.heads_outside(fresh, _heads_of(played)), trial.choosing[condition].lifts
+    return {
+        "heads": members.each_head(fresh, groups, lifts, THRESHOLDS.apart),
+        "outside": outside[~outside["counterfactual"].isin(noise)],
+    }
+
+
+def _noise(model: Model, judgement: RoleVerdicts, condition: str) -> set[str]:
+    """The counterfactuals under which an effect would be a share of next to nothing."""
+    failed = judgement.gates.query("condition == @condition and not passed")["counterfactual"]
+    return set(failed) if model.reference == "model" else set()
+
+
+def study_tables(
+    model: Model,
+    studies: Mapping[str, Any],
+    prompts: int,
+    seed: int,
+    on_stage: Callable[[str], None],
+) -> dict[str, pd.DataFrame]:
+    tables: dict[str, pd.DataFrame] = {}
     for name, study in studies.items():
         if isinstance(study, Study):
-            tables |= resolve_name(study.tables)(model, budget.prompts, seed, on_stage)
+            tables |= resolve_name(study.tables)(model, prompts, seed, on_stage)
             continue
         on_stage(f"Running the study {name}")
-        table = tables[f"study_{name}"] = called(
-            f"study {name}", study, model, budget.prompts, seed
-        )
+        table = tables[f"study_{name}"] = called(f"study {name}", study, model, prompts, seed)
         if not isinstance(table, pd.DataFrame):
             raise InputError(f"study {name} gives a {type(table).__name__}; return a DataFrame")
-    return replace(findings, tables=findings.tables | tables, fit=fit, studies=studies)
+    return tables
 
 
 def _assessment(
@@ -203,7 +238,7 @@ def _assessment(
     )
 
 
-def heads_of(verdicts: pd.DataFrame) -> Heads:
+def _heads_of(verdicts: pd.DataFrame) -> Heads:
     return parse_heads(" ".join(verdicts["heads"]))
 
 
@@ -245,6 +280,8 @@ class Lineup:
     def verdicts(self) -> pd.DataFrame:
         """A row for each claim and a column for each model."""
         every = self.table("verdicts")
+        if every.empty:
+            return pd.DataFrame(columns=[*CLAIM, *self.findings]).set_index(CLAIM)
         order = pd.MultiIndex.from_frame(every[CLAIM].drop_duplicates())
         wide = every.pivot(index=CLAIM, columns="model", values="verdict")
         wide = wide.reindex(index=order, columns=list(self.findings)).fillna(NOT_JUDGED)

@@ -51,6 +51,8 @@ def other_heads(
         effects = patching.query("condition == @condition and component == 'z'").dropna(
             subset="head"
         )
+        if model.reference == "model" and effects["effect"].isna().all():
+            continue  # It fails the gate, so no share of its own change means anything.
         sample = Sample(model, roles, condition, budget.map_prompts, seed, "map")
         found = _strongest(sample, heads, effects)
         subjects[sample] = [subject for subject, matters in found if matters][:MAX_HEADS]

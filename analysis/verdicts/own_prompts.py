@@ -22,12 +22,11 @@ from iclprobe.trained_models.tasks.prompts.task import (
     logit_difference,
 )
 
-from ..theory import Roles, chosen_roles
-from . import causal, members
+from ..theory import Roles, chosen_roles, named, theories_in
 from .budget import MAP_WORK, USUAL_PROMPTS, Budget, work_per_prompt
 from .evidence import joined_tables
-from .findings import Measurements, heads_of
-from .rule import PLAYED, THRESHOLDS
+from .findings import Measurements, beside_verdicts, study_tables
+from .rule import THRESHOLDS
 from .trial import VERDICT_COLUMNS, Trial, ends
 
 PROMPT = "prompt"
@@ -75,7 +74,10 @@ def measure_prompts(
         on_stage("Scoring attention and testing each role")
         tables |= _judged(trial)
         trial.forget_runs()
-    return Measurements(model, used, seed, trial.roles if trial else (), tables, map=budget.map)
+    studies = {} if is_brief else named("studies", theories_in(roles), task)
+    tables |= study_tables(model, studies, used, seed, on_stage)
+    tested = trial.roles if trial else ()
+    return Measurements(model, used, seed, tested, tables, map=budget.map, studies=studies)
 
 
 def task_of(model: Model) -> PromptTask:
@@ -91,21 +93,10 @@ def _trial(model: Model, roles: Roles, budget: Budget, seed: int) -> Trial | Non
 
 def _judged(trial: Trial) -> dict[str, pd.DataFrame]:
     (judgement,), ((condition, fresh),) = trial.judge([THRESHOLDS]), trial.testing.items()
-    groups, verdicts = [g for g in judgement.groups.values() if g.heads], judgement.verdicts
-    lifts = trial.choosing[condition].lifts
     scores = joined_tables(own.table() for own in fresh.scores.values())
     scores.insert(0, "condition", condition)
-    played, gates = heads_of(verdicts[verdicts["verdict"].isin(PLAYED)]), judgement.gates
-    outside = causal.heads_outside(fresh, played)
-    return {
-        "verdicts": verdicts,
-        "gate": gates,
-        "attention": scores,
-        "heads": members.each_head(fresh, groups, lifts, THRESHOLDS.apart),
-        "outside": outside[
-            outside["counterfactual"].isin(gates["counterfactual"][gates["passed"]])
-        ],
-    }
+    tables = {"verdicts": judgement.verdicts, "gate": judgement.gates, "attention": scores}
+    return tables | beside_verdicts(trial, judgement, condition)
 
 
 @torch.no_grad()
@@ -133,7 +124,7 @@ def each_row(model: Model, batch: Batch) -> pd.DataFrame:
                 "answer": [*map(task.spelt, answers, signs > 0)],
                 "counterfactual_answer": [*map(task.spelt, answers, signs < 0)],
                 **{column: own[:, 0].cpu().double().numpy() for column, own in numbers.items()},
-                "top_token": [grid.tokenizer.decode([token]) for token in top.tolist()],
+                "top_token": [*map(task.spell, top.tolist())],
                 "top_is_answer": ((answers == top[:, None]) & (signs > 0)).any(dim=-1).numpy(),
             }
             found.append(pd.DataFrame(columns))

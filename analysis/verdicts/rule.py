@@ -16,7 +16,7 @@ REASONS = {
     "small": "the heads carry a small part of the answer",
     "nothing": "the heads carry next to nothing through the predicted keys",
     "undecided": "an interval does not decide",
-    "gate": "the model has not learned the task",
+    "gate": "the model fails the gate, and so is not shown to do the task",
     "no-readers": "no later head plays the role into which the path leads",
     "one-key": "one key alone does as much, so nothing shows that the keys are pooled",
     "loose-fit": "the heads follow the quantity only loosely, and may follow a related one",

@@ -118,7 +118,8 @@ class Trial:
         self, condition: str, variants: Sequence[Thresholds]
     ) -> dict[tuple[int, Role], Group]:
         """A path waits for the group into which it leads: that of the first thresholds."""
-        sample, trying, chosen = self.choosing[condition], self.trying[condition], {}
+        sample, trying = self.choosing[condition], self.trying[condition]
+        chosen: dict[tuple[int, Role], Group] = {}
         paths = [role for role in self.roles if role.test.into]
         for roles in ([role for role in self.roles if role not in paths], *([p] for p in paths)):
             wanted = list(product(range(len(variants)), roles))
@@ -204,6 +205,8 @@ class Trial:
         first = min(layer for layer, _ in group.heads)
         if role.test.into and all((s.layer or 0) <= first for s in sample.readers(role.test)):
             verdict, reason = "inconclusive", "no-readers"
+        if not learned and self.model.reference == "model":  # Its transfers are shares of noise.
+            verdict, reason = "inconclusive", "gate"
         if verdict in PLAYED:
             obstacle = _obstacle(group, sample, thresholds, is_spare) if learned else "gate"
             verdict, reason = ("inconclusive", obstacle) if obstacle else (verdict, reason)

@@ -6,6 +6,7 @@ import torch.nn.functional as F
 from jaxtyping import Bool, Int
 from torch import Tensor
 
+from iclprobe.trained_models.base.intervals import MIN_PROMPTS
 from iclprobe.trained_models.tasks import Batch, Task
 from iclprobe.trained_models.tasks.prompts.task import PromptTask
 
@@ -35,7 +36,9 @@ def _latest_label(batch: Batch) -> Bool[Tensor, "batch query key"]:
 
 def few_shot_roles(task: Task) -> list[Role]:
     """A word may have several tokens, and the theory does not say which of them is read."""
-    if not (isinstance(task, PromptTask) and task.shots and task.metric == "logit-difference"):
+    if not (isinstance(task, PromptTask) and task.shots):
+        return []
+    if task.metric != "logit-difference" or task.rows < MIN_PROMPTS:
         return []
     match = Role(
         "label-match",

@@ -1,5 +1,7 @@
 """Probing and comparing on a file of prompts."""
 
+from dataclasses import replace
+
 import pandas as pd
 import pytest
 import torch
@@ -9,6 +11,7 @@ import iclprobe
 from iclprobe import InputError
 from iclprobe.analysis.cli import main
 from iclprobe.analysis.verdicts import own_prompts
+from iclprobe.analysis.verdicts.trial import judge
 from iclprobe.probes.attention import score_heads
 
 pytestmark = pytest.mark.lens
@@ -79,10 +82,42 @@ def test_few_shot_roles_have_the_null_of_each_prompts_own_tokens(folder):
             for role, at in zip(roles, (label, label, query, -1), strict=True)
         ]
         read = ["".join(word for word, own in zip(words, k, strict=True) if own) for k in keys]
-        assert read == [x2, y1, y1 + y2, y1 + y2]
+        assert read == [x2, f" {y1}", f" {y1} {y2}", f" {y1} {y2}"]
     even = batch.mask("labels").sum(dim=1) / (~batch.padding).sum(dim=1)
     null = score_heads(model, batch, roles)[roles[-1]].mean("null")
     assert null.tolist() == pytest.approx([even.mean().item()] * 4)
+
+
+def test_a_lone_carrier_is_needed_though_every_row_has_the_same_answer(folder):
+    """One head looks at the cue and writes the answer. A mean over the prompts would still do."""
+    model = iclprobe.load(folder, task=iclprobe.read_prompts(TABLE, verbatim=True))
+    weights = {name: 0 * weight for name, weight in model.weights.items()}
+    token = model.task.grid.tokenizer.convert_tokens_to_ids
+    x, y = (model.task.grid.ids == token(cue) for cue in "xy")
+    weights["embed.W_E"][:, :3] = torch.stack([torch.ones_like(x), x | y, x.float() - y.float()], 1)
+    for name, at in {"Q": (0, 0), "K": (1, 0), "V": (2, 0), "O": (0, 3)}.items():
+        weights[f"blocks.1.attn.W_{name}"][0, *at] = 8 if name in "QK" else 1
+    weights["unembed.W_U"][3, token("2")] = 8
+    shape = model.shape.model_copy(update={"normalization_type": None})
+    weights = {name: weights[name] for name in shape.shapes()}
+    model = replace(model, config=model.config.model_copy(update={"model": shape}), weights=weights)
+
+    def cue(batch):
+        return batch.mask("changed")[:, None].expand(-1, model.task.length, -1)
+
+    test = iclprobe.CausalTest("counterfactual", "z", "last")
+    found = judge(model, [iclprobe.Role("cue", "last", "", "", cue, test, "position")], 16)
+    (row,) = found.verdicts.itertuples()
+    assert (row.heads, row.verdict) == ("L1H0", "supported") and row.transfer > 0.85
+    rises = [iclprobe.ablate(model, "L1H0.z", ablation=a)["rise"][0] for a in ("mean", "resample")]
+    assert rises == pytest.approx([8, 8], abs=0.01)
+
+
+def test_a_comparison_without_roles_and_a_study_of_ones_own(model):
+    both = iclprobe.compare([model, model])
+    assert both.verdicts.empty and both.differs().empty and len(both.table("patching")) == 8
+    theory = iclprobe.Theory("own", studies={"size": lambda m, rows, seed: pd.DataFrame([rows])})
+    assert iclprobe.probe(model, theory).tables["study_size"].iloc[0, 0] == len(TABLE)
 
 
 def test_mistakes_get_one_line(model, folder, tmp_path):
@@ -95,7 +130,8 @@ def test_mistakes_get_one_line(model, folder, tmp_path):
         "has no tokenizer": lambda: iclprobe.load("retrieval-mixed", task=TABLE),
         "cannot hold": lambda: iclprobe.save(model, tmp_path),
         "unknown reference": lambda: model.against("ideal"),
-        "same task": lambda: iclprobe.compare([model, iclprobe.load("retrieval-mixed")]),
+        "same task": lambda: iclprobe.compare([model, by_kl]),
+        "is for probing": lambda: iclprobe.train({"task": model.task}, tmp_path),
         "on the logit difference": lambda: iclprobe.probe(by_kl, [role]),
     }
     for message, mistake in mistakes.items():

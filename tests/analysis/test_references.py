@@ -49,6 +49,18 @@ def test_a_weak_model_is_judged_on_what_it_does_and_a_stalled_one_gets_no_suppor
     assert found.gates["effect"].tolist() == pytest.approx([factor] * 4, abs=0.01)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("factor", [0, 0.01])
+def test_no_share_of_a_stalled_models_own_change_is_reported(factor, tmp_path):
+    found = iclprobe.probe(scaled(factor).against("model"), ROLES, prompts=32)
+    assert (
+        set(found.verdicts["reason"]) == {"gate"}
+        and found.tables["patching"]["effect"].isna().all()
+    )
+    assert all(found.tables[name].empty for name in ("outside", "unexplained", "descriptions"))
+    assert "no effect is mapped" in found.write(tmp_path).read_text()
+
+
 def test_the_report_names_the_reference():
     model = iclprobe.load("construction:ridge,d=2,examples=5,steps=2").against("least-squares")
     assert "the estimator least-squares" in learning(assess(model, prompts=16))

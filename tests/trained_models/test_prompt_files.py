@@ -2,6 +2,7 @@
 
 import json
 
+import numpy as np
 import pandas as pd
 import pytest
 import torch
@@ -14,7 +15,7 @@ from iclprobe.trained_models.tasks.specs import as_prompts
 
 HEADER = "prompt,counterfactual,answer,counterfactual_answer\n"
 CLEAN = HEADER + '"So, Al met","So, Bo met", Bo, Al\nA dog or a,A hen or a, hen, dog\n'
-PAIRS = pd.DataFrame({"word": ["up", "hot", "in", "big", "on"], "opposite": [*"vwxyz"]})
+PAIRS = pd.DataFrame({"word": ["up", "cold", "in", "big", "on"], "opposite": [*"vwxyz"]})
 TOKENIZER = byte_tokenizer()
 
 
@@ -75,6 +76,19 @@ def test_an_answer_gets_a_space_only_where_words_would_run_together_and_that_is_
     assert read(tmp_path, text, verbatim=True).rows[3].answers == ("wards",)
 
 
+def test_spaces_at_the_join_are_kept_and_lists_stay_lists():
+    rows = [("if x:\n  ", "if y:\n  ", "return", "pass"), ("a cat", "a dog", ".", "and")]
+    rows += [("1 = ", "2 = ", np.array([np.int64(5), 6]), [7])]
+    read = read_prompts(
+        pd.DataFrame(rows, columns=["clean", "corrupt", "answers", "wrong_answers"])
+    )
+    assert [(row.versions[1].text, row.answers, row.wrong) for row in read.rows] == [
+        ("if y:\n", ("  return",), ("  pass",)),
+        ("a dog", (".",), (" and",)),
+        ("2 = ", (5, 6), (7,)),
+    ]
+
+
 def test_what_the_eye_would_miss_gets_a_note(tmp_path):
     assert not read(tmp_path, CLEAN).notes
     notes = read(tmp_path, CLEAN + "a,a,.,!\n b,c,.,!\nd\xa0e,f,.,!\na,a,.,!\n").notes
@@ -94,10 +108,11 @@ def test_the_layouts_of_eap_ig_and_auto_circuit(tmp_path):
     assert (spelt(task, 1), task.grid.answers.tolist()) == (["<s>cb", "<s>fe"], [[5, 7], [6, 8]])
 
     pair = {"clean": "abc", "corrupt": "xbc", "answers": [".", "!"], "wrong_answers": [9]}
-    stored = {"word_idxs": {"first": 0}, "prompts": [pair, pair | {"clean": "dbc"}]}
+    stored = {"word_idxs": {"first": 0, "too": 0}, "prompts": [pair, pair | {"clean": "dbc"}]}
     task = tokenised(read(tmp_path, json.dumps(stored), "pairs.json"), TOKENIZER, 300)
     assert task.grid.signs[0].tolist() == [0.5, 0.5, -1]
     assert (spelt(task, 0, "first"), spelt(task, 1, "first")) == (["a", "d"], ["x", "x"])
+    assert spelt(task, 0, "too") == ["a", "d"]
 
 
 def test_spans_line_up_prompts_of_different_lengths():
@@ -140,6 +155,9 @@ def test_a_sample_holds_no_row_twice_and_the_halves_share_none():
         (CLEAN + "ab,c,1,2\na,b,1,2\nd,ef,1,2\n", "line 4, line 6: .*different numbers of tokens"),
         (CLEAN + "{{x:a}}bc,{{x:de}}fgh,1,2\n", "line 4: .*outside any span"),
         (CLEAN + "a,b,12,123\n", "line 4: no token tells the answers apart"),
+        (CLEAN + "{{a name:x}},y,1,2\n", "line 4: .*not well marked"),
+        (CLEAN + "{{a:x {{b:y}} z}},y,1,2\n", "line 4: .*not well marked"),
+        (CLEAN + "a,b,['1'],2\n", "line 4: 'answer' is a list written as text"),
         (CLEAN + "a,b,1,1\n", "line 4: no token tells the answers apart"),
         ("clean,corrupted,correct_idx,incorrect_idx\na,b,1,2\na,c,x,2\n", "line 3: 'correct_idx'"),
         ("clean,corrupted,correct_idx,incorrect_idx\na,b,1,2\na,c,999,2\n", "line 3: the model's"),
@@ -177,4 +195,4 @@ def test_few_shot_prompts_against_a_reading_of_their_text():
         assert (row.answers, row.wrong) == ((f" {right[query]}\n",), (f" {query}\n",))
     task = tokenised(prompts, TOKENIZER, len(TOKENIZER))
     assert spelt(task, 0, "query") == list(right) and task.grid.long_answers == 5
-    assert spelt(task, 1, "labels") == spelt(task, 0, "inputs")
+    assert [own.replace(" ", "") for own in spelt(task, 1, "labels")] == spelt(task, 0, "inputs")

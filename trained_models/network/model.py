@@ -111,9 +111,9 @@ class Model:
         >>> probe(load("regression-linear").against("least-squares"))
         """
         batch = self.task.sample(8, stream(0), self.task.conditions[0])
-        if not callable(reference):
+        if not (callable(reference) and self.task.ideal_has_a_size):
             names = ["ideal"] * self.task.ideal_has_a_size + ["model", *self.task.estimators(batch)]
-            require_known("reference", reference, names)
+            require_known("reference", str(reference), names)
         else:
             found = called("the reference", reference, batch)
             if not (torch.is_tensor(found) and found.shape == batch.targets.shape):

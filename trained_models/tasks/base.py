@@ -136,6 +136,10 @@ class Task(Settings):
         """The task to choose on, or to test on. One with few prompts gives each a half of them."""
         return self
 
+    def unrelated(self, batch: Batch, drawn: Batch) -> Batch:
+        """For ablations: prompts that say nothing of the batch's answers. Any others `drawn` do."""
+        return drawn
+
     def sample_stage(self, prompts: int, generator: torch.Generator, stage: int) -> Batch:
         """Training prompts at a stage of the curriculum, counted from 0."""
         return self.sample(prompts, generator)

@@ -114,6 +114,8 @@ class Induction(WorthTask):
     def read_predictions(
         self, outputs: Float[Tensor, "*stack batch read output"], batch: Batch
     ) -> Float[Tensor, "*stack batch read"]:
+        if type(self).readout is not WorthTask.readout:  # A subclass has its own.
+            return self.readout(outputs)
         read = slice(-outputs.shape[-2], None)
         tokens = self._right_and_rival(batch)[:, read].to(outputs.device)
         both = self.probabilities(outputs).gather(-1, tokens.expand(*outputs.shape[:-1], 2))

@@ -18,15 +18,16 @@ COUNTERFACTUALS = {
     "relabel": Counterfactual("keeps the inputs, and has each label repeat its input", -1),
     "shuffle": Counterfactual("keeps the inputs, and gives each another example's label", 0),
 }
+_USUAL = "{input}: {label}\n"
 _TEMPLATE = re.compile(r"(.*)\{input\}(.+)\{label\}(.+)", re.DOTALL)
 
 
 def few_shot_prompts(
-    source: str | Path | pd.DataFrame, shots: int, relation: str | None, template: str
+    source: str | Path | pd.DataFrame, shots: int, relation: str | None, template: str | None
 ) -> Prompts:
     """Each pair is the query once, after examples that are drawn from the others."""
     require_count("shots", shots, 2, MAX_SHOTS)
-    if not (frame := _TEMPLATE.fullmatch(template)):
+    if not (frame := _TEMPLATE.fullmatch(_USUAL if template is None else template)):
         raise InputError(
             f"the template {template!r:.60} must have {{input}}, some text, {{label}} and some "
             r"more text, as in '{input}: {label}\n'"

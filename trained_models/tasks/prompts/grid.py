@@ -52,7 +52,7 @@ def lay_out(prompts: Prompts, tokenizer: Any, start: int, vocabulary: int) -> Gr
     lined, contrasts, long_answers, faults = [], [], 0, defaultdict(list)
     for row in prompts.rows:
         try:
-            versions = [_cells(text, tokenizer, start, prompts) for text in row.versions]
+            versions = [_cells(text, tokenizer, start) for text in row.versions]
             shared, contrast, longest = _contrast(row, tokenizer, vocabulary)
             lined.append([[*own, *map(Cell, shared)] for own in _aligned(versions)])
             if len(lined[-1][0]) >= MAX_TOKENS:
@@ -83,6 +83,8 @@ def lay_out(prompts: Prompts, tokenizer: Any, start: int, vocabulary: int) -> Gr
     names = {cell.span[1]: None for rows in cells for row in rows for cell in row if cell.span}
     number = of(lambda cell: [*names].index(cell.span[1]) if cell.span else -1)
     spans = {name: number == index for index, name in enumerate(names)}
+    index = (~padding).cumsum(dim=-1) - 2  # Among the prompt's own tokens, after the start.
+    spans |= {name: index == at for name, at in prompts.token_spans.items()}
     widest = max(map(len, contrasts))
     answers, signs = torch.tensor(
         [[*own.items(), *[(0, 0)] * (widest - len(own))] for own in contrasts], dtype=torch.float64
@@ -94,20 +96,20 @@ def lay_out(prompts: Prompts, tokenizer: Any, start: int, vocabulary: int) -> Gr
     )
 
 
-def _cells(text: Text, tokenizer: Any, start: int, prompts: Prompts) -> list[Cell]:
-    """A token belongs to a span if it holds any of its characters."""
+def _cells(text: Text, tokenizer: Any, start: int) -> list[Cell]:
+    """A token belongs to a span if it holds any of its characters, or the space before it."""
+    if text.spans and not tokenizer.is_fast:
+        raise _Fault("spans need a fast tokenizer, and this model's is not; leave out the marks")
     found = tokenizer(text.text, add_special_tokens=False, return_offsets_mapping=bool(text.spans))
     cells = [Cell(token) for token in found["input_ids"]]
     for number, span in enumerate(text.spans):
         extents = enumerate(found["offset_mapping"])
-        inside = [at for at, (low, high) in extents if low < span.stop and span.start < high]
+        first = span.start - text.text[: span.start].endswith(" ")
+        inside = [at for at, (low, high) in extents if low < span.stop and first < high]
         if not inside or any(cells[at].span for at in inside):
             raise _Fault("a span is empty, or shares a token with the next; mark whole words")
         for at in inside:
             cells[at] = Cell(cells[at].token, (number, span.name))
-    for number, (name, at) in enumerate(prompts.token_spans.items(), len(text.spans)):
-        if 0 <= at < len(cells):
-            cells[at] = Cell(cells[at].token, (number, name))
     if not (cells := cells[bool(cells) and cells[0].token == start :]):
         raise _Fault("a prompt has no tokens; fill it, or delete the row")
     return cells
@@ -151,17 +153,22 @@ def _contrast(row: Row, tokenizer: Any, vocabulary: int) -> tuple[list[int], dic
     def tokens(answer: str | int) -> list[int]:
         if isinstance(answer, int):
             return [answer]
-        joined = encoded(text + answer)  # A tokenizer may treat the start of a string apart.
-        return joined[len(prompt) :] if joined[: len(prompt)] == prompt else encoded(answer)
+        # A tokenizer may treat the start of a string apart, or merge across the join.
+        for lead in (row.versions[0].text, "\n"):
+            before, joined = encoded(lead), encoded(lead + answer)
+            if joined[: len(before)] == before:
+                return joined[len(before) :]
+        return encoded(answer)
 
-    prompt = encoded(text := row.versions[0].text)
     sides = [[*map(tokens, answers)] for answers in (row.answers, row.wrong)]
     every = [*sides[0], *sides[1]]
     steps = zip(*every, strict=False)
     shared = [step[0] for step in takewhile(lambda step: len(set(step)) == 1, steps)]
     right, wrong = ({own[len(shared)] for own in side if own != shared} for side in sides)
     if shared in every or right & wrong:
-        raise _Fault("no token tells the answers apart, as one begins with the other; change one")
+        raise _Fault("no token tells the answers apart; neither may be the start of the other")
+    if tokenizer.unk_token_id != tokenizer.eos_token_id and tokenizer.unk_token_id in right | wrong:
+        raise _Fault("the tokenizer has no token for an answer; change it")
     if not all(0 <= token < vocabulary for token in right | wrong):
         raise _Fault(f"the model's tokens end at {vocabulary - 1:,}; give the answers as text")
     weights = dict.fromkeys(right, 1 / len(right)) | dict.fromkeys(wrong, -1 / len(wrong))

@@ -6,6 +6,8 @@ import re
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
+from itertools import chain
+from numbers import Integral
 from pathlib import Path
 from typing import Any
 
@@ -36,6 +38,7 @@ LAYOUTS = (
 _COUNTERFACTUALS = {"counterfactual": Counterfactual("is the row's other prompt", -1)}
 _RUN_TOGETHER = re.compile(r"[A-Za-zÀ-ɏͰ-ӿ]\0\w|[\d.,:;?!]\0[A-Za-zÀ-ɏͰ-ӿ]")
 """A prompt's end and an answer's start that spaced writing would never join."""
+_LIST, _STRAY = r"\[\s*['\"].*['\"]\s*\]", re.compile(r"\{\{[^{}]*:")
 _UNSEEN = re.compile(r"\A |[\x00-\x08\x0b-\x1f\xa0\u200b\u202f\ufeff]")
 
 Records = dict[str, Mapping[str, Any]]
@@ -49,7 +52,7 @@ def read_prompts(
     verbatim: bool = False,
     shots: int | None = None,
     relation: str | None = None,
-    template: str = "{input}: {label}\n",
+    template: str | None = None,
 ) -> Prompts:
     """Your prompt pairs, from a file or a DataFrame, as a task for `load` or `wrap`.
 
@@ -58,22 +61,31 @@ def read_prompts(
     or `kl`. An answer that would run into the prompt's last word gets a space, unless `verbatim`.
 
     With `shots`, the source holds word pairs, and each is asked after that many others, written
-    by `template`. `relation` picks one where a `task` column names several.
+    by `template`, such as `{input} -> {label}; `. `relation` picks one where a `task` column
+    names several.
 
     >>> load("openai-community/gpt2", task=read_prompts("pairs.csv", metric="kl"))
     """
     require_known("metric", metric, METRICS)
     if shots is not None:
         prompts = few_shot_prompts(source, shots, relation, template)
-    elif relation is not None:
-        raise InputError("relation is for a file of word pairs; give shots too")
+    elif relation is not None or template is not None:
+        raise InputError("relation and template are for a file of word pairs; give shots too")
     else:
         prompts = _pairs(source)
+        unclosed = [r for r in prompts.rows if any(_STRAY.search(own.text) for own in r.versions)]
+        refuse(
+            prompts.source,
+            [] if verbatim else unclosed,
+            "this looks like a span that is not well marked; write {{name:words}}, with a name of "
+            "one word and no span inside, or set verbatim=true",
+        )
     return _spaced(replace(prompts, metric=metric), verbatim or shots is not None)
 
 
 def _pairs(source: str | Path | pd.DataFrame) -> Prompts:
     indices: Any = {}
+    is_padded = False
     if isinstance(source, pd.DataFrame):
         name, columns = "the DataFrame", [*map(_heading, source.columns)]
         cells = source.astype(object).where(source.notna(), "").itertuples(index=False, name=None)
@@ -83,7 +95,7 @@ def _pairs(source: str | Path | pd.DataFrame) -> Prompts:
     elif (path := expanded(source)).suffix.lower() == ".json":
         name, (columns, records, indices) = path.name, _json(path)
     else:
-        name, (columns, records) = path.name, _delimited(path)
+        name, (columns, records, is_padded) = path.name, _delimited(path)
     layout = _layout(name, columns)
     if not 2 <= len(records) <= MAX_ROWS:
         raise InputError(f"{name} has {len(records):,} rows; give from 2 to {MAX_ROWS:,}")
@@ -92,25 +104,29 @@ def _pairs(source: str | Path | pd.DataFrame) -> Prompts:
     for span in spans & set(AUTOMATIC_SETS):
         raise InputError(f"{name}: the token set {span!r} is made for you; rename your span")
     indices = {span: at for span, at in indices.items() if span not in AUTOMATIC_SETS}
-    return Prompts(name, rows, _COUNTERFACTUALS, token_spans=indices, notes=tuple(_notes(rows)))
+    padded = "The header has a space after each separator, so no cell opens with a space."
+    notes = (*[padded] * is_padded, *_notes(rows))
+    return Prompts(name, rows, _COUNTERFACTUALS, token_spans=indices, notes=notes)
 
 
-def _delimited(path: Path) -> tuple[list[str], Records]:
-    """The header is the first line that has a layout's columns, which also shows the separator."""
+def _delimited(path: Path) -> tuple[list[str], Records, bool]:
+    """The header is the first line that has a layout's columns, which also shows the separator.
+
+    Spaces belong to the text, unless the header has one after each separator.
+    """
     lines = io.StringIO(read_text(path, MAX_BYTES)).readlines()
     headers = (
-        ([*map(_heading, line.split(separator))], start, separator)
+        ([*map(_heading, cells)], start, separator)
         for start, line in enumerate(lines[:20])
         for separator in ",;\t|"
+        for cells in csv.reader([line[:10_000]], delimiter=separator, skipinitialspace=True)
     )
     columns, start, separator = max(headers, key=lambda own: _known(own[0]), default=([], 0, ","))
     _layout(path.name, columns)
-    # Spaces belong to the text, unless the header shows them to be padding.
-    is_padded, records, line = f"{separator} " in lines[start], {}, start + 2
-    body = [re.sub(rf'" +(?=[{separator}\n]|\Z)', '"', own) if is_padded else own for own in lines]
-    reader = csv.reader(
-        body[start + 1 :], delimiter=separator, skipinitialspace=is_padded, strict=True
-    )
+    is_padded = lines[start].count(f"{separator} ") >= len(columns) - 1
+    records: Records = {}
+    line, body = start + 2, lines[start + 1 :]
+    reader = csv.reader(body, delimiter=separator, skipinitialspace=is_padded, strict=True)
     try:
         for cells in reader:
             if any(cell.strip() for cell in cells[len(columns) :]):
@@ -123,7 +139,7 @@ def _delimited(path: Path) -> tuple[list[str], Records]:
             f"{path.name}, line {line}: {error}; put quotation marks around a cell that holds "
             f"{separator!r}, and double those inside it"
         ) from None
-    return columns, records  # type: ignore[return-value]
+    return columns, records, is_padded
 
 
 def _json(path: Path) -> tuple[list[str], Records, dict[str, int]]:
@@ -132,8 +148,11 @@ def _json(path: Path) -> tuple[list[str], Records, dict[str, int]]:
     rows, indices = stored.get("prompts"), stored.get("word_idxs") or {}
     if not (rows and isinstance(rows, list) and all(isinstance(row, dict) for row in rows)):
         raise InputError(f'{path.name} has no list of "prompts"; give one object for each pair')
-    if not (isinstance(indices, dict) and all(type(at) is int for at in indices.values())):
-        raise InputError(f'{path.name}: "word_idxs" must give a whole number for each name')
+    if not (
+        isinstance(indices, dict) and all(type(at) is int and at >= 0 for at in indices.values())
+    ):
+        raise InputError(f'{path.name}: "word_idxs" must give each name an index from 0 on')
+    rows = [{_heading(name): cell for name, cell in row.items()} for row in rows]
     return list(rows[0]), {f"prompt {at}": row for at, row in enumerate(rows)}, indices
 
 
@@ -162,13 +181,16 @@ def _row(name: str, place: str, cells: Mapping[str, Any], layout: tuple[str, ...
         return InputError(f"{name}, {place}: {column!r} {what}")
 
     def answers(column: str) -> Answers:
-        given = cells[column] if isinstance(cells[column], list | tuple) else [cells[column]]
+        cell = cells[column]
+        given = list(cell) if pd.api.types.is_list_like(cell) else [cell]
         if column.endswith("_idx"):
             if not all(re.fullmatch(r"\s*\d+(\.0)?\s*", str(one)) for one in given):
-                raise fault(column, f"is {cells[column]!r:.40}; give a token's id")
+                raise fault(column, f"is {cell!r:.40}; give a token's id")
             return tuple(int(float(one)) for one in given)
         has_ids = layout == LAYOUTS[2]
-        return tuple(one if has_ids and type(one) is int else str(one) for one in given)
+        if isinstance(cell, str) and re.fullmatch(r"\[.+\]" if has_ids else _LIST, cell.strip()):
+            raise fault(column, "is a list written as text; keep lists in JSON or in a DataFrame")
+        return tuple(int(x) if has_ids and isinstance(x, Integral) else str(x) for x in given)
 
     for column in layout:
         if cells.get(column) is None or str(cells[column]).strip(" ") in ("", "[]"):
@@ -195,30 +217,30 @@ def _notes(rows: list[Row]) -> Iterator[str]:
 
 
 def _spaced(prompts: Prompts, verbatim: bool) -> Prompts:
-    """A space before an answer belongs to the answer, as it does in a model's tokens."""
-    rows, mended = [], []
+    """Spaces before an answer belong to the answer, as they do in a model's tokens."""
+    rows, mended = [], 0
     for row in prompts.rows:
-        text = row.versions[0].text
-        versions = tuple(replace(own, text=own.text.rstrip(" ")) for own in row.versions)
-        given = [one for one in (*row.answers, *row.wrong) if isinstance(one, str)]
-        is_glued = not verbatim and any(_RUN_TOGETHER.match(f"{text[-1]}\0{one}") for one in given)
-        mended += [row] * is_glued
-        needs_space = is_glued or text.endswith(" ")
-        answers, wrong = (_led(own, needs_space) for own in (row.answers, row.wrong))
-        rows.append(Row(row.place, versions, answers, wrong))
-    blank = [row for row in rows if not all(own.text for own in row.versions)]
-    refuse(prompts.source, blank, "a prompt has no text; fill it, or delete the row")
+        if all(isinstance(one, str) for one in (*row.answers, *row.wrong)):
+            text, given = row.versions[0].text, (row.answers, row.wrong)
+            sides = [tuple(_led(text, str(one), verbatim) for one in own) for own in given]
+            mended += not text.endswith(" ") and any(
+                new[0] != str(old)[0] for new, old in zip(chain(*sides), chain(*given), strict=True)
+            )
+            versions = tuple(replace(own, text=own.text.rstrip(" ")) for own in row.versions)
+            row = Row(row.place, versions, *sides)
+        rows.append(row)
     note = (
-        f"In {len(mended)} of the rows an answer would run into the prompt's last word, so it was "
+        f"In {mended} of the rows an answer would run into the prompt's last word, so it was "
         "given a space. The setting verbatim=true keeps it as it is."
     )
     return replace(prompts, rows=rows, notes=prompts.notes + (note,) * bool(mended))
 
 
-def _led(answers: Answers, needs_space: bool) -> Answers:
-    return tuple(
-        " " * (needs_space and not one[:1].isspace()) + one.rstrip(" ")
-        if isinstance(one, str)
-        else one
-        for one in answers
-    )
+def _led(prompt: str, answer: str, verbatim: bool) -> str:
+    spaces = prompt[len(prompt.rstrip(" ")) :]
+    if verbatim:
+        return spaces + answer
+    if spaces == " " and answer.startswith(" "):  # It was typed on both sides.
+        spaces = ""
+    is_glued = _RUN_TOGETHER.match(f"{prompt[-1]}\0{answer}")
+    return (" " if is_glued else spaces) + (answer.rstrip(" ") or answer)

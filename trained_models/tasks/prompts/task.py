@@ -102,14 +102,14 @@ class PromptTask(Task):
         half._drawn_from = order[is_for_testing::2].tolist()
         return half
 
-    def batch(self, rows: Int[Tensor, " batch"], version: int = 0) -> Batch:
+    def batch(self, rows: Int[Tensor, " batch"], version: int | Tensor = 0) -> Batch:
         """Some rows' prompts or, from `version` 1 on, their counterfactuals."""
         grid = self.grid
-        right = [1, *(own.answer for own in grid.prompts.counterfactuals.values())][version]
+        right = torch.tensor([1, *(own.answer for own in grid.prompts.counterfactuals.values())])
         masks = {name: mask[version, rows] for name, mask in grid.masks.items()}
         return Batch(
             values=grid.symbols[version, rows, :, None].double(),
-            targets=torch.full((len(rows), 1), right, dtype=torch.float64),
+            targets=right[version].double().expand(len(rows))[:, None],
             example_of=masks["last"].long(),
             masks=masks,
             hidden={"row": rows, "answers": grid.answers[rows], "signs": grid.signs[rows]},
@@ -119,6 +119,10 @@ class PromptTask(Task):
     def counterfactual(self, batch: Batch, name: str, generator: torch.Generator) -> Batch:
         require_known("counterfactual", name, self.counterfactuals)
         return self.batch(batch.hidden["row"], 1 + [*self.counterfactuals].index(name))
+
+    def unrelated(self, batch: Batch, drawn: Batch) -> Batch:
+        """The rows may all have one answer, so half are their counterfactuals. None is its own."""
+        return self.batch(batch.hidden["row"].roll(1), torch.arange(len(batch)) % 2)
 
     def ideal(self, batch: Batch) -> Float[Tensor, "batch example"]:
         return batch.targets
@@ -133,12 +137,18 @@ class PromptTask(Task):
         """Each cell's text, and None for padding."""
         tokens = self.grid.ids[batch.values[..., 0].long()]
         tokens = tokens if batch.padding is None else tokens.masked_fill(batch.padding, -1)
-        decode = self.grid.tokenizer.decode
-        return [[None if one < 0 else decode([one]) for one in row] for row in tokens.tolist()]
+        return [[None if one < 0 else self.spell(one) for one in row] for row in tokens.tolist()]
+
+    def spell(self, token: int) -> str:
+        """After another token, as some tokenizers drop the space that opens a text."""
+        tokenizer = self.grid.tokenizer
+        lead = tokenizer.encode("a", add_special_tokens=False)
+        both = tokenizer.decode([*lead, token], clean_up_tokenization_spaces=False)
+        return both.removeprefix(tokenizer.decode(lead))
 
     def spelt(self, tokens: Tensor, chosen: Tensor) -> str:
         """In quotation marks, so that a space shows."""
-        return " ".join(repr(self.grid.tokenizer.decode([one])) for one in tokens[chosen].tolist())
+        return " ".join(repr(self.spell(one)) for one in tokens[chosen].tolist())
 
     def note_intact(self, logits: Callable[[Batch], Tensor]) -> None:
         """For `kl`: what the model predicts on each prompt, from which the divergence is taken."""
