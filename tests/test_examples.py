@@ -8,8 +8,12 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from byte_model import byte_tokenizer
 
 import iclprobe
+from iclprobe.analysis.verdicts.rule import THRESHOLDS
+from iclprobe.analysis.verdicts.trial import Trial
+from iclprobe.trained_models.loading.vocabulary import tokenised
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 markov, descent, ioi = (
@@ -135,3 +139,29 @@ def test_a_trained_layer_of_linear_attention_takes_one_step(tmp_path):
     assert max(found["prediction"], found["QK"], found["OV"]) < 0.1
     assert found["step size"] == pytest.approx(descent.RATE, abs=0.02)
     assert (tmp_path / "products.png").exists()
+
+
+def test_the_roles_of_indirect_object_identification_point_at_the_right_words():
+    task = tokenised(iclprobe.read_prompts(ioi.prompts(8)), byte_tokenizer(), 300)
+    for version, answers in enumerate(("answers", "wrong")):
+        batch = task.batch(torch.arange(8), version)
+        keys = ioi.ROLES[0].keys(batch)[:, -1]
+        for row, words, own in zip(task.grid.prompts.rows, task.words(batch), keys, strict=True):
+            name = "".join(word for word, is_key in zip(words, own, strict=True) if is_key)
+            assert (name,) == getattr(row, answers) and row.versions[version].text.count(name) == 1
+
+
+@pytest.mark.slow
+def test_gpt2_has_the_published_heads_of_indirect_object_identification():
+    model = iclprobe.load("openai-community/gpt2", task=ioi.prompts())
+    published = {name: set(heads.split()) for name, heads in ioi.PUBLISHED.items()}
+    (judged,) = Trial(model, ioi.ROLES[:2], full=False).judge([THRESHOLDS])  # As `probe` does.
+    movers, inhibitors = judged.verdicts.itertuples()
+    assert published["negative name-mover"] <= set(movers.opposing.split())
+    assert {"L9H9", "L10H0"} <= set(movers.heads.split())
+    assert {"L7H9", "L8H6", "L8H10"} <= set(inhibitors.heads.split())
+    assert inhibitors.transfer_low > 0.1 and "L9H9.q" in inhibitors.into
+
+    found = iclprobe.discover_circuit(model)
+    classes = ioi.against_published(found).set_index("class")["found"].map(len)
+    assert classes.drop("unpublished").sum() > 26 / 2 and found.summary["recovered"] > 0.8
