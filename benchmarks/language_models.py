@@ -1,6 +1,7 @@
 """`gpt2-head-sweep` and `pythia-head-sweep`: every head at the last token, on the IOI prompts.
 
-Every contender pays for its own cached runs, but not for loading its model.
+Every contender pays for its own cached runs, but not for loading its model. It returns each
+patch's mean change in the logit difference: Pythia's own change is too near 0 to divide by.
 """
 
 import io
@@ -14,7 +15,8 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from iclprobe import Site, load, patch
+from iclprobe import Site, load
+from iclprobe.circuits.patching import changes
 from iclprobe.trained_models.loading.pretrained import read_pretrained
 from iclprobe.trained_models.network.model import Model
 from iclprobe.trained_models.network.padding import Padding
@@ -28,23 +30,21 @@ _WRITERS = ("attn.c_proj", "attention.dense")
 
 
 def head_sweep(benchmark: str, name: str, rows: int = ROWS) -> list[Row]:
-    """Pythia magnifies rounding, so answers may differ by a few times our float32 error."""
+    """Pythia magnifies rounding, so answers may differ by as much as float32 moves one prompt's."""
     example = runpy.run_path(str(Path(__file__).parents[1] / "examples/ioi.py"))
     model: Any = load(name, task=example["prompts"](rows))
     pair = [model.task.batch(torch.arange(rows), version) for version in (0, 1)]
-    sites = [Site("z", layer, head, "last") for layer, head in model.shape.heads]
+    sites = [[Site("z", layer, head, "last")] for layer, head in model.shape.heads]
     _, network = read_pretrained(name, with_tokenizer=False)
 
-    def ours(model: Model) -> Tensor:
-        return torch.tensor(patch(model, sites)["effect"].to_numpy())
-
-    rounding = float((ours(model) - ours(model.to(dtype=torch.float64))).abs().max())
+    exact = model.to(dtype=torch.float64).predict(pair[0])
+    rounding = float((model.predict(pair[0]) - exact).abs().max())
     contenders = {
-        "ours": partial(ours, model),
+        "ours": lambda: changes(model, pair[0], sites, pair[1]).mean(dim=0),
         "transformer-lens": partial(transformer_lens, model, model.hooked(), *pair),
         "tuned-hooks": partial(tuned_hooks, model, network, *pair),
     }
-    found = race(benchmark, contenders, TOLERANCE + 4 * rounding)
+    found = race(benchmark, contenders, TOLERANCE + rounding)
     return [row | {"prompts": rows} for row in found]
 
 
@@ -61,18 +61,18 @@ def transformer_lens(model: Model, hooked: Any, base: Batch, other: Batch) -> Te
     last, far = ((torch.arange(len(b)), _padding(b).positions[:, -1]) for b in (base, other))
     own, theirs = (_padding(batch).packed(model.encode(batch)) for batch in (base, other))
 
-    def metric(logits: Tensor, at: tuple[Tensor, Tensor] = last) -> Tensor:
-        return logit_difference(logits[at][:, None], base).mean()
+    def metric(logits: Tensor) -> Tensor:
+        return logit_difference(logits[last][:, None], base).mean()
 
     def setter(z: Tensor, index: list[int], donor: Tensor) -> Tensor:
         z[*last, index[1]] = donor[*far, index[1]]
         return z
 
-    logits, cache = hooked.run_with_cache(theirs, names_filter=lambda name: name.endswith("hook_z"))
-    before, after, heads = metric(hooked(own)), metric(logits, far), pd.DataFrame(model.shape.heads)
+    _, cache = hooked.run_with_cache(theirs, names_filter=lambda name: name.endswith("hook_z"))
+    before, heads = metric(hooked(own)), pd.DataFrame(model.shape.heads)
     with redirect_stderr(io.StringIO()):  # Its progress bar.
         patched = generic_activation_patch(hooked, own, cache, metric, setter, "z", index_df=heads)
-    return ((patched - before) / (after - before)).double()
+    return (patched - before).double()
 
 
 @torch.inference_mode()
@@ -101,7 +101,7 @@ def tuned_hooks(model: Any, network: Any, base: Batch, other: Batch) -> Tensor:
 
     donors: list[Tensor] = []
     hooks = [w.register_forward_pre_hook(lambda _, x: donors.append(x[0][:, -1])) for w in writers]
-    after, _ = run(other)
+    run(other)
     for hook in hooks:
         hook.remove()
     before, cache = run(base)
@@ -111,4 +111,4 @@ def tuned_hooks(model: Any, network: Any, base: Batch, other: Batch) -> Tensor:
         cache.crop(-1)
         with writer.register_forward_pre_hook(partial(put, donor)):
             patched.append(run(base, cache)[0])
-    return ((torch.cat(patched) - before) / (after - before)).double()
+    return (torch.cat(patched) - before).double()
