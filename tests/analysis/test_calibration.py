@@ -117,7 +117,10 @@ def test_no_family_is_both_held_out_and_settled_on():
 
 
 @pytest.mark.slow
-def test_the_held_out_rates_are_those_in_the_manual():
+def test_the_held_out_rates_are_those_in_the_manual(monkeypatch):
+    # No claim rests on the settling families, which take most of the time. A few stand in.
+    few = {name: FAMILIES[name] for name in ("decoy", "ridge", "share")}
+    monkeypatch.setitem(experiment.SETS, experiment.SETTLING, few)
     claims = replicate(["calibration"]).claims
     held.assert_pinned(claims, ["calibration"])
     # The first two miss their targets, as docs/calibration.md says. Each margin is about one
