@@ -113,6 +113,31 @@ def test_a_runs_task_and_its_arguments(run):
     assert import_model(run, "linear-regression,d=3,examples=5").task.examples == 5
 
 
+def test_no_default_replaces_a_runs_noise_or_variance_unannounced(run):
+    edit(run, "data: gaussian", "data: uniform")
+    carried = import_model(run, "linear-regression")
+    assert carried.task == LinearRegression(d=3, examples=7, noise=0, prior_variance=1)
+    assert "WARNING" not in carried.origin
+    typed = import_model(run, "linear-regression,d=3,examples=7")
+    assert typed.task == LinearRegression(d=3, examples=7)
+    both = "default noise=0.5, prior_variance=0.333333, where the run has noise=0, prior_variance=1"
+    assert both in typed.origin
+    edit(run, "linear_regression", "linear_classification")
+    origin = import_model(run, "logistic-classification").origin
+    assert "default prior_variance=0.333333, not read" in origin and "misread as prob" in origin
+
+
+def test_a_gpt2_of_bai_et_al_differs_in_its_task_alone(run):
+    usual = import_model(run)
+    listed = "tasks:\n  - {name: linear_regression, kwargs: {normalize_w: true}}"
+    text = YAML.replace("task: linear_regression\n  task_kwargs: {}", listed)
+    unread = "model:\n  encoder_activation: relu\n  normalize_attn: true"
+    (run / "config.yaml").write_text(text.replace("model:", unread))
+    model = import_model(run)
+    assert model.fingerprint() == usual.fingerprint() and model.config.attention == "softmax"
+    assert model.task == LinearRegression(d=3, examples=7, noise=0, prior_variance=1 / 3)
+
+
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_a_config_as_windows_saves_it(run, encoding):
     usual = import_model(run).config

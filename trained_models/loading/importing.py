@@ -3,7 +3,7 @@
 import os
 import re
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +12,7 @@ from torch import Tensor
 
 from ..base.errors import InputError
 from ..base.settings import Settings
-from ..network.architecture import Architecture
+from ..network.architecture import Architecture, Attention
 from ..network.config import FORMAT, Config
 from ..network.model import Model, check_shapes
 from ..tasks import Task
@@ -49,6 +49,20 @@ class Untold(Settings):
 
 
 @dataclass(frozen=True)
+class Converted:
+    """Weights under `HookedTransformer`'s names, with what their source says of them."""
+
+    weights: Mapping[str, Tensor]
+    task: Task
+    notes: Sequence[str] = ()
+    """Sentences on their origin."""
+    usual: Mapping[str, Any] = field(default_factory=dict)
+    """Fields of `Untold` as the source's code has them. `--set` goes before these."""
+    attention: Attention = "softmax"
+    norm_placement: str = "input"
+
+
+@dataclass(frozen=True)
 class Importer:
     """Reads the runs of a paper's own training code: folders with weights, and a `config` file."""
 
@@ -56,11 +70,9 @@ class Importer:
     config: str
     tensor: str
     """The name of a tensor by which its weights are known."""
-    act_fn: str
     weights_in: Callable[[Path], Path]
-    convert: Callable[..., tuple[dict[str, Tensor], Task, list[str]]]
-    """From the path, its tensors, the rest of the file and the task asked for, to weights under
-    `HookedTransformer`'s names, their task, and sentences on their origin."""
+    convert: Callable[[Path, Mapping[str, Tensor], Mapping[str, Any], Task | str | None], Converted]
+    """It takes the path, its tensors, the rest of the file and the task asked for."""
 
 
 def import_model(
@@ -72,8 +84,9 @@ def import_model(
     path = _weights_file(source, importers)
     tensors, around = read_tensors(path)
     if importer := next((one for one in importers if one.tensor in tensors), None):
-        tensors, task, notes = importer.convert(path, tensors, around, task)
-        untold = untold.model_copy(update={"act_fn": untold.act_fn or importer.act_fn})
+        found = importer.convert(path, tensors, around, task)
+        usual = {key: value for key, value in found.usual.items() if not given.get(key)}
+        untold = untold.model_copy(update=usual)
     elif "blocks.0.attn.W_Q" not in tensors:
         raise InputError(
             f"{path} has no blocks.0.attn.W_Q or {' or '.join(one.tensor for one in importers)}, "
@@ -84,17 +97,19 @@ def import_model(
         _require_plain(tensors, path)
         raise InputError(f"{path} does not say what it was trained on; name that with --task")
     else:
-        task, notes = as_task(task), [f"Imported from the state dict {path.name}."]
+        found = Converted(tensors, as_task(task), [f"Imported from the state dict {path.name}."])
+    tensors, task = found.weights, found.task
     _require_plain(tensors, path)
     weights = {name: tensor for name, tensor in tensors.items() if not _BUFFERS.fullmatch(name)}
-    shape = _architecture(weights, untold, path)
+    shape = _architecture(weights, untold, found.norm_placement, path)
     try:
         check_shapes(shape, weights)
         weights = {name: widened(weight) for name, weight in weights.items()}
         if isinstance(task, TokenTask):
             shape, weights = _for_symbols(shape, weights, task)
-        record = {"origin": " ".join([*notes, _assumptions(untold, given, shape)])}
+        record = {"origin": " ".join([*found.notes, _assumptions(untold, given, shape)])}
         stored = {"format": FORMAT, "task": task, "model": shape, "training": record}
+        stored["attention"] = found.attention
         return Model(Config.parse(stored, f"it does not fit the task {task.name}"), weights)
     except InputError as error:
         raise InputError(f"{path}: {error}") from None
@@ -126,7 +141,9 @@ def _require_plain(tensors: Mapping[str, Tensor], path: Path) -> None:
         raise InputError(f"{path} has no learned positions (pos_embed.W_pos); {_WRAP}")
 
 
-def _architecture(weights: Mapping[str, Tensor], untold: Untold, path: Path) -> Architecture:
+def _architecture(
+    weights: Mapping[str, Tensor], untold: Untold, norm_placement: str, path: Path
+) -> Architecture:
     def size(name: str, axis: int) -> int:
         if name not in weights or weights[name].ndim <= axis:
             raise InputError(f"{path} has no usable {name}; save the whole state dict")
@@ -153,6 +170,7 @@ def _architecture(weights: Mapping[str, Tensor], untold: Untold, path: Path) -> 
         "d_vocab": size("embed.W_E", 0),
         "d_vocab_out": size("unembed.W_U", 1),
         "normalization_type": norm,
+        "norm_placement": norm_placement,
         "attn_only": attn_only,
     }
     told = untold.model_dump(include={"act_fn", "attention_dir", "eps", "attn_scale"})
@@ -175,7 +193,7 @@ def _assumptions(untold: Untold, given: Mapping[str, str], shape: Architecture) 
         "act_fn": untold.act_fn,
         "attention_dir": untold.attention_dir,
         "eps": untold.eps if shape.normalization_type else None,
-        "attn_scale": f"{shape.d_head**0.5:g}",
+        "attn_scale": f"{shape.attn_scale or shape.d_head**0.5:g}",
     }
     assumed = [f"{key}={value}" for key, value in usual.items() if value and key not in given]
     assumed += ["standard positions (not ALiBi or shortformer)", "global attention"]

@@ -8,7 +8,7 @@ from iclprobe.probes.theories.regression.programs import descent_programs
 from iclprobe.trained_models.tasks.regression import families
 
 from ...theory import Experiment, Study, Theory
-from .garg import IMPORTER
+from .run_folders import IMPORTER
 
 THEORY = Theory(
     "regression",
