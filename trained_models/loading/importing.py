@@ -98,7 +98,7 @@ def import_model(
         raise InputError(f"{path} does not say what it was trained on; name that with --task")
     else:
         found = Converted(tensors, as_task(task), [f"Imported from the state dict {path.name}."])
-    tensors, task = found.weights, found.task
+    tensors, task = dict(found.weights), found.task
     _require_plain(tensors, path)
     weights = {name: tensor for name, tensor in tensors.items() if not _BUFFERS.fullmatch(name)}
     shape = _architecture(weights, untold, found.norm_placement, path)

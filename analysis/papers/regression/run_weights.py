@@ -89,7 +89,8 @@ def _gpt2(sizes: Backbone, stored: _Stored, task: Task) -> Converted:
 
 def _encoder(sizes: Backbone, stored: _Stored, task: Task) -> Converted:
     """One unmasked, unscaled head with no biases and no W_O, and a norm after each sum."""
-    width, length, blocks = sizes.n_embd, task.length, {}
+    width, length = sizes.n_embd, task.length
+    blocks: dict[str, Tensor] = {}
     # Our ReLU attention divides by the number of tokens, and our softmax does not. Where the run
     # does the opposite, W_O makes up for it, which is right at one length only.
     gain = length ** ((sizes.encoder_activation == "relu") - sizes.normalize_attn)
