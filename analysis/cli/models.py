@@ -1,5 +1,6 @@
 """The commands that make and list models: `train`, `import` and `models`."""
 
+import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -7,6 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from iclprobe.trained_models.base.errors import InputError
 from iclprobe.trained_models.base.files import expanded
 
 from ._options import Device, Overwrite, PluginFile
@@ -25,6 +27,10 @@ def train(
     seed: Annotated[
         int | None, typer.Option(metavar="S", help="Replace the recipe's seed.")
     ] = None,
+    seeds: Annotated[
+        str | None,
+        typer.Option(metavar="S,S,...", help="Train these seeds at once, each into DIR/seedS."),
+    ] = None,
     steps: Annotated[int | None, typer.Option(metavar="N", help="Replace its steps.")] = None,
     resume: Annotated[bool, typer.Option("--resume", help="Go on with a stopped run.")] = False,
     overwrite: Overwrite = False,
@@ -32,27 +38,41 @@ def train(
     plugin: PluginFile = None,
 ) -> None:
     """Train a model from a recipe, showing its distance to the ideal predictor."""
+    from iclprobe.trained_models.loading.checkpoint import read_checkpoint
     from iclprobe.trained_models.training import run as training
 
     from ..loading import find_recipe
+    from ..several_runs import train_all
+    from ..theory import tasks_of
 
-    recipe = find_recipe(config, opened(plugin).theories).replacing(seed, steps)
+    own = opened(plugin)
+    recipe = find_recipe(config, own.theories).replacing(seed, steps)
     folder = expanded(out) if out else Path("runs", Path(config).stem)
-    try:
-        with _progress(recipe) as on_step:
-            model = training.train(
-                recipe, folder, resume=resume, overwrite=overwrite, device=device, on_step=on_step
-            )
-    except KeyboardInterrupt:
-        say("Stopped. Run the same command with --resume to go on.", stderr=True)
-        raise
-    _summarise(model)
-    if recipe.ends_in_curriculum():
-        say(
-            "The curriculum did not finish, so the model never saw the whole task. "
-            "Raise steps, or lower training.curriculum_steps."
-        )
-    say(f"Checkpoint: {folder}")
+    runs = {folder / f"seed{one}": recipe.replacing(one) for one in _several(seeds, seed)}
+    options: dict[str, Any] = {"resume": resume, "overwrite": overwrite, "device": device}
+    with tasks_of(own.theories):
+        try:
+            if runs:
+                train_all(runs, own, lambda at, line: say(f"{at.name}: {line}", True), **options)
+            else:
+                with _progress(recipe) as on_step:
+                    training.train(recipe, folder, on_step=on_step, **options)
+        except KeyboardInterrupt:
+            say("Stopped. Run the same command with --resume to go on.", stderr=True)
+            raise
+        for checkpoint in runs or [folder]:
+            _summarise(read_checkpoint(checkpoint), recipe)
+            say(f"Checkpoint: {checkpoint}")
+
+
+def _several(seeds: str | None, seed: int | None) -> list[int]:
+    if seeds is None:
+        return []
+    if seed is not None:
+        raise InputError("--seed and --seeds both set the seed; pass one")
+    if not re.fullmatch(r"[\s,]*(\d{1,20}\b[\s,]*)+", seeds, re.ASCII):
+        raise InputError(f"--seeds takes whole numbers, as in 0,1,2; got {seeds!r:.60}")
+    return [int(one) for one in re.findall(r"\d+", seeds)]
 
 
 @contextmanager
@@ -78,7 +98,7 @@ def _progress(recipe: "Recipe") -> Iterator[Callable[[int, list[dict[str, Any]]]
         yield on_step
 
 
-def _summarise(model: "Model") -> None:
+def _summarise(model: "Model", recipe: "Recipe") -> None:
     from iclprobe.trained_models.training import evaluation
 
     table = evaluation.behaviour(model, seed=1)
@@ -90,6 +110,11 @@ def _summarise(model: "Model") -> None:
     show_table(("prompts", "loss at the last example", ideal, "state"), rows)
     if shares[list(model.task.training_conditions)].min() < evaluation.PLATEAU:
         say("This run is still on the plateau, and its attention means little. Train for longer.")
+    if recipe.ends_in_curriculum():
+        say(
+            "The curriculum did not finish, so the model never saw the whole task. "
+            "Raise steps, or lower training.curriculum_steps."
+        )
 
 
 def import_(
@@ -97,7 +122,7 @@ def import_(
         Path,
         typer.Argument(
             metavar="SOURCE",
-            help="A HookedTransformer's state dict, or a run of Garg et al.: folder or file.",
+            help="A HookedTransformer's state dict, or a run of Garg et al. or Bai et al.",
         ),
     ],
     out: Annotated[Path, typer.Option(metavar="DIR", help="The checkpoint folder to write.")],
@@ -118,7 +143,6 @@ def import_(
     plugin: PluginFile = None,
 ) -> None:
     """Convert a model that was trained elsewhere into a checkpoint."""
-    from iclprobe.trained_models.base.errors import InputError
     from iclprobe.trained_models.loading.checkpoint import WEIGHTS, save
     from iclprobe.trained_models.loading.importing import import_model
 

@@ -1,9 +1,11 @@
 """A sweep from its grid file to its report."""
 
 from collections.abc import Callable, Sequence
-from contextlib import closing
+from contextlib import closing, suppress
 from functools import partial
 from pathlib import Path
+
+import torch
 
 from iclprobe.probes.roles import check_roles
 from iclprobe.trained_models.base.devices import resolve_device
@@ -11,8 +13,9 @@ from iclprobe.trained_models.base.errors import InputError
 from iclprobe.trained_models.base.files import expanded
 
 from ..plugins import NO_PLUGIN, Plugin
-from ..processes import cpu_count, events
+from ..processes import events
 from ..report.page import refuse_foreign_entries, report_folder
+from ..several_runs import runs_at_once, train_all
 from ..theory import chosen_roles, tasks_of
 from ..verdicts.findings import Lineup
 from . import store
@@ -20,7 +23,7 @@ from .cluster import run_on_cluster
 from .grid import GridRun, read_grid
 from .results import Sweep, sweep_page
 
-_ATTEMPTS, _MAX_DEFAULT_WORKERS = 3, 8
+_ATTEMPTS = 3
 
 
 def plan(config: Path, folder: Path, plugin: Plugin) -> list[tuple[GridRun, str]]:
@@ -71,8 +74,11 @@ def run_sweep(
         if pending and scheduler is not None:
             run_on_cluster(pending, folder, device, scheduler, staged, finished)
         elif pending:
-            processes = workers or _default_workers(pending, device)
-            run_locally(pending, folder, device, processes, staged, finished)
+            is_shared = workers is None and resolve_device(device).type == "cuda"
+            if is_shared:
+                train_side_by_side(pending, folder, device, staged)
+            usual = 1 if is_shared else runs_at_once([run.recipe for run in pending])
+            run_locally(pending, folder, device, workers or usual, staged, finished)
         on_stage("Drawing the report")
         sweep = _collect(runs, folder, ended)
         sweep_page(sweep, config, scheduler).write(stage)
@@ -94,11 +100,20 @@ def run_locally(
             (on_stage if kind == "stage" else on_end)(runs[index], text)
 
 
-def _default_workers(runs: Sequence[GridRun], device: str) -> int:
-    if resolve_device(device).type == "cuda":
-        return 1
-    threads = max(run.recipe.training.threads for run in runs)
-    return max(1, min(cpu_count() // threads, _MAX_DEFAULT_WORKERS))
+def train_side_by_side(
+    runs: Sequence[GridRun], sweep: Path, device: str, on_stage: Callable[[GridRun, str], None]
+) -> None:
+    """After a failure, `run_locally` resumes each run alone, and names the cause."""
+    named = {store.run_folder(sweep, run): run for run in runs}
+    with suppress(InputError, torch.OutOfMemoryError):
+        train_all(
+            {folder: run.recipe for folder, run in named.items()},
+            runs[0].plugin,
+            lambda folder, line: on_stage(named[folder], line),
+            resume=True,
+            overwrite=False,
+            device=device,
+        )
 
 
 def check_options(scheduler: str | None, workers: int | None, device: str) -> None:

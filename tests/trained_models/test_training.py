@@ -8,12 +8,13 @@ import pandas as pd
 import pytest
 import torch
 
+from iclprobe.analysis.cli import main
 from iclprobe.trained_models.base.errors import InputError
 from iclprobe.trained_models.loading.checkpoint import read_checkpoint
 from iclprobe.trained_models.training.evaluation import behaviour, share_learned
 from iclprobe.trained_models.training.learner import Learner
 from iclprobe.trained_models.training.recipe import Recipe, Schedule, read_recipe
-from iclprobe.trained_models.training.run import train
+from iclprobe.trained_models.training.run import train, train_together
 
 RECIPE = """\
 [task]
@@ -201,3 +202,39 @@ def test_a_recipe_saved_on_windows_reads_the_same(recipe, tmp_path, encoding):
 def test_an_impossible_recipe_is_refused(tmp_path, old, new, message):
     with pytest.raises(InputError, match=message):
         read_recipe(written(tmp_path, RECIPE.replace(old, new)))
+
+
+def test_runs_that_take_turns_end_as_they_would_alone(recipe, tmp_path):
+    recipes = {tmp_path / "0": recipe, tmp_path / "1": recipe.replacing(seed=1, steps=13)}
+    turns = []
+    runs = {at: (own, lambda step, _: turns.append(step)) for at, own in recipes.items()}
+    train_together(runs, resume=False, overwrite=False, device="cpu")
+    assert turns[:4] == [1, 1, 2, 2]
+    for folder, own in recipes.items():
+        alone = train(own, folder.with_suffix(".alone"))
+        assert read_checkpoint(folder).fingerprint() == alone.fingerprint()
+
+
+@pytest.mark.slow
+def test_several_seeds_end_as_they_would_alone(recipe, tmp_path, capsys):
+    command = ["train", str(tmp_path / "recipe.toml"), "--out", str(tmp_path / "runs"), "--seeds"]
+    assert main([*command, "3, 5"]) == 0
+    assert "seed5: step 24/24" in capsys.readouterr().err
+    for seed in (3, 5):
+        alone = train(recipe.replacing(seed), tmp_path / f"alone{seed}")
+        assert read_checkpoint(tmp_path / f"runs/seed{seed}").fingerprint() == alone.fingerprint()
+    assert main([*command, "4,5"]) == 2 and not (tmp_path / "runs/seed4").exists()
+    assert main([*command, "3,5", "--resume"]) == 0
+
+
+@pytest.mark.parametrize(
+    "options", ["--seeds 0-2", "--seeds 1.5", "--seeds=", "--seeds 1 --seed 1"]
+)
+def test_seeds_that_could_be_misread_are_refused(options, tmp_path, capsys):
+    assert main(["train", "retrieval-mixed", "--out", str(tmp_path), *options.split()]) == 2
+    assert "--seeds" in capsys.readouterr().err
+
+
+def test_a_model_trained_on_ideal_targets_says_so(tmp_path):
+    model = train(read_recipe(written(tmp_path, RECIPE + 'targets = "ideal"')), tmp_path / "run")
+    assert "predictions of Bayes, in place of the labels" in model.origin

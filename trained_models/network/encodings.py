@@ -44,6 +44,19 @@ class Raw(Settings):
         return values
 
 
+class LabelsApart(Settings):
+    """The raw features, with those of the tokens in the set `labels` in channels of their own."""
+
+    name: Literal["labels-apart"] = "labels-apart"
+
+    def features(self, task: Task) -> int:
+        return 2 * Raw().features(task)
+
+    def encode(self, task: Task, batch: Batch) -> Float[Tensor, "batch pos feature"]:
+        raw, labels = Raw().encode(task, batch), batch.mask("labels")[..., None]
+        return torch.cat([raw * ~labels, raw * labels], dim=-1)
+
+
 class Code(Settings):
     """A token's values, followed by the code of each."""
 
@@ -138,7 +151,9 @@ class Fourier(Code):
         return torch.cat([phases.cos(), phases.sin()], dim=-1) / self.frequencies**0.5
 
 
-Encoding = Annotated[Raw | Buckets | RandomVectors | Fourier, Field(discriminator="name")]
+Encoding = Annotated[
+    Raw | LabelsApart | Buckets | RandomVectors | Fourier, Field(discriminator="name")
+]
 
 
 def _splitmix64(counter: np.ndarray) -> np.ndarray:

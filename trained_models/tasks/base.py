@@ -144,6 +144,24 @@ class Task(Settings):
         """Training prompts at a stage of the curriculum, counted from 0."""
         return self.sample(prompts, generator)
 
+    def stage_ideal(self, batch: Batch, stage: int) -> Float[Tensor, "batch example"]:
+        """The best prediction for one who knows that the prompts are of that stage."""
+        return self.ideal(batch)
+
+    @property
+    def knows_stage_ideal(self) -> bool:
+        """False where a class has changed the curriculum, and not said what is ideal in it."""
+        return issubclass(self._author("stage_ideal"), self._author("sample_stage"))
+
+    @property
+    def has_squared_loss(self) -> bool:
+        """Whether training minimises the squared error of the first output."""
+        methods = ("readout", "read_predictions", "loss", "training_loss")
+        return all(self._author(method) is Task for method in methods)
+
+    def _author(self, method: str) -> type:
+        return next(kind for kind in type(self).__mro__ if method in vars(kind))
+
     @abstractmethod
     def counterfactual(self, batch: Batch, name: str, generator: torch.Generator) -> Batch:
         """A partner for each prompt that differs in one respect."""

@@ -1,5 +1,7 @@
 """The trainable state of a run, and one step of it. Nothing here looks at attention."""
 
+from dataclasses import replace
+from math import inf, prod
 from typing import Any
 
 import torch
@@ -9,76 +11,145 @@ from torch import Tensor
 from ..base.errors import InputError
 from ..base.seeds import stream
 from ..network.architecture import Architecture
-from ..network.encodings import Raw
 from ..network.forward import Network
-from .recipe import Recipe
+from ..tasks import Batch
+from .recipe import Initialisation, Recipe
+from .replay import Replay
+from .soap import Soap
 
 _POSITIONS = "pos_embed.W_pos"
 
 
-def initial_weights(shape: Architecture, generator: torch.Generator) -> dict[str, Tensor]:
-    """Torch's default for `Linear`: uniform within 1 / sqrt(fan-in)."""
+def initial_weights(
+    shape: Architecture, generator: torch.Generator, scheme: Initialisation = "torch"
+) -> dict[str, Tensor]:
+    """Uniform within 1 / sqrt(n), where n is a matrix's fan-in.
+
+    Under `torch`, a bias has its matrix's n, as in `Linear`, and positions are small and normal.
+    Under `uniform`, n is a bias's own size, and the length of the table of positions.
+    """
     fan_in = {"E": shape.d_vocab, "O": shape.n_heads * shape.d_head, "out": shape.mlp_width}
-    fan_in["U"] = shape.d_readout or shape.d_model
+    fan_in |= {"U": shape.d_readout or shape.d_model, "pos": shape.n_ctx}
     weights = {}
     for name, size in shape.shapes().items():
         if name.endswith((".w", ".b")):
             weights[name] = torch.full(size, float(name.endswith(".w")))
-        elif name == _POSITIONS:
+        elif name == _POSITIONS and scheme == "torch":
             weights[name] = 0.02 * torch.randn(size, generator=generator)
         else:
-            bound = fan_in.get(name.rpartition("_")[2], shape.d_model) ** -0.5
-            weights[name] = bound * (2 * torch.rand(size, generator=generator) - 1)
+            n = fan_in.get(name.rpartition("_")[2], shape.d_model)
+            n = prod(size) if scheme == "uniform" and "W_" not in name else n
+            weights[name] = n**-0.5 * (2 * torch.rand(size, generator=generator) - 1)
     return weights
 
 
 class Learner:
     def __init__(self, recipe: Recipe, device: torch.device) -> None:
         self.recipe, self.device, self.step = recipe, device, 0
-        generator = stream(recipe.seed, "weights")
-        weights = initial_weights(recipe.model, generator)
-        is_factored = recipe.training.factored_positions and _POSITIONS in weights
-        self.factors = _position_factors(recipe) if is_factored else {}
-        for name, factor in self.factors.items():
+        schedule, generator = recipe.training, stream(recipe.seed, "weights")
+        weights = initial_weights(recipe.model, generator, schedule.initialisation)
+        is_factored = schedule.factored_positions and _POSITIONS in weights
+        factors = _position_factors(recipe) if is_factored else {}
+        for name, factor in factors.items():
             weights[name] = 0.7 * torch.randn(
                 factor.shape[1], recipe.model.d_model, generator=generator
             )
+        self.factors = {name: factor.to(device) for name, factor in factors.items()}
         self.parameters = {name: w.to(device).requires_grad_() for name, w in weights.items()}
-        self.optimizers = _optimizers(recipe, self.parameters)
         self.training_set = recipe.training_set()
+
+        # By name, not by rank: b_Q is 2-D and W_Q is 3-D.
+        rotated = [name for name in weights if "W_" in name and schedule.optimizer == "soap"]
+        matrices = [self.parameters[name] for name in rotated]
+        self.soap = Soap(matrices, schedule.betas, schedule.epsilon) if matrices else None
+        self.adam = torch.optim.Adam(
+            [value for name, value in self.parameters.items() if name not in rotated],
+            torch.zeros((), device=device),  # A graph would keep a plain number for ever.
+            schedule.betas,
+            schedule.epsilon,
+            fused=True,
+            capturable=device.type == "cuda",
+        )
+        self.finite_steps = torch.zeros((), dtype=torch.int64, device=device)
+        self.read = torch.tensor(recipe.task.readout_positions, device=device)
+        # A task's own loss may use the CPU, which no graph can.
+        is_recorded = device.type == "cuda" and recipe.task.has_squared_loss
+        self.replay = Replay(self.recorded_step, device) if is_recorded else None
 
     def weights(self) -> dict[str, Tensor]:
         """The parameters, with the position factors summed into an ordinary `W_pos`."""
         weights = dict(self.parameters)
         for name, factor in self.factors.items():
-            weights[_POSITIONS] = weights[_POSITIONS] + factor.to(self.device) @ weights.pop(name)
+            weights[_POSITIONS] = weights[_POSITIONS] + factor @ weights.pop(name)
         return weights
 
-    def advance(self) -> None:
-        """Take one step. Its batch depends on the seed and step alone, so resuming is exact."""
+    def network(self) -> Network:
+        return Network(self.recipe.model, self.weights(), self.recipe.attention)
+
+    def batch(self) -> Batch:
+        """This step's. It depends on the seed and step alone, so resuming is exact."""
         task, schedule = self.recipe.task, self.recipe.training
         generator = stream(self.recipe.seed, "batch", self.step)
+        stage = self.step // schedule.curriculum_steps if schedule.curriculum_steps else None
         if self.training_set is not None:
             drawn = torch.randint(schedule.prompts, (schedule.batch_size,), generator=generator)
             batch = self.training_set[drawn]
-        elif schedule.curriculum_steps:
-            stage = self.step // schedule.curriculum_steps
+        elif stage is not None:
             batch = task.sample_stage(schedule.batch_size, generator, stage)
         else:
             batch = task.sample(schedule.batch_size, generator)
+        if schedule.targets == "labels":
+            return batch
+        ideal = task.ideal(batch) if stage is None else task.stage_ideal(batch, stage)
+        return replace(batch, targets=ideal)
 
-        network = Network(self.recipe.model, self.weights(), self.recipe.attention)
-        features = Raw().encode(task, batch).to(self.device, torch.float32)
-        outputs = network(features, task.readout_positions)
-        task.training_loss(outputs, batch).mean().backward()
-        norm = torch.nn.utils.clip_grad_norm_(self.parameters.values(), schedule.clip, foreach=True)
-        if not norm.isfinite():
-            raise InputError(f"training diverged at step {self.step}; lower training.learning_rate")
-        for optimizer in self.optimizers:
-            optimizer.param_groups[0]["lr"] = schedule.rate(self.step)
-            optimizer.step()
-            optimizer.zero_grad()
+    def advance(self, loss: Tensor | None = None) -> None:
+        """Take one step, down the task's loss unless another is given."""
+        rate = self.recipe.training.rate(self.step)
+        self.adam.param_groups[0]["lr"].fill_(rate)
+        if loss is None:
+            self._learn(self.batch())
+        else:
+            self._descend(loss)
+        if self.device.type == "cpu":  # A GPU is asked only at evaluations: asking waits for it.
+            self.require_finite(self.step + 1)
+        if self.soap:
+            self.soap.param_groups[0]["lr"] = rate
+            self.soap.step()
         self.step += 1
+
+    def _learn(self, batch: Batch) -> None:
+        task = self.recipe.task
+        features = self.recipe.encoding.encode(task, batch).float()
+        if self.replay:
+            self.replay(features, batch.targets.float())
+        else:
+            outputs = self.network()(features.to(self.device), task.readout_positions)
+            self._descend(task.training_loss(outputs, batch).mean())
+
+    def recorded_step(self, features: Tensor, targets: Tensor) -> None:
+        """What `_learn` does under a squared loss, with nothing taken from the CPU."""
+        task, network = self.recipe.task, self.network()
+        with self.device:
+            outputs = network.unembed(network.run(network.embed(features))[:, self.read])
+        self._descend(task.loss(task.readout(outputs), targets).mean())
+
+    def _descend(self, loss: Tensor) -> None:
+        for parameter in self.parameters.values():
+            parameter.grad = None
+        loss.backward()
+        limit = self.recipe.training.clip or inf
+        norm = torch.nn.utils.clip_grad_norm_(self.parameters.values(), limit, foreach=True)
+        self.finite_steps += norm.isfinite()
+        self.adam.step()
+
+    def require_finite(self, steps: int) -> None:
+        if (finite := int(self.finite_steps)) < steps:
+            raise InputError(f"training diverged at step {finite}; lower training.learning_rate")
+
+    @property
+    def optimizers(self) -> list[torch.optim.Optimizer]:
+        return [self.soap, self.adam] if self.soap else [self.adam]
 
     def state(self) -> dict[str, Any]:
         return {
@@ -90,10 +161,14 @@ class Learner:
     @torch.no_grad()
     def restore(self, state: dict[str, Any]) -> None:
         self.step = state["step"]
+        self.finite_steps.fill_(self.step)
         for name, parameter in self.parameters.items():
             parameter.copy_(state["parameters"][name])
         for optimizer, saved in zip(self.optimizers, state["optimizers"], strict=True):
-            optimizer.load_state_dict(saved)
+            # The stored settings may be another device's, so only the moments are taken.
+            optimizer.load_state_dict(optimizer.state_dict() | {"state": saved["state"]})
+        if self.soap:
+            self.soap.param_groups[0]["step"] = self.step
 
 
 def _position_factors(recipe: Recipe) -> dict[str, Tensor]:
@@ -105,18 +180,3 @@ def _position_factors(recipe: Recipe) -> dict[str, Tensor]:
         f"pos_embed.W_{name}": F.pad(F.one_hot(index).float(), (0, 0, 0, unused))
         for name, index in (("slot", slot), ("example", example))
     }
-
-
-def _optimizers(recipe: Recipe, parameters: dict[str, Tensor]) -> list[torch.optim.Optimizer]:
-    if recipe.training.optimizer == "adam":
-        return [torch.optim.Adam(parameters.values(), foreach=True)]
-    from pytorch_optimizer import SOAP  # Slow to import, and only training needs it.
-
-    # By name, not by rank: b_Q is 2-D and W_Q is 3-D.
-    matrices = [value for name, value in parameters.items() if "W_" in name]
-    vectors = [value for name, value in parameters.items() if "W_" not in name]
-    betas = (0.95, 0.99)
-    return [
-        SOAP(matrices, betas=betas, weight_decay=0.0, precondition_frequency=10),
-        torch.optim.Adam(vectors, betas=betas, foreach=True),
-    ]

@@ -1,6 +1,7 @@
 """A training recipe: the TOML file that `iclprobe train` takes."""
 
 from collections.abc import Mapping
+from math import cos, pi
 from pathlib import Path
 from typing import Any, Literal, Self
 
@@ -20,22 +21,31 @@ from ..base.seeds import stream
 from ..base.settings import Settings, read_toml
 from ..network.architecture import Architecture, Attention
 from ..network.config import Config
-from ..network.encodings import Raw
+from ..network.encodings import Encoding, Raw
 from ..tasks import Batch, NamedTask
 
 _MAX_KEPT = 200_000_000
 _COUNT = TypeAdapter(PositiveInt)
+_BETAS = {"soap": (0.95, 0.99), "adam": (0.9, 0.999)}
+
+Initialisation = Literal["torch", "uniform"]
 
 
 class Schedule(Settings):
     steps: int = Field(8000, ge=1, le=100_000_000)
     batch_size: int = Field(64, ge=1, le=65_536)
     prompts: int = Field(0, ge=0, le=1_000_000)
+    targets: Literal["labels", "ideal"] = "labels"
+    initialisation: Initialisation = "torch"
     optimizer: Literal["soap", "adam"] = "soap"
+    beta1: float | None = Field(None, ge=0, lt=1)
+    beta2: float | None = Field(None, ge=0, lt=1)
+    epsilon: float = Field(1e-8, ge=1e-30)
     learning_rate: float = Field(5e-3, gt=0, le=1e3)
     warmup_steps: int = Field(100, ge=0)
     decay_fraction: float = Field(0.4, ge=0, le=1)
-    clip: float = Field(1.0, gt=0)
+    decay: Literal["linear", "cosine"] = "linear"
+    clip: float = Field(1.0, ge=0)
     curriculum_steps: int = Field(400, ge=0)
     factored_positions: bool = True
     evaluate_every: int = Field(250, ge=1)
@@ -48,28 +58,37 @@ class Schedule(Settings):
             raise ValueError("a fixed set of prompts has no curriculum; set curriculum_steps = 0")
         return self
 
+    @property
+    def betas(self) -> tuple[float, float]:
+        pairs = zip((self.beta1, self.beta2), _BETAS[self.optimizer], strict=True)
+        first, second = (usual if own is None else own for own, usual in pairs)
+        return first, second
+
     def rate(self, step: int) -> float:
-        """Linear warm-up, constant, then linear decay."""
+        """Linear warm-up, constant, then decay."""
         warmup = (step + 1) / max(self.warmup_steps, 1)
-        decay = (self.steps - step) / max(self.decay_fraction * self.steps, 1)
-        return self.learning_rate * min(1.0, warmup, decay)
+        left = min(1.0, (self.steps - step) / max(self.decay_fraction * self.steps, 1))
+        decay = left if self.decay == "linear" else (1 - cos(pi * left)) / 2
+        return self.learning_rate * min(warmup, decay)
 
 
 class Recipe(Settings):
     seed: int = Field(0, ge=0)
     attention: Attention = "softmax"
     task: NamedTask
+    encoding: Encoding = Raw()
     model: Architecture
     training: Schedule = Schedule()
 
     @field_validator("model", mode="before")
     @classmethod
     def _fill_in_what_follows(cls, model: Any, info: ValidationInfo) -> Any:
-        if not isinstance(model, Mapping) or "task" not in info.data:
+        if not isinstance(model, Mapping) or {"task", "encoding"} - info.data.keys():
             return model
-        task = info.data["task"]
+        task, encoding = info.data["task"], info.data["encoding"]
         defaults = {"n_heads": 1, "act_fn": "gelu", "n_ctx": task.length}
-        filled = {**defaults, "d_vocab": Raw().features(task), "d_vocab_out": task.outputs, **model}
+        defaults |= {"d_vocab": encoding.features(task), "d_vocab_out": task.outputs}
+        filled = {**defaults, **model}
         if "d_head" not in filled:
             try:
                 width, heads = map(
@@ -97,12 +116,22 @@ class Recipe(Settings):
                 f"the training set would hold {numbers:,} numbers, past the limit of "
                 f"{_MAX_KEPT:,}; lower training.prompts"
             )
+        if self.training.targets == "ideal" and not self.task.has_squared_loss:
+            raise ValueError(
+                f"{self.task.name} has a loss or read-out of its own, for which the ideal "
+                'prediction may be no stand-in for the label; drop targets = "ideal"'
+            )
+        is_staged = self.training.targets == "ideal" and self.training.curriculum_steps
+        if is_staged and not self.task.knows_stage_ideal:
+            raise ValueError(
+                f"{self.task.name} has a curriculum but no stage_ideal, so its early targets "
+                "would be wrong; set training.curriculum_steps = 0"
+            )
         return self
 
     def config(self, training: dict[str, Any] | None = None) -> Config:
-        return Config(
-            format=1, task=self.task, model=self.model, attention=self.attention, training=training
-        )
+        own = {name: getattr(self, name) for name in ("task", "model", "encoding", "attention")}
+        return Config(format=1, training=training, **own)
 
     def training_set(self) -> Batch | None:
         """The prompts from which every batch is drawn, unless each step has fresh ones."""

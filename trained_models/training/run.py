@@ -4,8 +4,9 @@ import io
 import pickle
 import shutil
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -35,6 +36,7 @@ _CURVE_PROMPTS = 256
 
 Point = dict[str, Any]
 """A row of the training curve: `step`, `condition`, `loss`, `ideal_loss`, `excess`, `learned`."""
+OnStep = Callable[[int, list[Point]], None]
 
 
 @dataclass
@@ -46,6 +48,7 @@ class _Run:
 
     def model(self) -> Model:
         learner = self.learner
+        learner.require_finite(learner.step)
         record = {
             "recipe": learner.recipe.model_dump(mode="json"),
             "step": learner.step,
@@ -54,6 +57,11 @@ class _Run:
             "device": learner.device.type,
             "torch": str(torch.__version__),
         }
+        if learner.recipe.training.targets == "ideal":
+            record["origin"] = (
+                f"It was trained on the predictions of {learner.recipe.task.ideal_name}, in place "
+                "of the labels."
+            )
         weights = {name: weight.detach() for name, weight in learner.weights().items()}
         return Model(learner.recipe.config(record), weights)
 
@@ -97,47 +105,82 @@ def train(
     resume: bool = False,
     overwrite: bool = False,
     device: str = "auto",
-    on_step: Callable[[int, list[Point]], None] = lambda step, curve: None,
+    on_step: OnStep = lambda step, curve: None,
 ) -> Model:
     """Train into `folder`. With `resume`, go on from wherever an earlier call was stopped."""
+    train_together({folder: (recipe, on_step)}, resume=resume, overwrite=overwrite, device=device)
+    with also_known([type(recipe.task)]):
+        return read_checkpoint(folder)
+
+
+def train_together(
+    runs: Mapping[Path, tuple[Recipe, OnStep]], *, resume: bool, overwrite: bool, device: str
+) -> None:
+    """The runs take their steps in turn, and each ends as it would alone.
+
+    On a GPU each has a stream of its own, so that they fill it together.
+    """
+    target = resolve_device(device)
+    with ExitStack() as stack:
+        stack.enter_context(also_known({type(recipe.task) for recipe, _ in runs.values()}))
+        going = deque[tuple[Recipe, Any, Iterator[bool]]]()
+        for folder, (recipe, on_step) in runs.items():
+            stack.enter_context(claimed(folder))
+            if is_wanted(recipe, folder, resume, overwrite):
+                own = torch.cuda.Stream(target) if target.type == "cuda" else None
+                going.append((recipe, own, _steps(recipe, folder, resume, target, on_step)))
+        stack.callback(torch.set_num_threads, torch.get_num_threads())
+        while going:
+            recipe, own, steps = run = going.popleft()
+            # The order of sums depends on the thread count, so the recipe fixes it.
+            if torch.get_num_threads() != recipe.training.threads:
+                torch.set_num_threads(recipe.training.threads)
+            with torch.cuda.stream(own) if own else nullcontext():
+                if next(steps, False):
+                    going.append(run)
+
+
+def is_wanted(recipe: Recipe, folder: Path, resume: bool, overwrite: bool) -> bool:
+    """False if the run is finished. Raises if it would replace something unasked."""
     if resume and overwrite:
         raise InputError("--resume and --overwrite contradict each other; pass one")
-    target, schedule = resolve_device(device), recipe.training
-    with claimed(folder), _threads(schedule.threads), also_known([type(recipe.task)]):
-        unfinished = (folder / RESUME).exists()
-        if resume and not unfinished and (folder / CONFIG).exists():
-            _require_same_recipe((read_config(folder).training or {}).get("recipe"), recipe, folder)
-            return read_checkpoint(folder)
-        if unfinished and not (resume or overwrite):
-            raise InputError(f"{folder} holds an unfinished run; pass --resume or --overwrite")
-        if not (unfinished or overwrite):
-            refuse_to_overwrite(folder, (CONFIG, WEIGHTS, CURVE, SNAPSHOTS))
+    unfinished = (folder / RESUME).exists()
+    if resume and not unfinished and (folder / CONFIG).exists():
+        _require_same_recipe((read_config(folder).training or {}).get("recipe"), recipe, folder)
+        return False
+    if unfinished and not (resume or overwrite):
+        raise InputError(f"{folder} holds an unfinished run; pass --resume or --overwrite")
+    if not (unfinished or overwrite):
+        refuse_to_overwrite(folder, (CONFIG, WEIGHTS, CURVE, SNAPSHOTS))
+    return True
 
-        run = _Run(Learner(recipe, target))
-        if resume and unfinished:
-            run.restore(folder / RESUME)
-        else:
-            shutil.rmtree(folder / SNAPSHOTS, ignore_errors=True)
+
+def _steps(
+    recipe: Recipe, folder: Path, resume: bool, device: torch.device, on_step: OnStep
+) -> Iterator[bool]:
+    """The whole run, which pauses after each step."""
+    run, schedule = _Run(Learner(recipe, device)), recipe.training
+    if resume and (folder / RESUME).exists():
+        run.restore(folder / RESUME)
+    else:
+        shutil.rmtree(folder / SNAPSHOTS, ignore_errors=True)
+        run.evaluate()
+        run.save(folder / RESUME)
+
+    while run.learner.step < schedule.steps:
+        if schedule.snapshot_every and run.learner.step % schedule.snapshot_every == 0:
+            write_checkpoint(run.model(), folder / SNAPSHOTS / f"step-{run.learner.step:06d}")
+        run.advance()
+        if run.learner.step % schedule.evaluate_every == 0 or run.learner.step == schedule.steps:
             run.evaluate()
             run.save(folder / RESUME)
+        on_step(run.learner.step, run.curve)
+        yield True
 
-        while run.learner.step < schedule.steps:
-            if schedule.snapshot_every and run.learner.step % schedule.snapshot_every == 0:
-                write_checkpoint(run.model(), folder / SNAPSHOTS / f"step-{run.learner.step:06d}")
-            run.advance()
-            if (
-                run.learner.step % schedule.evaluate_every == 0
-                or run.learner.step == schedule.steps
-            ):
-                run.evaluate()
-                run.save(folder / RESUME)
-            on_step(run.learner.step, run.curve)
-
-        curve = pd.DataFrame(run.curve).to_csv(index=False, float_format="%.6g")
-        write_atomically(folder / CURVE, curve.encode())
-        write_checkpoint(run.model(), folder)
-        (folder / RESUME).unlink()
-        return read_checkpoint(folder)
+    curve = pd.DataFrame(run.curve).to_csv(index=False, float_format="%.6g")
+    write_atomically(folder / CURVE, curve.encode())
+    write_checkpoint(run.model(), folder)
+    (folder / RESUME).unlink()
 
 
 def _require_same_recipe(stored: Any, recipe: Recipe, folder: Path) -> None:
@@ -146,14 +189,3 @@ def _require_same_recipe(stored: Any, recipe: Recipe, folder: Path) -> None:
         raise InputError(f"{folder} holds a checkpoint from elsewhere; choose another --out")
     if difference := recipe.difference(stored):
         raise InputError(f"{folder} was run with {difference}; {remedy}")
-
-
-@contextmanager
-def _threads(count: int) -> Iterator[None]:
-    """The order of sums depends on the thread count, so the recipe fixes it."""
-    before = torch.get_num_threads()
-    torch.set_num_threads(count)
-    try:
-        yield
-    finally:
-        torch.set_num_threads(before)

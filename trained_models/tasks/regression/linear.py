@@ -114,6 +114,10 @@ class LinearTask(Task):
         batch = self.sample(prompts, generator)
         return self.changed(batch, x=batch.hidden["x"] * (torch.arange(self.d) < stage + 2))
 
+    def stage_ideal(self, batch: Batch, stage: int) -> Float[Tensor, "batch example"]:
+        """The usual one: a stage changes only the inputs, on which it is conditioned."""
+        return self.ideal(batch)
+
     def batch(
         self,
         x: Float[Tensor, "batch example coordinate"],

@@ -136,7 +136,14 @@ class SparseRetrieval(Retrieval):
 
     def sample_stage(self, prompts: int, generator: torch.Generator, stage: int) -> Batch:
         """Only the last few coordinates are live: the rest are 0, and never the answer."""
-        return self._sample(prompts, generator, self.inputs, min(self.m, self.sparsity + 1 + stage))
+        return self._sample(prompts, generator, self.inputs, self._live(stage))
+
+    def stage_ideal(self, batch: Batch, stage: int) -> Float[Tensor, "batch example"]:
+        x = batch.hidden["x"][..., -self._live(stage) :]
+        return (coordinate_shares(x, batch.targets, self.sparsity) * x).sum(dim=-1)
+
+    def _live(self, stage: int) -> int:
+        return min(self.m, self.sparsity + 1 + stage)
 
     def _sample(self, prompts: int, generator: torch.Generator, inputs: str, live: int) -> Batch:
         require_known("condition", inputs, (*self.conditions, "mixed"))

@@ -182,13 +182,7 @@ def plant(name: str, seed: int, steps: int | None = None) -> Model:
     recipe = design.recipe(seed, steps)
     learner, schedule = Learner(recipe, torch.device("cpu")), recipe.training
     for step in range(schedule.steps):
-        network = Network(recipe.model, learner.weights(), recipe.attention)
-        loss(network, design, seed, step, schedule.batch_size).backward()
-        torch.nn.utils.clip_grad_norm_(learner.parameters.values(), schedule.clip, foreach=True)
-        for optimizer in learner.optimizers:
-            optimizer.param_groups[0]["lr"] = schedule.rate(step)
-            optimizer.step()
-            optimizer.zero_grad()
+        learner.advance(loss(learner.network(), design, seed, step, schedule.batch_size))
 
     roles = tuple(
         DeclaredRole(role=role.name, queries=role.queries, heads=(head,))
