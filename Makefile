@@ -41,7 +41,7 @@ test-slow: $(READY)
 	$(BIN)/pytest -m slow -n 2 --dist worksteal
 
 test-tl4: $(READY_TL4)
-	.venv-tl4/bin/pytest -m "lens and not slow"
+	.venv-tl4/bin/pytest -m "lens and not slow" -n 2 --dist loadfile
 
 # mypy and import-linter cannot follow package-dir, so they read a folder of links.
 lint: $(READY)
@@ -60,10 +60,11 @@ bench: $(READY)
 $(READY): $(BUILD_INPUTS)
 	@echo "Installing into .venv; this takes a few minutes, once."
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install -q -c pins.txt -e ".[dev]"
+	$(BIN)/pip install -q --no-compile -c pins.txt -e ".[dev]"
 	@touch $@
 
 $(READY_TL4): $(BUILD_INPUTS)
 	$(PYTHON) -m venv .venv-tl4
-	.venv-tl4/bin/pip install -q -e . pytest "transformer-lens>=4,<5" $$(grep ^torch== pins.txt)
+	.venv-tl4/bin/pip install -q --no-compile -e . pytest pytest-xdist "transformer-lens>=4,<5" \
+		$$(grep ^torch== pins.txt)
 	@touch $@

@@ -7,6 +7,7 @@ patch's mean change in the logit difference: Pythia's own change is too near 0 t
 import io
 import runpy
 from contextlib import redirect_stderr
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -39,7 +40,7 @@ def head_sweep(benchmark: str, name: str, rows: int = ROWS) -> list[Row]:
 
     exact = model.to(dtype=torch.float64).predict(pair[0])
     rounding = float((model.predict(pair[0]) - exact).abs().max())
-    contenders = {
+    contenders: dict[str, Callable[[], Tensor]] = {
         "ours": lambda: changes(model, pair[0], sites, pair[1]).mean(dim=0),
         "transformer-lens": partial(transformer_lens, model, model.hooked(), *pair),
         "tuned-hooks": partial(tuned_hooks, model, network, *pair),
