@@ -60,7 +60,7 @@ bench: $(READY)
 $(READY): $(BUILD_INPUTS)
 	@echo "Installing into .venv; this takes a few minutes, once."
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install -q --no-compile -c pins.txt -e ".[dev]"
+	$(BIN)/pip install -q -c pins.txt -e ".[dev]"
 	@touch $@
 
 $(READY_TL4): $(BUILD_INPUTS)

@@ -183,6 +183,19 @@ def test_a_live_model_moves_under_hooks_as_it_does_in_the_fast_engine(random_mod
 
 
 @pytest.mark.lens
+@pytest.mark.parametrize("part", "kv")
+def test_a_live_model_that_ignores_edits_of_keys_or_values_is_refused(part, random_model):
+    model = random_model(task=SparseRetrieval(m=3, examples=3))
+    hooked, name = model.hooked(), f"blocks.0.attn.hook_{part}"
+    live = wrap(hooked, model.task, engine="hooks")
+    point = hooked.hook_dict[name]
+    point._call_impl = lambda x, show=point._call_impl: (show(x), x)[1]
+    swaps = Swaps.draw(model.task, "rademacher", chosen_programs(model.task, None), 16, stream(0))
+    with pytest.raises(InputError, match=f"ignores edits at {name}"):
+        swaps.moved(live, [range(2)])
+
+
+@pytest.mark.lens
 @pytest.mark.parametrize("family", ["gpt2", "llama"])
 def test_so_does_a_language_model(family, tmp_path):
     task = "text-retrieval,m=2,examples=3"

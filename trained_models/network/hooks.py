@@ -76,12 +76,20 @@ def changes_on_seeing(
 
     predicted(donor, keep, "kv")
     before = predicted(batch, keep, "z")
-    for part in "kv":  # A hook may only show its activation, and then no swap would do anything.
-        if not predicted(batch[:1], lambda name, x, hook: x * torch.nan, part).isnan().any():
-            raise InputError(
-                f"{model.name} ignores edits at hook_{part}, so no program can be tested on it"
-            )
+    for name in names[:2]:
+        _require_editable(model, batch[:1], name)
     return predicted(batch, put, "kvz") - before
+
+
+def _require_editable(model: Model, batch: Batch, name: str) -> None:
+    """A key's or value's hook may only show it, and then no swap would do anything."""
+    reader = name[:-1] + ("pattern" if name.endswith("k") else "z")
+    seen: list[Tensor] = []
+    watch = (reader, lambda activation, hook: seen.append(activation))
+    model.outputs(batch, [watch])
+    model.outputs(batch, [watch, (name, lambda activation, hook: activation * torch.nan)])
+    if len(seen) != 2 or torch.equal(*seen):
+        raise InputError(f"{model.name} ignores edits at {name}, so no program can be tested on it")
 
 
 def attention_patterns(
