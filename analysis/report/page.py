@@ -5,8 +5,9 @@ import json
 import os
 import platform
 import re
-from collections.abc import Mapping
-from contextlib import AbstractContextManager, suppress
+import shutil
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from importlib.metadata import version
@@ -28,6 +29,7 @@ from ..figures.saving import as_files
 from ..figures.style import STYLE
 
 _TEMPLATES = Path(__file__).with_name("templates")
+_FOLDERS = ("tables", "figures")
 
 
 @dataclass(frozen=True)
@@ -42,22 +44,50 @@ class Page:
 
     def write(self, folder: Path) -> None:
         """Write into the scratch folder that `report_folder` yields."""
-        for name in ("tables", "figures"):
+        for name in _FOLDERS:
             (folder / name).mkdir()
         for name, table in self.tables.items():
             write_table(table, folder / "tables" / f"{file_stem(name)}.csv")
         images = _save(self.figures, folder / "figures")
-        (folder / "run.json").write_text(json.dumps(self.run, indent=1) + "\n", encoding="utf-8")
+        run = json.dumps({**self.run, "files": sorted(_files(folder))}, indent=1)
+        (folder / "run.json").write_text(run + "\n", encoding="utf-8")
         html = _template(self.template)
         page = html.render(**self.context, tables=self.tables, figures=images, run=self.run)
         (folder / REPORT).write_text(page, encoding="utf-8", errors="replace")
 
 
-def report_folder(folder: str | Path, overwrite: bool = False) -> AbstractContextManager[Path]:
+@contextmanager
+def report_folder(folder: str | Path, overwrite: bool = False) -> Iterator[Path]:
     """Claim `folder` and yield a scratch folder, whose contents appear only on success."""
     folder = expanded(folder)
     refuse_foreign_entries(folder)
-    return staged(folder, ENTRIES, overwrite)
+    with staged(folder, ENTRIES, overwrite) as stage:
+        yield stage
+        _keep_others(folder, stage)
+
+
+def _keep_others(folder: Path, stage: Path) -> None:
+    """Carry over what the last report did not write. Version 0.1 kept no list of its files."""
+    new = _files(stage)
+    for name in _files(folder) - set(_last_run(folder).get("files", new)):
+        if name in new:
+            raise InputError(f"{folder / name} was not written by iclprobe; move it, and run again")
+        (stage / name).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copy2(folder / name, stage / name, follow_symlinks=False)
+
+
+def _files(folder: Path) -> set[str]:
+    paths = (path for name in _FOLDERS for path in (folder / name).rglob("*"))
+    return {p.relative_to(folder).as_posix() for p in paths if p.is_symlink() or not p.is_dir()}
+
+
+def _last_run(folder: Path) -> dict[str, Any]:
+    """The folder's `run.json`, if iclprobe wrote it."""
+    with suppress(OSError, ValueError, KeyError, TypeError):
+        run = json.loads((folder / "run.json").read_bytes())
+        if "iclprobe" in run["versions"]:
+            return dict(run)
+    return {}
 
 
 def provenance(command: str, arguments: Mapping[str, Any], *models: Model) -> dict[str, Any]:
@@ -151,7 +181,7 @@ def _template(path: str | Path) -> jinja2.Template:
 
 REPORT = "report.html"
 # The page moves in last, so a folder that has one is complete.
-ENTRIES = ("tables", "figures", "run.json", REPORT)
+ENTRIES = (*_FOLDERS, "run.json", REPORT)
 
 
 def refuse_foreign_entries(folder: Path, command: str | None = None) -> None:
@@ -159,10 +189,8 @@ def refuse_foreign_entries(folder: Path, command: str | None = None) -> None:
 
     A paper's folder has `figures` and `tables` too.
     """
-    with suppress(OSError, ValueError, KeyError, TypeError):
-        run = json.loads((folder / "run.json").read_bytes())
-        if "iclprobe" in run["versions"] and command in (None, run["command"]):
-            return
+    if (run := _last_run(folder)) and command in (None, run.get("command")):
+        return
     for name in ENTRIES:
         if os.path.lexists(folder / name):
             writer = f"a {command}" if command else "iclprobe"

@@ -2,6 +2,8 @@
 
 import json
 import os
+from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 
 import safetensors.torch
@@ -25,7 +27,23 @@ def save(model: Model, folder: str | Path, *, overwrite: bool = False) -> None:
             f"a checkpoint cannot hold {model.task.file} or a tokenizer; load {model.name} by name"
         )
     with staged(expanded(folder), (WEIGHTS, CONFIG), overwrite) as stage:
+        refuse_foreign_files(expanded(folder), (CONFIG, WEIGHTS))
         write_checkpoint(model, stage)
+
+
+def holds_checkpoint(folder: Path) -> bool:
+    """Whether iclprobe wrote its config. A Hugging Face model's files have the same names."""
+    with suppress(InputError):
+        stored = read_json(folder / CONFIG)
+        return isinstance(stored, dict) and {"format", "task", "model"} <= stored.keys()
+    return False
+
+
+def refuse_foreign_files(folder: Path, names: Sequence[str]) -> None:
+    """Even under --overwrite, these are replaced only as parts of a checkpoint."""
+    for name in () if holds_checkpoint(folder) else names:
+        if os.path.lexists(folder / name):
+            raise InputError(f"{folder / name} was not written by iclprobe; choose another --out")
 
 
 def write_checkpoint(model: Model, folder: Path) -> None:

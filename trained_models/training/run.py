@@ -2,11 +2,11 @@
 
 import io
 import pickle
-import shutil
+import re
 import time
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, nullcontext
+from contextlib import ExitStack, nullcontext, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -23,6 +23,7 @@ from ..loading.checkpoint import (
     WEIGHTS,
     read_checkpoint,
     read_config,
+    refuse_foreign_files,
     write_checkpoint,
 )
 from ..network.model import Model
@@ -152,7 +153,26 @@ def is_wanted(recipe: Recipe, folder: Path, resume: bool, overwrite: bool) -> bo
         raise InputError(f"{folder} holds an unfinished run; pass --resume or --overwrite")
     if not (unfinished or overwrite):
         refuse_to_overwrite(folder, (CONFIG, WEIGHTS, CURVE, SNAPSHOTS))
+    # A run that was killed may have written these files without their config.
+    for checkpoint in (folder, *_snapshots(folder)):
+        refuse_foreign_files(checkpoint, (CONFIG,) if unfinished else (CONFIG, WEIGHTS, CURVE))
     return True
+
+
+def _snapshots(folder: Path) -> list[Path]:
+    found = (folder / SNAPSHOTS).glob("*/")
+    return [p for p in found if re.fullmatch(r"step-\d{6,}", p.name) and not p.is_symlink()]
+
+
+def _clear_snapshots(folder: Path) -> None:
+    """Whatever else is among them stays."""
+    for snapshot in _snapshots(folder):
+        for name in (WEIGHTS, CONFIG):
+            (snapshot / name).unlink(missing_ok=True)
+        with suppress(OSError):
+            snapshot.rmdir()
+    with suppress(OSError):
+        (folder / SNAPSHOTS).rmdir()
 
 
 def _steps(
@@ -163,7 +183,7 @@ def _steps(
     if resume and (folder / RESUME).exists():
         run.restore(folder / RESUME)
     else:
-        shutil.rmtree(folder / SNAPSHOTS, ignore_errors=True)
+        _clear_snapshots(folder)
         run.evaluate()
         run.save(folder / RESUME)
 
