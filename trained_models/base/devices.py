@@ -1,6 +1,8 @@
 """Choosing where a model runs."""
 
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import torch
 
@@ -16,4 +18,27 @@ def resolve_device(name: str = "auto") -> torch.device:
     device = torch.device(name)
     if device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count():
         raise InputError(f"device {name!r} is not available on this machine; use --device cpu")
+    if device.type == "cuda":
+        try:  # A build of torch lists even the cards for which it has no kernels.
+            torch.ones(1, device=device).cpu()
+        except RuntimeError as error:
+            cause = str(error).partition("\n")[0]
+            raise InputError(
+                f"torch {torch.__version__} cannot run on {name} ({cause}); install a build for "
+                "this card, or use --device cpu"
+            ) from None
     return device
+
+
+@contextmanager
+def without_tf32() -> Iterator[None]:
+    """TF32 products keep three digits, which is too few to tell whether two models are equal."""
+    matmul = torch.backends.cuda.matmul
+    is_new = hasattr(matmul, "fp32_precision")  # Torch 2.9 replaced the setting.
+    setting, exact = ("fp32_precision", "ieee") if is_new else ("allow_tf32", False)
+    before = getattr(matmul, setting)
+    setattr(matmul, setting, exact)
+    try:
+        yield
+    finally:
+        setattr(matmul, setting, before)

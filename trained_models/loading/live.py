@@ -34,6 +34,11 @@ class Live:
                 f"a {type(module).__name__} has no TransformerLens hooks; pass a "
                 "HookedTransformer or a TransformerBridge"
             )
+        if len(places := {str(weight.device) for weight in module.blocks.parameters()}) > 1:
+            raise InputError(
+                f"the model's layers are spread over {' and '.join(sorted(places))}; "
+                "move them to one device"
+            )
         if isinstance(task, Prompts):
             task = tokenised(task, getattr(module, "tokenizer", None), module.cfg.d_vocab)
         if module.cfg.n_ctx < task.length:

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..base.devices import without_tf32
 from ..base.errors import InputError, require_known
 from ..base.seeds import stream
 from ..network.architecture import Architecture
@@ -55,6 +56,7 @@ def wrapped(live: Live, name: str, original: Any, engine: str = "auto") -> Model
     return model.against("model")
 
 
+@without_tf32()
 def _checked(live: Live, name: str, original: Any, engine: str) -> Model:
     task, module = live.task, live.module
     samples = [task.sample(_PROMPTS, stream(0, "wrap", c), c) for c in task.conditions]
