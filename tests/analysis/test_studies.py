@@ -16,7 +16,11 @@ from iclprobe.analysis.theory import named
 from iclprobe.circuits.constructions.regression.named import Lasso, Logistic, Ridge
 from iclprobe.probes.linear import untrained_twin
 from iclprobe.trained_models.loading.wrapping import wrap
-from iclprobe.trained_models.tasks.regression.families import LinearRegression, NoiseMixture
+from iclprobe.trained_models.tasks.regression.families import (
+    LinearRegression,
+    NoiseMixture,
+    TaskMixture,
+)
 
 RIDGE = "construction:ridge,d=3,examples=13,steps=4"
 SELECT_TASK = "construction:select-task,d=3,examples=11,steps=3"
@@ -149,6 +153,14 @@ def test_a_causal_model_is_read_early_in_its_own_prompts(random_model):
     torch.testing.assert_close(readings.outputs, model.predict(full)[:, 4])
     encoder = random_model(task=LinearRegression(d=2, examples=9, layout="encoder"))
     assert shortened(encoder) is encoder
+
+
+def test_a_logit_is_read_as_it_is_and_no_switch_is_tested_on_it(random_model):
+    model = random_model(task=TaskMixture(d=2, examples=4, signs="exact"))
+    readings = Readings.take(model, "classification", 16, seed=0)
+    logits = model.logits(readings.held_out)[:, -1, 0].double()
+    torch.testing.assert_close(readings.estimates[:, -1], logits, atol=1e-4, rtol=0)
+    assert answers(study_algorithm(model, prompts=256)).keys() == {"optimiser", "w"}
 
 
 def progress(*r2):

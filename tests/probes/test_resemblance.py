@@ -21,7 +21,8 @@ RIDGE = Objective(l2=1.25)
 
 def data(objective=RIDGE, prompts=512):
     kind = LinearRegression if objective.loss == "squared" else LogisticClassification
-    batch = kind(d=4, examples=17).sample(prompts, stream(0))
+    signs = {"signs": "exact"} if objective.is_signed else {}
+    batch = kind(d=4, examples=17, **signs).sample(prompts, stream(0))
     x, y = batch.hidden["x"], batch.hidden["y"]
     return x, y, (objective.minimiser(x[:, :-1], y[:, :-1]) * x[:, -1]).sum(dim=-1)
 
@@ -43,6 +44,8 @@ def noisy(values, size):
         (Objective(l1=2.0), "proximal-gradient", 800),
         (Objective("logistic", l2=4.0), "gradient-descent", 400),
         (Objective("logistic", l2=4.0), "newton", 6),
+        (Objective("logistic", l2=4.0, is_signed=True), "gradient-descent", 400),
+        (Objective("logistic", l2=4.0, is_signed=True), "newton", 6),
     ],
 )
 def test_each_optimiser_reaches_the_optimum(objective, name, steps):

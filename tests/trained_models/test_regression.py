@@ -22,6 +22,7 @@ from iclprobe.trained_models.tasks.regression.linear import LinearTask
 KINDS = [task for task in TASKS.values() if issubclass(task, LinearTask)]
 
 every_task = pytest.mark.parametrize("kind", KINDS)
+LEVELS = {"low_noise": 0.1, "middle_noise": (0.2, 0.6), "high_noise": 1.1}
 both_layouts = pytest.mark.parametrize("layout", ["interleaved", "encoder"])
 
 
@@ -99,6 +100,7 @@ def test_the_exact_predictors_agree_with_gaussian_conditioning(examples):
     for task, hypotheses in {
         LinearRegression(prior_variance=2, noise=0.3, **size): [(2, 0.3)],
         NoiseMixture(**size): [(0.25, 0.1), (0.25, 0.5)],
+        NoiseMixture(**LEVELS, **size): [(0.25, noise) for noise in (0.1, 0.2, 0.6, 1.1)],
         SparseRegression(**size): [(support / 2, 0.1) for support in supports],
     }.items():
         batch = task.sample(64, stream(0))
@@ -182,11 +184,76 @@ def test_the_curriculum_wakes_one_coordinate_a_stage_and_ends_at_the_task(kind):
         (LogisticClassification, {"prior_variance": 6}, "not approximated well"),
         (TaskMixture, {"prior_variance": 6}, "not approximated well"),
         (NoiseMixture, {"low_noise": 0.5}, "not below high_noise"),
+        (NoiseMixture, {"middle_noise": "0.3:0.2"}, "does not rise"),
+        (NoiseMixture, {"middle_noise": 0.5}, "middle_noise= for none"),
+        (NoiseMixture, {"middle_noise": "0.2/0.3"}, "valid number"),
+        (TaskMixture, {"prior_variance": 6, "signs": "noisy"}, "not approximated well"),
     ],
 )
 def test_an_impossible_task_is_refused(kind, settings, message):
     with pytest.raises(InputError, match=message):
         kind.parse(settings, "task")
+
+
+@pytest.mark.parametrize(
+    ("kind", "setting", "value"),
+    [
+        (NoiseMixture, "middle_noise", (0.2, 0.3)),
+        (LogisticClassification, "signs", "exact"),
+        (TaskMixture, "signs", "exact"),
+        (TaskMixture, "signs", "noisy"),
+    ],
+)
+def test_an_optional_setting_is_stored_only_if_set(kind, setting, value):
+    task = kind(d=2, examples=3, **{setting: value})
+    check_interface(task)
+    assert named_task(task.model_dump(mode="json")) == task
+    assert setting not in kind().model_dump_json() and "prior_variance" in kind().model_dump()
+    assert kind().has_squared_loss and task.has_squared_loss == (setting != "signs")
+
+
+def test_middle_levels_are_drawn_evenly_and_only_without_a_condition():
+    task = NoiseMixture(d=2, examples=50, **LEVELS)
+    batch = task.sample(2000, stream(0))
+    errors = batch.targets - (batch.hidden["x"] * batch.hidden["w"][:, None]).sum(dim=-1)
+    level = task.variables(batch)["noise-level"][:, 0, 0] + 0.1
+    for noise in (0.1, 0.2, 0.6, 1.1):
+        own = (level - noise).abs() < 1e-9
+        assert own.sum() == pytest.approx(500, abs=70)
+        assert errors[own].std() == pytest.approx(noise, rel=0.03)
+    with pytest.raises(InputError, match="neither condition"):
+        task.switched(batch)
+    extremes = NoiseMixture(d=2, examples=50, low_noise=0.1, high_noise=1.1)
+    for name in task.conditions:
+        assert torch.equal(*(each.sample(4, stream(0), name).values for each in (task, extremes)))
+
+
+def test_noisy_signs_are_the_usual_classes_under_other_names():
+    usual, signed = (LogisticClassification(examples=6, signs=signs) for signs in (None, "noisy"))
+    first, second = usual.sample(16, stream(0)), signed.sample(16, stream(0))
+    assert torch.equal(second.targets, 2 * first.targets - 1)
+    for name in ("bayes", "logistic"):
+        expected = 2 * usual.estimators(first)[name] - 1
+        assert torch.allclose(signed.estimators(second)[name], expected)
+
+
+def test_bayes_for_exact_signs_is_close_to_the_vote_of_consistent_weights():
+    task = LogisticClassification(d=4, examples=11, signs="exact")
+    batch = task.sample(16, stream(0))
+    votes = (batch.hidden["x"].float() @ torch.randn(4, 40_000, generator=stream(1))).sign()
+    alive = (votes == batch.targets[..., None]).float().cumprod(dim=1)[:, :-1]
+    exact = (votes[:, 1:] * alive).sum(dim=-1) / alive.sum(dim=-1)
+    assert (task.ideal(batch)[:, 1:] - exact).square().mean().sqrt() / 2 < 0.03
+
+
+def test_a_signed_mixture_reads_a_logit_on_its_classes_alone():
+    task = TaskMixture(d=2, examples=40, noise=0, signs="exact")
+    outputs = torch.tensor(3.0).log().expand(2, 8, 40, 1)  # Odds of 3 to 1.
+    for (name, part), read in zip(task.components.items(), (1.098612, 0.5), strict=True):
+        batch = task.sample(8, stream(0), name)
+        assert task.read_predictions(outputs, batch).unique().item() == pytest.approx(read)
+        assert torch.allclose(task.ideal(batch), part.ideal(batch))
+        assert not task.context_free(batch).any()
 
 
 def test_too_many_supports_can_be_sampled_but_have_no_bayes_predictor():

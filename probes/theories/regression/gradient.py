@@ -12,7 +12,7 @@ from iclprobe.trained_models.tasks.regression.estimators import Objective
 from iclprobe.trained_models.tasks.regression.linear import LinearTask
 
 from ...roles import CausalTest, Role
-from .optimisers import objectives, optimisers
+from .optimisers import optimisers
 
 STEPS = (0, 1, 2, 4, 8, 16, 32)
 """A head's step and step size are unknown. Blends of these iterates come close to the others."""
@@ -31,8 +31,9 @@ def _residuals(task: LinearTask, batch: Batch) -> dict[str, Float[Tensor, "batch
     """Along the descent on the objective that suits each prompt."""
     x, y = batch.hidden["x"], batch.hidden["y"]
     residuals = y.new_zeros(len(STEPS), *y.shape)
-    for component, objective in enumerate(objectives(task).values()):
+    for component, name in enumerate(task.component_names):
         if (own := batch.hidden["component"] == component).any():
+            objective = task.objective(name, task.examples - 1)
             path = _path(objective, x[own, :-1], y[own, :-1])
             residuals[:, own] = y[own] - objective.link(torch.einsum("sbd,bnd->sbn", path, x[own]))
     return {

@@ -57,10 +57,10 @@ def optimisers(objective: Objective) -> list[Optimiser]:
 
 def _descent(objective: Objective, x: Tensor, y: Tensor, rates: Tensor) -> Iterator[Tensor]:
     """From 0, on the objective divided by the number of examples."""
-    rate, gram, pull = rates[:, None] / x.shape[1], x.mT @ x, y[:, None] @ x
+    rate, gram, pull = rates[:, None] / x.shape[1], x.mT @ x, objective.unsigned(y)[:, None] @ x
     w = x.new_zeros(len(x), len(rates), x.shape[-1])
     while True:
-        fitted = w @ gram if objective.loss == "squared" else objective.link(w @ x.mT) @ x
+        fitted = w @ gram if objective.loss == "squared" else (w @ x.mT).sigmoid() @ x
         w = w - rate * (fitted - pull + objective.l2 * w)
         if objective.l1:
             w = w.sign() * F.relu(w.abs() - rate * objective.l1)
@@ -84,7 +84,7 @@ def _newton_raphson(objective: Objective, x: Tensor, y: Tensor, _: Tensor) -> It
     w, penalty = x.new_zeros(len(x), 1, x.shape[-1]), objective.l2 * torch.eye(x.shape[-1])
     while True:
         p = (w @ x.mT).sigmoid()
-        gradient = (p - y[:, None]) @ x + objective.l2 * w
+        gradient = (p - objective.unsigned(y)[:, None]) @ x + objective.l2 * w
         w = w - torch.linalg.solve((x.mT * p * (1 - p)) @ x + penalty, gradient.mT).mT
         yield w
 

@@ -15,7 +15,8 @@ from .optimisers import objectives
 
 def _fitted(task: LinearTask, batch: Batch, y: Tensor) -> Float[Tensor, "batch coordinate"]:
     """A sample is of one condition, whose objective is minimised."""
-    objective = list(objectives(task).values())[int(batch.hidden["component"][0])]
+    name = task.component_names[int(batch.hidden["component"][0])]
+    objective = task.objective(name, task.examples - 1)
     return objective.minimiser(batch.hidden["x"][:, :-1], y)
 
 

@@ -31,6 +31,8 @@ class Objective:
     loss: Literal["squared", "logistic"] = "squared"
     l2: float = 0.0
     l1: float = 0.0
+    is_signed: bool = False
+    """Whether the logistic loss has labels -1 and 1, in place of 0 and 1."""
 
     def __post_init__(self) -> None:
         if self.l1 and (self.l2 or self.loss != "squared"):
@@ -38,12 +40,18 @@ class Objective:
 
     def minimiser(self, x: Inputs, y: Labels) -> Coefficients:
         if self.loss == "logistic":
-            return logistic(x, y, self.l2)
+            return logistic(x, self.unsigned(y), self.l2)
         return lasso(x, y, self.l1) if self.l1 else ridge(x, y, self.l2)
 
     def link(self, signal: Tensor) -> Tensor:
-        """The prediction for `signal` = w . x."""
-        return signal.sigmoid() if self.loss == "logistic" else signal
+        """The label's mean for `signal` = w . x."""
+        if self.loss == "squared":
+            return signal
+        return (signal / 2).tanh() if self.is_signed else signal.sigmoid()
+
+    def unsigned(self, y: Tensor) -> Tensor:
+        """Labels, or their means, with the classes at 0 and 1."""
+        return (y + 1) / 2 if self.is_signed else y
 
 
 def averaging(x: Inputs, y: Labels) -> Coefficients:

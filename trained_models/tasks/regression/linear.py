@@ -3,11 +3,11 @@
 from abc import abstractmethod
 from collections.abc import Mapping, Sequence
 from functools import partial
-from typing import ClassVar, Literal, Self
+from typing import Any, ClassVar, Literal, Self
 
 import torch
 from jaxtyping import Float, Int
-from pydantic import Field, model_validator
+from pydantic import Field, SerializerFunctionWrapHandler, model_serializer, model_validator
 from torch import Tensor
 
 from ...base.errors import require_known
@@ -21,7 +21,7 @@ class LinearTask(Task):
     `interleaved` (Garg et al.) has a token x and then a token [y, 0, ..., 0] for each example, and
     a prediction at every x. `encoder` has one token [x; y] for each, and one prediction, at the
     query, whose y is 0. `hidden` holds `x`, `y`, `w`, the draws `noise`, and `component`, the
-    index of the prompt's condition.
+    prompt's index in `component_names`.
     """
 
     d: int = Field(5, ge=1, le=1024)
@@ -31,11 +31,23 @@ class LinearTask(Task):
 
     ideal_name: ClassVar = "Bayes"
     counterfactuals: ClassVar = {"relabel": "draws a new w and keeps the inputs and the noise"}
+    _stored_if_set: ClassVar[tuple[str, ...]] = ()
+    """Settings that stay out of a dump while they are None. Dumps name sweeps and seed streams."""
 
     @model_validator(mode="after")
     def _check_length(self) -> Self:
         self._refuse_long_prompts("lower examples")
         return self
+
+    @model_serializer(mode="wrap")
+    def _dump(self, usual: SerializerFunctionWrapHandler) -> dict[str, Any]:
+        unset = [key for key in self._stored_if_set if getattr(self, key) is None]
+        return {key: value for key, value in usual(self).items() if key not in unset}
+
+    @property
+    def component_names(self) -> tuple[str, ...]:
+        """The conditions, and then any kinds of prompt that are drawn only without a condition."""
+        return self.conditions
 
     @property
     def variance(self) -> float:
@@ -102,7 +114,8 @@ class LinearTask(Task):
     def sample(
         self, prompts: int, generator: torch.Generator, condition: str | None = None
     ) -> Batch:
-        choices = torch.tensor([*map(self.conditions.index, self.chosen_conditions(condition))])
+        names = self.component_names if condition is None else self.chosen_conditions(condition)
+        choices = torch.tensor([*map(self.component_names.index, names)])
         x = torch.randn(prompts, self.examples, self.d, generator=generator)
         w = self.draw_weights(prompts, generator)
         noise = torch.randn(prompts, self.examples, generator=generator)

@@ -15,6 +15,8 @@ Labels = Float[Tensor, "batch example"]
 # Noise 0 is taken as this share of the prior's variance, so that every evidence is finite.
 _LEAST_NOISE = 1e-12
 _NODES = 40
+# Sites that are all refitted at once overshoot together, so each moves only a part of the way.
+_DAMPING = 0.7
 _NUMBERS_AT_ONCE = 2**19
 
 
@@ -69,6 +71,39 @@ def bernoulli(x: Inputs, y: Labels, variance: float) -> Labels:
 
     _filter(x, y, variance, observe)
     return torch.stack(probabilities, dim=1)
+
+
+def halfspace(x: Inputs, y: Labels) -> Labels:
+    """The mean of the label sign(w . x), by expectation propagation. The scale of w is immaterial.
+
+    Not exact: each example's constraint is replaced by a Gaussian *site* in w . x. Filtering would
+    fit each site once, which is too coarse for labels without noise, so every new example refits
+    them all. docs/regression.md gives the error. Labels other than -1 and 1, which a mixture has,
+    are ignored.
+    """
+    size = max(1, _NUMBERS_AT_ONCE // (x.shape[-1] * max(x.shape[1:])))
+    return torch.cat([*map(_propagated, x.split(size), y.split(size))])
+
+
+def _propagated(x: Inputs, y: Labels) -> Labels:
+    precisions, pulls, predictions = (torch.zeros_like(y) for _ in range(3))
+    prior = torch.eye(x.shape[-1], dtype=x.dtype)
+    for n in range(x.shape[1]):
+        points, sign, precision, pull = (part[:, : n + 1] for part in (x, y, precisions, pulls))
+        root = torch.linalg.cholesky(prior + (points.mT * precision[:, None]) @ points)
+        white = torch.linalg.solve_triangular(root, points.mT, upper=False)
+        mean = ((white @ pull[..., None]).mT @ white)[:, 0]
+        spread = white.square().sum(dim=1).clamp(min=_LEAST_NOISE)
+        predictions[:, n] = torch.erf(mean[:, n] / (2 * spread[:, n]).sqrt())
+        # Take each site out, cut what is left at w . x = 0, and match the moments of the result.
+        spread, mean = (part / (1 - precision * spread) for part in (spread, mean - pull * spread))
+        margin = sign * mean / spread.sqrt()
+        hazard = (2 / torch.pi) ** 0.5 / torch.special.erfcx(-margin / 2**0.5)
+        kept = (1 - hazard * (hazard + margin)).clamp(min=1e-6)
+        step = torch.where(torch.arange(n + 1) < n, _DAMPING, 1.0).to(x) * (sign.abs() == 1)
+        precision.lerp_((1 / kept - 1) / spread, step)
+        pull.lerp_(((mean + sign * hazard * spread.sqrt()) / kept - mean) / spread, step)
+    return predictions
 
 
 def _filter(

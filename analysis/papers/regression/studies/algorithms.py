@@ -16,7 +16,7 @@ from iclprobe.trained_models.tasks.regression.families import Mixture
 from iclprobe.trained_models.tasks.regression.linear import LinearTask
 
 from . import layers, rules, selection
-from .readings import Readings, linear_task, shortened, worth_patching
+from .readings import Readings, linear_task, shortened, signs_of, worth_patching
 
 PREFIX = "algorithm_"
 _MAX_PROMPTS = 4096
@@ -63,7 +63,8 @@ def study_algorithm(
         for name, table in _one_condition(readings, seed).items():
             parts[name].append(table.assign(condition=condition)[["condition", *table.columns]])
     tables = {name: joined_tables(part) for name, part in parts.items()}
-    if isinstance(model.task, Mixture):
+    # Where each condition reads the output in its own way, a switched model would be misread.
+    if isinstance(model.task, Mixture) and not signs_of(model.task):
         on_stage("Switching the algorithm between prompts")
         tables |= _selection(taken, seed)
         mechanism = rules.which_mechanism(tables["layers"], tables["choice_swaps"])

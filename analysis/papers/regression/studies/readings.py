@@ -19,17 +19,23 @@ from iclprobe.trained_models.network.model import Model
 from iclprobe.trained_models.network.sites import Site
 from iclprobe.trained_models.tasks import Batch
 from iclprobe.trained_models.tasks.regression.estimators import Objective
+from iclprobe.trained_models.tasks.regression.families import WithClasses
 from iclprobe.trained_models.tasks.regression.linear import LinearTask
 
 QUERY = "query"
 _EXAMPLES_A_WEIGHT = 2
 _MAX_PATCHED_LAYERS = 12
 _SUREST = 0.005
+"""How near to 0 or 1 a probability is believed, if it is the output itself and so may pass them."""
 
 
 def linear_task(model: Model) -> LinearTask:
     assert isinstance(model.task, LinearTask)
     return model.task
+
+
+def signs_of(task: LinearTask) -> str | None:
+    return task.signs if isinstance(task, WithClasses) else None
 
 
 def shortened(model: Model) -> Model:
@@ -111,7 +117,9 @@ class Readings:
                 product = Readout.fit(resid[: self.half], wanted)(resid)[:, 0]
                 both = torch.stack([product, self._applied(self.readouts[site](resid))], dim=1)
                 guesses.append(Readout.fit(both[: self.half], wanted)(both)[:, 0])
-        output = self.outputs if self.objective.loss == "squared" else self.outputs.logit(_SUREST)
+        output, objective = self.outputs, self.objective
+        if objective.loss == "logistic":
+            output = objective.unsigned(output).logit(1e-15 if objective.is_signed else _SUREST)
         return torch.stack([*guesses, output], dim=1)[self.half :]
 
     def features(self, site: Site) -> Float[Tensor, "batch channel"]:

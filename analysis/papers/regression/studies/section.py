@@ -14,7 +14,7 @@ from iclprobe.trained_models.tasks.regression.families import Mixture
 
 from . import figures, rules
 from .algorithms import PREFIX
-from .readings import linear_task, shortened
+from .readings import linear_task, shortened, signs_of
 
 Tables = Mapping[str, pd.DataFrame]
 _TIGHT, _PROMPTS_A_WIDTH = 0.95, 8
@@ -46,6 +46,7 @@ def section(model: Model, every: Tables) -> tuple[dict[str, Figure], dict[str, o
             text = f"On {spoken(row['condition'])} prompts, {text}"
         rows.append(row | {"sentence": text})
     context = {"answers": rows, "objectives": objectives(task), "rules": rules}
+    context |= {"signs": signs_of(task), "is_mixture": isinstance(task, Mixture)}
     return drawn, context | {"few": rows[0]["prompts"] < _PROMPTS_A_WIDTH * model.shape.d_model}
 
 
