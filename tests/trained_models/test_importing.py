@@ -123,8 +123,9 @@ def test_no_default_replaces_a_runs_noise_or_variance_unannounced(run):
     both = "default noise=0.5, prior_variance=0.333333, where the run has noise=0, prior_variance=1"
     assert both in typed.origin
     edit(run, "linear_regression", "linear_classification")
-    origin = import_model(run, "logistic-classification").origin
-    assert "default prior_variance=0.333333, not read" in origin and "misread as prob" in origin
+    assert import_model(run, "logistic-classification").task.signs == "exact"
+    origin = import_model(run, "task-mixture,d=3,examples=7").origin
+    assert "where the run has signs=exact" in origin and "misreads as prob" in origin
 
 
 def test_a_gpt2_of_bai_et_al_differs_in_its_task_alone(run):

@@ -13,8 +13,10 @@ from iclprobe.trained_models.base.seeds import stream
 from iclprobe.trained_models.loading.importing import import_model
 from iclprobe.trained_models.tasks.regression.families import (
     LinearRegression,
+    LogisticClassification,
     NoiseMixture,
     SparseRegression,
+    TaskMixture,
 )
 
 D, WIDTH, LAYERS = 4, 6, 2
@@ -31,6 +33,7 @@ def noisy(level, **kwargs):
 
 PLAIN, CLASSES = entry("linear_regression", normalize_w=True), entry("linear_classification")
 SPARSE = entry("sparse_linear_regression", sparsity=2, normalize_w=True)
+SOFT = entry("linear_classification", logistic=True, scale=2)
 THREE_LEVELS = [noisy(0.7), noisy(0.2), PLAIN]
 
 
@@ -131,17 +134,41 @@ def test_a_saved_encoder_gives_the_references_outputs(state, run, activation, no
             [noisy(0.7), PLAIN],
             NoiseMixture(low_noise=0, high_noise=0.7, prior_variance=0.25, **SIZES),
         ),
+        (
+            THREE_LEVELS,
+            NoiseMixture(
+                low_noise=0, middle_noise=[0.2], high_noise=0.7, prior_variance=0.25, **SIZES
+            ),
+        ),
+        ([CLASSES], LogisticClassification(signs="exact", **SIZES)),
+        ([SOFT], LogisticClassification(signs="noisy", prior_variance=4, **SIZES)),
+        ([CLASSES, PLAIN], TaskMixture(signs="exact", noise=0, prior_variance=0.25, **SIZES)),
+        (
+            [noisy(0.3, scale=4), SOFT],
+            TaskMixture(signs="noisy", noise=0.3, prior_variance=4, **SIZES),
+        ),
     ],
 )
 def test_a_list_of_tasks_becomes_the_same_distribution(run, tasks, expected):
     assert imported(run(tasks)).task == expected
 
 
+def test_a_runs_output_on_classes_is_read_as_a_logit(state, run):
+    model = imported(run([PLAIN, CLASSES]))
+    batch = model.task.sample(8, stream(0), "classification")
+    prompts = zip(batch.hidden["x"], batch.hidden["y"], strict=True)
+    chance = torch.stack([reference(state, x, y) for x, y in prompts]).sigmoid()
+    torch.testing.assert_close(model.predict(batch), chance - (1 - chance), atol=1e-4, rtol=0)
+    half = imported(run([PLAIN, CLASSES]), "logistic-classification")
+    assert torch.equal(half.predict(half.task.sample(8, stream(0))), model.predict(batch))
+
+
 def test_another_task_takes_what_the_run_says(run):
     half = imported(run([CLASSES, noisy(0.3, scale=3)]), "linear-regression")
     assert half.task == LinearRegression(noise=0.3, prior_variance=2.25, **SIZES)
-    assert "labels -1 and 1" in half.origin and "noise=0.3, prior_variance=2.25" in half.origin
-    two = imported(run(THREE_LEVELS), "noise-mixture,low_noise=0.6,high_noise=0.7").task
+    assert "another task: task-mixture" in half.origin
+    assert "noise=0.3, prior_variance=2.25" in half.origin
+    two = imported(run(THREE_LEVELS), "noise-mixture,low_noise=0.6,middle_noise=").task
     assert two == NoiseMixture(low_noise=0.6, high_noise=0.7, prior_variance=0.25, **SIZES)
     one = imported(run([noisy(0.7), PLAIN]), "linear-regression,noise=0.7")
     assert one.task == LinearRegression(noise=0.7, prior_variance=0.25, **SIZES)
@@ -154,20 +181,21 @@ def test_another_task_takes_what_the_run_says(run):
 @pytest.mark.parametrize(
     ("tasks", "wanted", "message"),
     [
-        (THREE_LEVELS, None, r"3 noise levels \(0, 0.2, 0.7\).*low_noise=0,high_noise=0.7"),
         ([noisy(0.2), PLAIN, PLAIN], None, "unequal odds"),
         ([noisy(0.2, scale=2), PLAIN], None, "differ in the variance"),
-        ([SPARSE, PLAIN], None, "sparse regression"),
-        ([PLAIN, CLASSES], None, "labels -1 and 1.*such as linear-regression"),
+        ([SPARSE, PLAIN], None, "no built-in mixture has linear-regression and sparse-regression"),
+        ([PLAIN, SOFT], None, "differ in the variance"),
+        ([PLAIN, PLAIN, CLASSES], None, "unequal odds"),
+        ([*THREE_LEVELS, CLASSES], None, "no built-in mixture has"),
+        ([entry("linear_classification", scale=0)], None, "prior_variance"),
         ([noisy(0.2, renormalize_ys=True)], None, "'renormalize_ys'"),
         ([entry("linear_regression", normalize_w="false")], None, "not true or false"),
         ([{"name": "linear_regression", "kwarg": {}}], None, "did you mean 'kwargs'"),
         ([], None, "neither task nor tasks"),
-        (THREE_LEVELS, "linear-regression", r"\(it has 0, 0.2, 0.7\); add noise=X"),
-        (THREE_LEVELS, "noise-mixture,low_noise=0", "add high_noise=X"),
+        (THREE_LEVELS, "linear-regression", "add noise=X"),
+        (THREE_LEVELS, "noise-mixture,low_noise=0.2", "middle_noise= for none"),
         ([noisy(0.2, renormalize_ys=True)], "linear-regression", "noise=X,prior_variance=X"),
-        ([PLAIN, CLASSES], "task-mixture", "predicts a logit"),
-        ([CLASSES], "logistic-classification", "predicts a logit"),
+        ([CLASSES], LogisticClassification(**SIZES), "outputs are logits"),
         ([PLAIN], "linear-regression,d=5,layout=interleaved", "needs d=4, layout=encoder"),
     ],
 )
