@@ -6,8 +6,8 @@ patch's mean change in the logit difference: Pythia's own change is too near 0 t
 
 import io
 import runpy
-from contextlib import redirect_stderr
 from collections.abc import Callable
+from contextlib import redirect_stderr
 from functools import partial
 from pathlib import Path
 from typing import Any
