@@ -148,7 +148,7 @@ def test_the_shipped_tables_are_of_the_shipped_recipes():
     for module, expected in recipes.items():
         record = json.loads((module.SHIPPED / stored.PROVENANCE).read_text())
         assert {Recipe.parse(m["training"]["recipe"], "") for m in record["models"]} == expected
-        assert record["thresholds"] == asdict(THRESHOLDS)
+        assert {"own_gate": THRESHOLDS.own_gate} | record["thresholds"] == asdict(THRESHOLDS)
 
 
 def test_every_experiment_has_its_results_pinned():

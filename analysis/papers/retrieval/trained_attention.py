@@ -19,7 +19,7 @@ from . import figures as draw
 from . import measures
 from .measures import AGGREGATION, RETRIEVAL, Measures
 
-MIXED = ("retrieval-paper", "retrieval-mixed")
+MIXED = ("retrieval-paper", "retrieval-mixed", "retrieval-paper-block")
 SINGLE = {"gaussian": "retrieval-gaussian", "rademacher": "retrieval-rademacher"}
 PAPER_LAYERS = {RETRIEVAL: 8, AGGREGATION: 6}
 PROMPTS = 2048
