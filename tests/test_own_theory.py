@@ -36,6 +36,7 @@ def adding(method, message):
     return "    def _batch", f"    def {method}\n    def _batch", message
 
 
+@pytest.mark.slow
 def test_the_example_is_defined_trained_probed_and_supported(trained, tmp_path):
     words = ["probe", trained, "--plugin", EXAMPLE, "--out", tmp_path, "--prompts", 256]
     assert main([str(word) for word in words]) == 0

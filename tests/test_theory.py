@@ -108,6 +108,7 @@ def test_a_plugins_construction_is_probed_with_its_roles_and_studies(tmp_path):
     assert (arguments["model"], arguments["task"]["m"]) == ("construction:short,m=2", 2)
 
 
+@pytest.mark.slow
 @pytest.mark.lens
 def test_python_takes_a_theory_and_nothing_stays_registered(tmp_path):
     recipe = {"task": {"name": "short"}, "model": {"n_layers": 1, "d_model": 4}}
@@ -149,6 +150,7 @@ def test_a_sweep_sends_its_plugin_to_a_worker_and_notices_when_it_changes(tmp_pa
 PROBE = ("probe", "construction:short,m=2", "--prompts", 16)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("words", "old", "new", "message"),
     [
@@ -191,6 +193,7 @@ assert "sparse-retrieval" in TASKS and not {"matplotlib", "seaborn"} & set(sys.m
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "entry",
     [

@@ -95,6 +95,7 @@ def test_the_shipped_models_circuit_is_faithful_and_beats_random_ones(tmp_path):
     assert list(verdicts) == list(judge(load("retrieval-mixed")).verdicts["verdict"])
 
 
+@pytest.mark.slow
 @pytest.mark.lens
 def test_a_circuit_that_only_misses_declared_edges_says_which():
     found = study_circuit(load(SMALL), None, 16, 0, quiet, counterfactual="relabel")

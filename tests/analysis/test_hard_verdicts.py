@@ -50,9 +50,8 @@ def role_named(model, name, queries):
     return next(r for r in roles_for(model.task) if (r.name, r.queries) == (name, queries))
 
 
-@pytest.mark.parametrize(
-    "size", [(4, 4), *(pytest.param(s, marks=pytest.mark.slow) for s in [(3, 6), (7, 3)])], ids=str
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("size", [(4, 4), (3, 6), (7, 3)], ids=str)
 @pytest.mark.parametrize("circuit", KINDS)
 def test_a_hard_case_gets_its_true_roles_and_no_others(circuit, size):
     model = built(circuit, *size)
@@ -154,6 +153,7 @@ def test_heads_that_cancel_exactly_play_no_role():
     assert list(verdicts["verdict"]) == ["pattern-only", "supported"]
 
 
+@pytest.mark.slow
 def test_a_pattern_whose_level_alone_is_read_gets_no_support():
     row = judge(SETTLING["tide"].build(0).model, prompts=256).verdicts.iloc[1]
     assert row["transfer_low"] > 0.5 and row["reason"] == "flat-suffices"

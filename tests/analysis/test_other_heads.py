@@ -75,6 +75,7 @@ def test_each_head_of_a_bit_search_fetches_for_the_indices_with_its_bit():
         assert sorted(map(int, named)) == [index for index in range(5) if index & bit]
 
 
+@pytest.mark.slow
 def test_each_step_of_a_descent_follows_its_residual_with_its_own_sign():
     """Step 5 lies between the vocabulary's, and is a blend with a weight of the other sign."""
     heads = [(layer, head) for layer in (1, 2, 5, 8) for head in (0, 1)]
@@ -113,6 +114,7 @@ def test_a_close_fit_that_misses_the_working_part_gets_no_story():
     assert "restores only" in row["sentence"]
 
 
+@pytest.mark.slow
 def test_only_heads_that_matter_and_play_no_role_are_listed():
     model = load("construction:one-sparse-decoy")
     verdicts = {"L0H0": "supported", "L1H0": "redundant", "L2H0": "inconclusive"}

@@ -53,6 +53,7 @@ def test_other_runs_and_equal_steps_are_compared_as_usual(built):
         assert not compare([at_step(built, 1), second], prompts=16).steps
 
 
+@pytest.mark.slow
 def test_probing_a_folder_of_snapshots_draws_the_whole_run(tmp_path, capsys):
     train(RECIPE, tmp_path / "run")
     folder = tmp_path / "run" / "snapshots"

@@ -17,6 +17,7 @@ from iclprobe.analysis.verdicts.rule import REASONS
 SIZE = "m=3,examples=3"
 AWKWARD = "<img src=x onerror=alert(1)>"
 PHONE = {"width": 390, "height": 844}
+pytestmark = pytest.mark.slow
 
 
 @pytest.fixture(scope="module")
@@ -103,7 +104,6 @@ def test_the_contents_lead_to_every_section_and_the_detail_is_folded(report):
     assert report.locator("#heads").is_visible()
 
 
-@pytest.mark.slow
 def test_a_users_theory_is_cited_and_its_words_stay_text(findings, written, tab):
     mine = replace(findings.roles[0], claim=AWKWARD, source=AWKWARD)
     theory = Theory("mine", citation=AWKWARD, roles=lambda task: [mine])
@@ -200,7 +200,6 @@ def test_the_two_losses_name_their_samples(report):
     assert re.search("256 prompts.*1,024 others", report.text_content("#two-losses"))
 
 
-@pytest.mark.slow
 def test_a_comparison_has_programs_and_a_reason_for_each_refutation(written, tab):
     models = [load(f"construction:{name},{SIZE}") for name in ("one-sparse", "one-sparse-argmax")]
     found = compare(models, prompts=256)
@@ -213,7 +212,6 @@ def test_a_comparison_has_programs_and_a_reason_for_each_refutation(written, tab
     assert_fits_a_phone(tab)
 
 
-@pytest.mark.slow
 def test_a_model_that_reads_the_hypothesis_is_said_to(written, tab):
     model = load(f"construction:s-sparse,{SIZE}")
     tab.goto(written(probe(model, prompts=32)._page()))
@@ -222,7 +220,6 @@ def test_a_model_that_reads_the_hypothesis_is_said_to(written, tab):
     assert bottom_of_the_first_screen(tab) <= 768
 
 
-@pytest.mark.slow
 def test_an_untrained_model_of_a_users_roles_gets_no_mechanism(random_model, written, tab):
     model = random_model()
     found = probe(model, [replace(roles_for(model.task)[0], name="mine")], prompts=32)
@@ -233,7 +230,6 @@ def test_an_untrained_model_of_a_users_roles_gets_no_mechanism(random_model, wri
     assert not tab.locator("#program, #programs, .mark.is-played").count()
 
 
-@pytest.mark.slow
 def test_a_circuit_from_few_prompts_is_called_a_preview(written, tab):
     found = study_circuit(load(f"construction:one-sparse,{SIZE}"), None, 32, 0, print)
     tab.goto(written(page := circuit_page(found)))

@@ -138,6 +138,7 @@ def test_each_construction_runs_its_own_program_alone(construction, true, size):
     assert found.loc[("rademacher", true), "layers"] == layer
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("true", ["primal-descent", "dual-descent"])
 def test_primal_and_dual_descent_are_told_apart(true):
     is_primal = true == "primal-descent"
@@ -233,6 +234,7 @@ def test_a_variable_at_the_wrong_tokens_loses_though_its_rival_cannot_say():
     assert list(found["untested"]) == ["", "", "label", ""]
 
 
+@pytest.mark.slow
 def test_a_program_may_edit_its_batch_and_use_numpy():
     def edits(batch, variable):
         x = batch.hidden["x"]

@@ -33,6 +33,7 @@ def plainly_saved(figure):
     return file.getvalue()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("cores", [1, 2])
 def test_the_files_are_what_matplotlib_saves_in_order(cores):
     figures = drawn()
@@ -42,6 +43,7 @@ def test_the_files_are_what_matplotlib_saves_in_order(cores):
     assert all(b"/FontFile2" in files["pdf"] for files in saved)
 
 
+@pytest.mark.slow
 def test_two_cores_leave_the_saving_to_workers(monkeypatch):
     monkeypatch.setattr(saving, "_drawn", lambda *_: pytest.fail("saved in this process"))
     assert len(saving.as_files(drawn(), STYLE, cores=2)) == 4

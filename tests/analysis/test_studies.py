@@ -67,6 +67,7 @@ def test_ridge_uses_only_the_querys_w_though_every_token_holds_it():
     assert applied["direction", "query", 4] > 0.7
 
 
+@pytest.mark.slow
 def test_select_task_tests_before():
     tables = studied(SELECT_TASK)
     assert answers(tables)["selection"] == {"testing-before"}
@@ -114,6 +115,7 @@ def test_the_other_optimisers_are_named_with_their_steps(name, built, optimiser)
     assert steps["rate"].iloc[0] == pytest.approx(built.schedule[0], rel=0.05)
 
 
+@pytest.mark.slow
 def test_an_untrained_model_shows_nothing():
     model = untrained_twin(load(SELECT_TASK), seed=1)
     tables = study_algorithm(model, prompts=256)

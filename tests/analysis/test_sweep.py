@@ -117,6 +117,7 @@ def test_a_grown_grid_does_only_the_new_run_and_reports_on_all(sweep, done, fini
     assert "No run passes the gate" in html
 
 
+@pytest.mark.slow
 def test_other_probe_settings_probe_again_without_training(finished):
     (run, folder), stages = finished, []
     other = replace(run, prompts=20)

@@ -184,6 +184,7 @@ def test_knockout_and_ablation_give_the_closed_form_on_the_construction(built):
     assert tables["unexplained"].empty and tables["outside"].empty
 
 
+@pytest.mark.slow
 def test_a_head_whose_role_is_left_out_is_named_as_unexplained(built):
     roles = [role for role in roles_for(built.task) if role.name != "label-match"]
     unexplained = probe(built, roles, prompts=64).tables["unexplained"]

@@ -39,6 +39,7 @@ def found(decoy):
     return discover_circuit(decoy, prompts=128)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", retrieval.CATALOGUE)
 def test_edge_scores_find_each_retrieval_constructions_declared_circuit(name):
     model = construct(name)
@@ -161,6 +162,7 @@ def test_edges_outside_the_candidates_stay_ablated(decoy):
     assert discover_circuit(decoy, declared[:-1], prompts=32).faithfulness["high"].max() < 0.5
 
 
+@pytest.mark.slow
 def test_a_seed_fixes_the_result_and_the_tests_are_on_fresh_prompts(random_model):
     model, state = random_model(n_layers=1, n_heads=1), torch.get_rng_state()
     first, again, other = (discover_circuit(model, prompts=16, seed=seed) for seed in (0, 0, 1))

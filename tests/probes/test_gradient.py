@@ -162,6 +162,7 @@ def test_a_constructions_declared_heads_are_supported_in_the_primal_form_alone(s
     assert set(found.query("role == 'dual-gradient-step'")["verdict"]) == {"refuted"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("used", ["gradient-step", "dual-gradient-step"])
 def test_of_two_forms_that_both_run_the_one_that_is_read_is_supported(used):
     plan = Descent(TASK)
@@ -198,11 +199,13 @@ def in_batches(batches):
     return plan.assemble(fit)
 
 
+@pytest.mark.slow
 def test_heads_that_divide_the_examples_among_them_play_the_role():
     (row,) = judge(in_batches([[0], [1], [2], [3], [4]]), [DUAL_STEP], 128).verdicts.itertuples()
     assert row.verdict == "supported" and row.lift > 0.95
 
 
+@pytest.mark.slow
 def test_a_role_is_not_supported_if_no_head_ever_reaches_many_of_its_keys():
     fewer = replace(
         DUAL_STEP, name="fewer", weights=lambda b: DUAL_STEP.weights(b) * (torch.arange(41) % 5 < 3)
@@ -233,6 +236,7 @@ def test_heads_that_follow_a_related_quantity_get_no_support():
     assert row.transfer_low > 0.5 and (row.verdict, row.reason) == ("inconclusive", "loose-fit")
 
 
+@pytest.mark.slow
 def test_heads_that_each_hold_one_term_of_the_product_play_the_role_together():
     model = SETTLING["narrow-heads"].build(0, 4).model
     (row,) = judge(model, [DUAL_STEP], 256).verdicts.itertuples()
@@ -247,6 +251,7 @@ def test_random_weights_support_nothing():
     )
 
 
+@pytest.mark.slow
 def test_the_figure_names_the_step_and_the_picker_keeps_weights_above_one():
     plan = Descent(TASK)
     plan.attend("loud", [(300, plan.y)], 1)

@@ -166,13 +166,14 @@ def test_transformer_lens_computes_the_same(name):
     torch.testing.assert_close(run_hooked(model, batch, {}), expected, atol=1e-4, rtol=0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "spec",
     [
         "s-sparse,m=4,examples=3",
         "vector,m=5",
         "vector,m=8",
-        pytest.param("s-sparse,m=6,sparsity=3,examples=4", marks=pytest.mark.slow),
+        "s-sparse,m=6,sparsity=3,examples=4",
     ],
 )
 def test_the_declared_roles_of_a_search_are_the_supported_ones(spec):
