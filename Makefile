@@ -65,6 +65,6 @@ $(READY): $(BUILD_INPUTS)
 
 $(READY_TL4): $(BUILD_INPUTS)
 	$(PYTHON) -m venv .venv-tl4
-	.venv-tl4/bin/pip install -q --no-compile -e . pytest pytest-xdist "transformer-lens>=4,<5" \
+	.venv-tl4/bin/pip install -q -e . pytest pytest-xdist "transformer-lens>=4,<5" \
 		$$(grep ^torch== pins.txt)
 	@touch $@

@@ -35,7 +35,7 @@ RECIPE = {
         "normalization_type": None,
         "positional_embedding_type": "none",
     },
-    "training": {"steps": 2000, "batch_size": 512, "curriculum_steps": 0},
+    "training": {"steps": 4000, "batch_size": 256, "curriculum_steps": 0},
 }
 
 

@@ -70,7 +70,7 @@ def test_discovery_finds_the_declared_circuit_and_not_the_decoy(decoy, found):
 @pytest.mark.slow
 def test_integrated_gradients_rank_the_edges_and_a_few_are_checked_exactly(random_model):
     model = random_model(n_layers=3)
-    found = discover_circuit(model, prompts=16, threshold=0.1, scoring="integrated-gradients")
+    found = discover_circuit(model, prompts=16, threshold=0.01, scoring="integrated-gradients")
     assert "integrated gradients" in repr(found)
     assert len(found.minimality) == 32 < len(found.circuit) < len(found.edges)
     checked = found.edges.dropna(subset="score")
