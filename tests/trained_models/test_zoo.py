@@ -92,3 +92,11 @@ def test_the_papers_literal_recipe_is_valid_and_has_no_model():
     schedule = read_recipe(zoo.recipes()["retrieval-paper-literal"]).training
     assert (schedule.optimizer, schedule.learning_rate, schedule.steps) == ("adam", 1e-4, 800_000)
     assert "retrieval-paper-literal" not in zoo.checkpoints()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("noise", ["low-noise", "high-noise"])
+def test_the_mixture_on_ideal_targets_is_within_a_twentieth_of_the_tuned_ridge(noise):
+    task, batch, predictions = on_fresh_prompts("regression-noise-mixture-ideal", noise, 8192)
+    tuned = task.components[noise].ideal(batch)
+    assert error(predictions, batch.targets)[20] <= 1.05 * error(tuned, batch.targets)[20]

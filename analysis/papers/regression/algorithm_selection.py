@@ -1,6 +1,7 @@
 """One model for two noise levels, and one for two tasks, each against the specialists."""
 
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from functools import partial
 from statistics import fmean
 
@@ -18,6 +19,7 @@ from ...replicate.experiment import Claim, Exhibit, Setup, Writeup, judged
 from .measures import MODEL, NEAR, Contest, causal, error_curves, predict, shortened
 
 NOISE_MODEL, TASK_MODEL = "regression-noise-mixture", "regression-task-mixture"
+FINER_MODEL = "regression-noise-mixture-ideal"
 SPECIALISTS = {"regression": "regression-linear", "classification": "regression-logistic"}
 PROMPTS, JUDGED_AT = 2048, 10
 COMPROMISE = "best single ridge"
@@ -56,13 +58,18 @@ def task_contest(
 
 def run(setup: Setup) -> Writeup:
     """Bai et al.: one model for two noise levels, and for two tasks."""
-    noise_model, task_model = (load(name, setup.device) for name in (NOISE_MODEL, TASK_MODEL))
+    noise_model, finer, task_model = (
+        load(name, setup.device) for name in (NOISE_MODEL, FINER_MODEL, TASK_MODEL)
+    )
     specialists = {task: load(name, setup.device) for task, name in SPECIALISTS.items()}
-    noises = {c: noise_contest(noise_model, c, setup.seed) for c in NoiseMixture.conditions}
+    noises, finely = (
+        {c: noise_contest(model, c, setup.seed) for c in NoiseMixture.conditions}
+        for model in (noise_model, finer)
+    )
     tasks = {c: task_contest(task_model, specialists, c, setup.seed) for c in SPECIALISTS}
-    by_noise, by_task = (
+    by_noise, by_finer, by_task = (
         pd.concat(found.losses(prompts_title(condition)) for condition, found in contests.items())
-        for contests in (noises, tasks)
+        for contests in (noises, finely, tasks)
     )
     return Writeup(
         title="Algorithm selection by trained models",
@@ -75,12 +82,18 @@ def run(setup: Setup) -> Writeup:
         remarks=[
             "One ridge between the two can beat the wrong ridge at both noise levels, and selects "
             f"nothing. Only beating the {COMPROMISE} shows that the model adapts to the noise.",
-            "This is behaviour. For where the choice is made, run iclprobe probe on either model.",
+            f"{FINER_MODEL} is a second model of the two noise levels. It is deeper, and was "
+            "trained for longer, on Bayes's predictions in place of the labels.",
+            "This is behaviour. For where the choice is made, run iclprobe probe on each model.",
             "The classification specialist is an encoder, so it is compared at one length.",
             "The slides' regression has no noise. Ours has that of the regression specialist.",
         ],
         claims=[
             *_noise_claims(noises, noise_contest(noise_model, None, setup.seed)),
+            *(
+                replace(claim, claim=f"{claim.claim} ({FINER_MODEL})")
+                for claim in _noise_claims(finely, noise_contest(finer, None, setup.seed))
+            ),
             *_task_claims(tasks),
         ],
         exhibits={
@@ -88,14 +101,18 @@ def run(setup: Setup) -> Writeup:
                 error_curves(by_noise, "mean squared error", logarithmic=True),
                 "The model of two noise levels, with 95% bands. Bayes is not told the level.",
             ),
+            "noise-ideal": Exhibit(
+                error_curves(by_finer, "mean squared error", logarithmic=True),
+                f"The same for {FINER_MODEL}.",
+            ),
             "tasks": Exhibit(
                 error_curves(by_task, "mean squared error"),
                 "The model of two tasks. Here Bayes is told the task. On classes the error is the "
                 "Brier score, and the two regression specialists lie above the plot.",
             ),
         },
-        tables={"errors": pd.concat([by_noise, by_task])},
-        models=[noise_model, task_model, *specialists.values()],
+        tables={"errors": pd.concat([by_noise, by_task]), "errors-ideal": by_finer},
+        models=[noise_model, finer, task_model, *specialists.values()],
     )
 
 
