@@ -161,11 +161,7 @@ def train(
     """
     with also_known(tasks):
         recipe = find_recipe(config, theory)
-
-    def on_step(step: int, curve: list[training.Point]) -> None:
-        if line := progress_line(recipe, step, curve):
-            on_stage(line)
-
+    on_step = telling(recipe, on_stage)
     return training.train(
         recipe, expanded(out), resume=resume, overwrite=overwrite, device=device, on_step=on_step
     )
@@ -188,6 +184,16 @@ def find_recipe(config: str | Path | Mapping[str, Any], own: Theories) -> Recipe
                 f"there is no file or recipe {str(config)!r}; {suggest(str(config), shipped)}"
             )
         return read_recipe(path)
+
+
+def telling(recipe: Recipe, tell: Callable[[str], None]) -> training.OnStep:
+    """Gives `tell` a line at each evaluation."""
+
+    def on_step(step: int, curve: list[training.Point]) -> None:
+        if line := progress_line(recipe, step, curve):
+            tell(line)
+
+    return on_step
 
 
 def progress_line(recipe: Recipe, step: int, curve: list[training.Point]) -> str | None:

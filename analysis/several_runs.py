@@ -10,7 +10,7 @@ from iclprobe.trained_models.base.errors import InputError
 from iclprobe.trained_models.training import run as training
 from iclprobe.trained_models.training.recipe import Recipe
 
-from .loading import progress_line
+from .loading import telling
 from .plugins import Plugin
 from .processes import Tell, cpu_count, events
 
@@ -34,7 +34,7 @@ def train_all(
     if resolve_device(device).type == "cuda":  # Processes would only take turns on it.
         for start in range(0, len(todo), MAX_AT_ONCE):
             group = todo[start : start + MAX_AT_ONCE]
-            together({at: (own, _telling(own, partial(on_line, at))) for at, own in group})
+            together({at: (own, telling(own, partial(on_line, at))) for at, own in group})
         return
     failures = []
     jobs, workers = [(plugin, *run) for run in todo], runs_at_once(list(runs.values()))
@@ -57,12 +57,4 @@ def runs_at_once(recipes: list[Recipe]) -> int:
 def _work(together: Callable[..., None], job: tuple[Plugin, Path, Recipe], tell: Tell) -> None:
     """The plugin comes first, since unpickling it defines the class of the recipe's task."""
     _, folder, recipe = job
-    together({folder: (recipe, _telling(recipe, tell))})
-
-
-def _telling(recipe: Recipe, tell: Callable[[str], None]) -> training.OnStep:
-    def on_step(step: int, curve: list[training.Point]) -> None:
-        if line := progress_line(recipe, step, curve):
-            tell(line)
-
-    return on_step
+    together({folder: (recipe, telling(recipe, tell))})
