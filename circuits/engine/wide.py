@@ -1,5 +1,6 @@
 """A cheaper form of wide heads, for layers in which nothing is read or edited."""
 
+from collections.abc import Mapping
 from copy import copy
 from weakref import WeakKeyDictionary
 
@@ -29,8 +30,8 @@ class WideHeads(Heads):
         self.W_O = (W[v].mT @ W_O).to(heads.W_O)
         self.b_O = (heads.b_O + b[v].flatten() @ W_O.flatten(0, 1)).to(heads.W_O)
 
-    def projected(self, x: Float[Tensor, "*batch pos model"]) -> Tensor:
-        return x
+    def projected(self, x: Float[Tensor, "*batch pos model"]) -> Mapping[str, Tensor]:
+        return dict.fromkeys("qkv", x)
 
     def chosen(self, projected: Tensor, component: str, rows: Rows) -> Tensor:
         heads = self.shape.n_heads

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from copy import copy
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cached_property, partial
 from types import MappingProxyType
 from typing import Any, Self
 
@@ -61,6 +61,11 @@ class Layer:
             return self.take(name, self.block.compute(name, self))
         return self.values[name]
 
+    @cached_property
+    def projected(self) -> Mapping[str, Tensor]:
+        assert self.block is not None
+        return self.block.heads.projected(self.block.norms["attn"](self["stream"]))
+
     def take(self, name: str, value: Tensor) -> Tensor:
         edit = self.edits.get((self.index, name))
         self.values[name] = value if edit is None else edit(value, self)
@@ -108,12 +113,10 @@ class Block:
         match name:
             case "stream":
                 return norms["entry"](at["resid"])
-            case "projected":
-                return heads.projected(norms["attn"](at["stream"]))
             case "q":
-                return at.at_rows(heads.chosen(at["projected"], name, at.span))
+                return at.at_rows(heads.chosen(at.projected[name], name, at.span))
             case "k" | "v":
-                return at.after_past(name, heads.chosen(at["projected"], name, at.span))
+                return at.after_past(name, heads.chosen(at.projected[name], name, at.span))
             case "pattern":
                 mask = at.mask(heads)
                 return heads.pattern(heads.scores(at["q"], at["k"], mask), mask)

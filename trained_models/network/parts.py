@@ -102,17 +102,17 @@ class Heads:
             "v": [shape.n_heads + shape.key_heads + slot for slot in shared],
         }
 
-    def projected(self, x: Float[Tensor, "*batch pos model"]) -> Tensor:
-        """All the queries, keys and values at once, for `chosen` to take apart."""
-        mixed = F.linear(x, self.W_QKV, self.b_QKV)
-        return mixed.unflatten(-1, (-1, self.shape.d_head)).transpose(-2, -3)
+    def projected(self, x: Float[Tensor, "*batch pos model"]) -> Mapping[str, Tensor]:
+        """The `q`, `k` and `v` from one product. One split has a cheaper gradient than slices."""
+        shape, mixed = self.shape, F.linear(x, self.W_QKV, self.b_QKV)
+        sizes = [heads * shape.d_head for heads in (shape.n_heads, *[shape.key_heads] * 2)]
+        return dict(zip("qkv", mixed.split(sizes, dim=-1), strict=True))
 
     def chosen(self, projected: Tensor, component: str, rows: Rows) -> Tensor:
         """Every head's `q`, `k` or `v` at the positions `rows`, as [..., head, pos, d_head]."""
-        slots = self.slots[component]
-        own = projected[..., slots[0] : slots[-1] + 1, :, :]
+        own = projected.unflatten(-1, (-1, self.shape.d_head)).transpose(-2, -3)
         own = own if component == "v" else self.turned(own, rows)
-        copies = len(slots) // own.shape[-3]
+        copies = self.shape.n_heads // own.shape[-3]
         return own if copies == 1 else own.repeat_interleave(copies, dim=-3)
 
     def each(
