@@ -14,6 +14,8 @@ from rich.text import Text
 from iclprobe.trained_models.base.files import expanded, unused_folder
 
 if TYPE_CHECKING:
+    from iclprobe.trained_models.tasks.prompts.rows import Prompts
+
     from ..plugins import Plugin
     from ..report.page import Page
 
@@ -26,6 +28,16 @@ def opened(plugin: Path | None) -> "Plugin":
     from ..plugins import read_plugin
 
     return read_plugin(plugin and expanded(plugin))
+
+
+def read_task(task: str | None) -> "str | Prompts | None":
+    """A file of prompts is read once, before any work, and what was read is shown."""
+    from iclprobe.trained_models.tasks.specs import as_prompts
+
+    if task is None or (prompts := as_prompts(task)) is None:
+        return task
+    say(prompts.reading)
+    return prompts
 
 
 _STYLES = {

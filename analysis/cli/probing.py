@@ -6,7 +6,7 @@ from typing import Annotated, Any
 import typer
 
 from ._options import Device, Out, Overwrite, PluginFile, Seed
-from ._shared import opened, reported, say, show_report, show_table
+from ._shared import opened, read_task, reported, say, show_report, show_table
 
 ModelName = Annotated[
     str,
@@ -69,7 +69,7 @@ def probe(
             raise InputError("--fit and --full are for one model; probe one snapshot's folder")
         return compare([model], out, prompts, seed, device, overwrite, task, plugin, reference)
     own = opened(plugin)
-    subject = load(model, device, task=task, theory=own.theories)
+    subject = load(model, device, task=read_task(task), theory=own.theories)
     subject = subject.against(reference) if reference else subject
     work = partial(api.probe, subject, own.roles, prompts=prompts, seed=seed, fit=fit, full=full)
     found, folder = reported(work, api.Findings._page, out, subject.name, overwrite)
@@ -118,7 +118,8 @@ def compare(
 
     own = opened(plugin)
     names = [each for name in models for each in snapshots(name) or [name]]
-    subjects = [load(name, device, task=task, theory=own.theories) for name in names]
+    wanted = read_task(task)
+    subjects = [load(name, device, task=wanted, theory=own.theories) for name in names]
     subjects = [subject.against(reference) if reference else subject for subject in subjects]
     if prompts is None and names != models:  # A run has dozens of snapshots.
         prompts = min(RELIABLE_PROMPTS, Budget.of(subjects[0]).prompts)
@@ -180,7 +181,7 @@ def circuit(
     from ..verdicts.circuit_study import study_circuit
 
     own = opened(plugin)
-    subject = load(model, device, task=task, theory=own.theories)
+    subject = load(model, device, task=read_task(task), theory=own.theories)
     require_known("ablation", ablation, [*ABLATIONS, *subject.task.counterfactuals])
     options: dict[str, Any] = {"ablation" if ablation in ABLATIONS else "counterfactual": ablation}
     # Left to itself, the search takes a prompt file's counterfactual, and otherwise resamples.

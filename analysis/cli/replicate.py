@@ -5,6 +5,7 @@ from typing import Annotated
 
 import typer
 
+from iclprobe.trained_models.base.errors import InputError
 from iclprobe.trained_models.base.files import expanded
 
 from ._options import Device, Out, Overwrite, PluginFile, Seed
@@ -32,6 +33,13 @@ def replicate(
         Path | None,
         typer.Option(metavar="FILE", help="For delimiters: your CSV of inputs and labels."),
     ] = None,
+    input_column: Annotated[
+        str | None,
+        typer.Option(metavar="NAME", help="In --pairs: a heading, or a number if it has none."),
+    ] = None,
+    label_column: Annotated[
+        str | None, typer.Option(metavar="NAME", help="Likewise, for the labels.")
+    ] = None,
     lsep: Annotated[
         list[str] | None,
         typer.Option(metavar="TEXT", help="For delimiters: a label delimiter to try; repeatable."),
@@ -53,6 +61,7 @@ def replicate(
         return
 
     from iclprobe.trained_models.base.devices import resolve_device
+    from iclprobe.trained_models.tasks.prompts.word_pairs import read_pairs
 
     from ..replicate import replication
     from ..replicate.experiment import Setup
@@ -65,8 +74,13 @@ def replicate(
         pairs=pairs and expanded(pairs),
         lsep=unescaped(lsep),
         esep=unescaped(esep),
+        columns=(input_column, label_column),
     )
     names = replication.chosen(experiments or (), setup, own)
+    if setup.pairs:
+        say(" ".join(read_pairs(setup.pairs, columns=setup.columns).notes))
+    elif input_column or label_column:
+        raise InputError("--input-column and --label-column are for --pairs; give that too")
 
     def work(on_stage: Callable[[str], None]) -> replication.Replication:
         return replication.replicate(names, replace(setup, announce=on_stage), own)

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from iclprobe.trained_models.base.intervals import Estimate, mean_interval
 from iclprobe.trained_models.network.model import Model
+from iclprobe.trained_models.tasks.prompts.word_pairs import Columns
 
 
 @dataclass(frozen=True)
@@ -26,6 +27,8 @@ class Setup:
     lsep: Sequence[str] | None = None
     esep: Sequence[str] | None = None
     """With `pairs` and `lsep`, the user's own material for `delimiters`."""
+    columns: Columns = (None, None)
+    """Of `pairs`."""
 
     @property
     def own(self) -> dict[str, object]:

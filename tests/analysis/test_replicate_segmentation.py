@@ -76,56 +76,6 @@ def test_changes_are_paired_and_the_largest_counts_in_size():
     assert delimiters.largest_change(answers, "lsep") == (0, 0, 0)
 
 
-@pytest.mark.parametrize(
-    "text",
-    [
-        'input,label\nNA,"1,5"\n007,né\n',
-        "\ufeffsep=;\r\nCode;Value;\r\nNA;1,5;\r\n;;\r\n007;né;\r\n",
-        "My pairs, 2024\n\nid\tLabel\tInput\n1\t1,5\tNA\n2\tné\t007\n3\tné\t007",
-        'Codes\n,code, value\n,NA, "1,5"\n,code, value\n, 007 ,né',
-    ],
-)
-def test_pairs_are_read_as_text_however_they_were_saved(text, tmp_path):
-    (tmp_path / "pairs.csv").write_bytes(text.encode())
-    assert list(read_pairs(tmp_path / "pairs.csv").tasks.values()) == [
-        [("NA", "1,5"), ("007", "né")]
-    ]
-
-
-@pytest.mark.parametrize(
-    ("text", "message"),
-    [
-        ("", "no two columns"),
-        ("input,label\n", "0 distinct pairs"),
-        ("a,b,c\n1,2,3\n", "head two of them input and label"),
-        ("input,label\na,b\nLima, Peru,c\n", "line 3: more cells"),
-        ("input,label\na,b\nc\n", "line 3: 'label' is empty"),
-        ("input,label\na,b\na,c\n", "line 3: 'a' has a second label"),
-        ('input,label\na,"b\nc,d\ne,f\n', "line 2: a quotation mark is never closed"),
-        ('input,label\na,b\nc,"d\ne,f\n', "line 3: a quotation mark is never closed"),
-        ('input,label\n"a,b\nc,d\n"e,f\ng,h\n', "line 2: a quotation mark is never closed"),
-    ],
-)
-def test_a_faulty_table_is_refused_with_its_line(text, message, tmp_path):
-    (tmp_path / "pairs.csv").write_text(text)
-    with pytest.raises(InputError, match=message):
-        read_pairs(tmp_path / "pairs.csv")
-
-
-@pytest.mark.parametrize(
-    ("header", "is_reversed"),
-    [
-        *((header, False) for header in ("source,text", "country,source", "target,city", "task,y")),
-        *((header, True) for header in ("label,input", "label,sentence", "answer,question")),
-    ],
-)
-def test_two_columns_are_in_order_unless_their_names_say_otherwise(header, is_reversed, tmp_path):
-    (tmp_path / "pairs.csv").write_text(f'{header}\n"a" ,"b\n""c"" d" \n')
-    pair = ("a", 'b\n"c" d')
-    (found,) = read_pairs(tmp_path / "pairs.csv").tasks.values()
-    assert found == [pair[::-1] if is_reversed else pair]
-
-
 def test_own_material_chooses_the_experiments_that_can_use_it(tmp_path):
     assert chosen([], Setup(lm="x")) == ["segmentation", "delimiters"]
     assert chosen([], Setup(lm="x", pairs=tmp_path)) == ["delimiters"]
@@ -138,7 +88,9 @@ def test_a_users_pairs_and_delimiters_stay_text(lm, tmp_path, capsys):
     pairs.write_text("x,=<b>$y$\n" + "".join(f"w{n},v{n}\n" for n in range(5)))
     own = ["--pairs", str(pairs), "--lm", lm, "--lsep", "=<i>", "--lsep", r"\t", "--esep", ";"]
     assert main(["replicate", *own, "--out", str(out)]) == 0
-    assert '"=<i>"' in capsys.readouterr().out
+    said = capsys.readouterr().out
+    assert said.startswith("Read 5 rows of pairs.csv") and "'w0' -> 'v0'" in said.splitlines()[0]
+    assert '"=<i>"' in said
     page = (out / "report.html").read_text(encoding="utf-8")
     assert "Measured in this run" in page and "=&lt;b&gt;$y$" in page and "=<i>" not in page
     answers = pd.read_csv(out / "tables/delimiters-answers.csv")

@@ -90,7 +90,8 @@ def test_spaces_at_the_join_are_kept_and_lists_stay_lists():
 
 
 def test_what_the_eye_would_miss_gets_a_note(tmp_path):
-    assert not read(tmp_path, CLEAN).notes
+    clean = read(tmp_path, CLEAN)
+    assert not clean.notes and "2 rows" in clean.reading and "'So, Al met' ->" in clean.reading
     notes = read(tmp_path, CLEAN + "a,a,.,!\n b,c,.,!\nd\xa0e,f,.,!\na,a,.,!\n").notes
     expected = (
         "same in line 4, line 7",
@@ -144,13 +145,13 @@ def test_a_sample_holds_no_row_twice_and_the_halves_share_none():
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ("", "lacks the column 'prompt'"),
+        ("", "no two columns"),
         ("prompt,answer\na,b\nc,d\n", "lacks the column 'counterfactual'.*shots=5"),
         (HEADER.replace("\n", ",answer\n") + "a,b,c,d,e\n", "two columns called 'answer'"),
         (HEADER, "has 0 rows"),
         (CLEAN + "So, Al met,So, Bo met, Bo, Al\n", "line 4: more cells.*quotation marks"),
         (CLEAN + '"a\nb",c\n', "line 4: 'answer' is empty"),
-        (CLEAN + '"a,b,c,d\n', "line 4: unexpected end"),
+        (CLEAN + '"a,b,c,d\n', "line 4: a quotation mark is never closed"),
         (CLEAN + "{{last:a}},b,1,2\n", "'last' is made for you"),
         (CLEAN + "ab,c,1,2\na,b,1,2\nd,ef,1,2\n", "line 4, line 6: .*different numbers of tokens"),
         (CLEAN + "{{x:a}}bc,{{x:de}}fgh,1,2\n", "line 4: .*outside any span"),

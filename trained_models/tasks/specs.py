@@ -27,6 +27,8 @@ class _FileSettings(Settings):
     shots: int | None = None
     relation: str | None = None
     template: str | None = None
+    input_column: str | None = None
+    label_column: str | None = None
 
 
 def split_spec(spec: str, source: str) -> tuple[str, dict[str, str]]:

@@ -96,7 +96,7 @@ def largest_change(answers: pd.DataFrame, kind: str) -> Estimate:
 
 def run(setup: Setup) -> Writeup:
     """Figure 9: accuracy by delimiter. Shipped tables, or your own --pairs and --lm."""
-    pairs = read_pairs(setup.pairs or FACTS / "relations.csv", least=SHOTS + 1)
+    pairs = read_pairs(setup.pairs or FACTS / "relations.csv", SHOTS + 1, setup.columns)
     if setup.own and setup.retrain is None:
         found = quiz(setup, pairs)
     else:
@@ -106,10 +106,7 @@ def run(setup: Setup) -> Writeup:
     usual = table.drop_duplicates("task")
     lsep, esep = answers["lsep"].iloc[0], answers["esep"].iloc[0]
     sizes = listed(f"{task} ({len(own)} pairs)" for task, own in pairs.tasks.items())
-    source = "The pairs are model-written."
-    if setup.pairs:
-        x, y = pairs.columns
-        source = f"The pairs are those of {setup.pairs} under the headings {x!r} and {y!r}."
+    source = " ".join(pairs.notes) if setup.pairs else "The pairs are model-written."
     source += (
         " Intervals are over prompts, so they hold for these pairs and no others, and have no "
         "width where all prompts agree."

@@ -11,7 +11,7 @@ from ...base.errors import InputError, require_count, require_known
 from ...base.files import expanded
 from ...base.seeds import stream
 from .rows import Counterfactual, Prompts, Row, Text
-from .word_pairs import parse_pairs, read_pairs
+from .word_pairs import Columns, read_pairs
 
 MAX_SHOTS = 64
 COUNTERFACTUALS = {
@@ -23,7 +23,11 @@ _TEMPLATE = re.compile(r"(.*)\{input\}(.+)\{label\}(.+)", re.DOTALL)
 
 
 def few_shot_prompts(
-    source: str | Path | pd.DataFrame, shots: int, relation: str | None, template: str | None
+    source: str | Path | pd.DataFrame,
+    shots: int,
+    relation: str | None,
+    template: str | None,
+    columns: Columns,
 ) -> Prompts:
     """Each pair is the query once, after examples that are drawn from the others."""
     require_count("shots", shots, 2, MAX_SHOTS)
@@ -32,11 +36,10 @@ def few_shot_prompts(
             f"the template {template!r:.60} must have {{input}}, some text, {{label}} and some "
             r"more text, as in '{input}: {label}\n'"
         )
-    if isinstance(source, pd.DataFrame):
-        name = "the DataFrame"
-        read = parse_pairs(source.to_csv(index=False), name, shots + 1)
-    else:
-        name, read = expanded(source).name, read_pairs(expanded(source), shots + 1)
+    read = read_pairs(
+        source if isinstance(source, pd.DataFrame) else expanded(source), shots + 1, columns
+    )
+    name = read.source
     if relation is None and len(read.tasks) > 1:
         raise InputError(f"{name} has {', '.join(read.tasks)}; choose one with relation=")
     require_known("relation", relation := relation or next(iter(read.tasks)), read.tasks)
@@ -51,10 +54,12 @@ def few_shot_prompts(
         rows.append(Row(repr(query), versions, (answer + frame[3],), (query + frame[3],)))
     if len(rows) < 2:
         raise InputError(f"{name}: the labels repeat their inputs; give pairs of two words")
-    notes = [f"The inputs are the column {read.columns[0]!r}, and the labels {read.columns[1]!r}."]
+    notes = [*read.notes]
     if same := [repr(word) for word, label in pairs if word == label]:
         notes.append(f"These are their own labels, and are never asked: {', '.join(same)}.")
-    return Prompts(name, rows, COUNTERFACTUALS, shots=shots, notes=tuple(notes))
+    return Prompts(
+        name, rows, COUNTERFACTUALS, shots=shots, notes=tuple(notes), reading=" ".join(read.notes)
+    )
 
 
 def _written(

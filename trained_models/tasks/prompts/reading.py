@@ -1,7 +1,5 @@
 """`read_prompts`: a table of prompt pairs, in our layout or EAP-IG's or auto-circuit's."""
 
-import csv
-import io
 import re
 from collections import Counter
 from collections.abc import Iterator, Mapping
@@ -15,7 +13,7 @@ import pandas as pd
 
 from ...base.errors import InputError, require_known
 from ...base.files import expanded
-from ...base.settings import read_json, read_text
+from ...base.settings import read_json
 from .few_shot import few_shot_prompts
 from .rows import (
     AUTOMATIC_SETS,
@@ -28,6 +26,7 @@ from .rows import (
     places,
     refuse,
 )
+from .tables import Table, heading, read_table
 
 MAX_BYTES, MAX_ROWS = 50_000_000, 100_000
 LAYOUTS = (
@@ -41,9 +40,6 @@ _RUN_TOGETHER = re.compile(r"[A-Za-zÀ-ɏͰ-ӿ]\0\w|[\d.,:;?!]\0[A-Za-zÀ-ɏͰ-�
 _LIST, _STRAY = r"\[\s*['\"].*['\"]\s*\]", re.compile(r"\{\{[^{}]*:")
 _UNSEEN = re.compile(r"\A |[\x00-\x08\x0b-\x1f\xa0\u200b\u202f\ufeff]")
 
-Records = dict[str, Mapping[str, Any]]
-"""Each row's cells by column, under its place in the file."""
-
 
 def read_prompts(
     source: str | Path | pd.DataFrame,
@@ -53,6 +49,8 @@ def read_prompts(
     shots: int | None = None,
     relation: str | None = None,
     template: str | None = None,
+    input_column: str | None = None,
+    label_column: str | None = None,
 ) -> Prompts:
     """Your prompt pairs, from a file or a DataFrame, as a task for `load` or `wrap`.
 
@@ -62,15 +60,19 @@ def read_prompts(
 
     With `shots`, the source holds word pairs, and each is asked after that many others, written
     by `template`, such as `{input} -> {label}; `. `relation` picks one where a `task` column
-    names several.
+    names several. `input_column` and `label_column` choose its columns: by heading, or by number
+    from 1 in a file that has no header.
 
     >>> load("openai-community/gpt2", task=read_prompts("pairs.csv", metric="kl"))
     """
     require_known("metric", metric, METRICS)
     if shots is not None:
-        prompts = few_shot_prompts(source, shots, relation, template)
-    elif relation is not None or template is not None:
-        raise InputError("relation and template are for a file of word pairs; give shots too")
+        prompts = few_shot_prompts(source, shots, relation, template, (input_column, label_column))
+    elif {relation, template, input_column, label_column} != {None}:
+        raise InputError(
+            "relation, template and the choice of columns are for a file of word pairs; give "
+            "shots too"
+        )
     else:
         prompts = _pairs(source)
         unclosed = [r for r in prompts.rows if any(_STRAY.search(own.text) for own in r.versions)]
@@ -84,65 +86,35 @@ def read_prompts(
 
 
 def _pairs(source: str | Path | pd.DataFrame) -> Prompts:
-    indices: Any = {}
-    is_padded = False
+    indices: dict[str, int] = {}
     if isinstance(source, pd.DataFrame):
-        name, columns = "the DataFrame", [*map(_heading, source.columns)]
-        cells = source.astype(object).where(source.notna(), "").itertuples(index=False, name=None)
-        records: Records = {
-            f"row {at}": dict(zip(columns, own, strict=True)) for at, own in enumerate(cells)
-        }
+        table = Table.of(source)
     elif (path := expanded(source)).suffix.lower() == ".json":
-        name, (columns, records, indices) = path.name, _json(path)
+        table, indices = _json(path)
     else:
-        name, (columns, records, is_padded) = path.name, _delimited(path)
+        table = read_table(path, MAX_BYTES, _is_header, keeps_spaces=True)
+    name, columns = table.name, [*map(heading, table.headings)]
     layout = _layout(name, columns)
-    if not 2 <= len(records) <= MAX_ROWS:
-        raise InputError(f"{name} has {len(records):,} rows; give from 2 to {MAX_ROWS:,}")
-    rows = [_row(name, place, cells, layout) for place, cells in records.items()]
+    if not 2 <= len(table.rows) <= MAX_ROWS:
+        raise InputError(f"{name} has {len(table.rows):,} rows; give from 2 to {MAX_ROWS:,}")
+    rows = [
+        _row(name, place, dict(zip(columns, cells, strict=True)), layout)
+        for place, cells in table.rows.items()
+    ]
     spans = {span.name for row in rows for text in row.versions for span in text.spans}
     for span in spans & set(AUTOMATIC_SETS):
         raise InputError(f"{name}: the token set {span!r} is made for you; rename your span")
     indices = {span: at for span, at in indices.items() if span not in AUTOMATIC_SETS}
-    padded = "The header has a space after each separator, so no cell opens with a space."
-    notes = (*[padded] * is_padded, *_notes(rows))
-    return Prompts(name, rows, _COUNTERFACTUALS, token_spans=indices, notes=notes)
-
-
-def _delimited(path: Path) -> tuple[list[str], Records, bool]:
-    """The header is the first line that has a layout's columns, which also shows the separator.
-
-    Spaces belong to the text, unless the header has one after each separator.
-    """
-    lines = io.StringIO(read_text(path, MAX_BYTES)).readlines()
-    headers = (
-        ([*map(_heading, cells)], start, separator)
-        for start, line in enumerate(lines[:20])
-        for separator in ",;\t|"
-        for cells in csv.reader([line[:10_000]], delimiter=separator, skipinitialspace=True)
+    (prompt, other), right, wrong = rows[0].versions, rows[0].answers[0], rows[0].wrong[0]
+    reading = (
+        f"Read {len(rows):,} rows of {name}, from the columns {', '.join(layout)}. The first pair "
+        f"is {prompt.text!r:.200} -> {right!r:.40} and {other.text!r:.200} -> {wrong!r:.40}."
     )
-    columns, start, separator = max(headers, key=lambda own: _known(own[0]), default=([], 0, ","))
-    _layout(path.name, columns)
-    is_padded = lines[start].count(f"{separator} ") >= len(columns) - 1
-    records: Records = {}
-    line, body = start + 2, lines[start + 1 :]
-    reader = csv.reader(body, delimiter=separator, skipinitialspace=is_padded, strict=True)
-    try:
-        for cells in reader:
-            if any(cell.strip() for cell in cells[len(columns) :]):
-                raise csv.Error("more cells than the header has")
-            if "".join(cells).strip() and [*map(_heading, cells)] != columns:
-                records[f"line {line}"] = dict(zip(columns, cells, strict=False))
-            line = start + 2 + reader.line_num
-    except csv.Error as error:
-        raise InputError(
-            f"{path.name}, line {line}: {error}; put quotation marks around a cell that holds "
-            f"{separator!r}, and double those inside it"
-        ) from None
-    return columns, records, is_padded
+    notes = (*table.notes, *_notes(rows))
+    return Prompts(name, rows, _COUNTERFACTUALS, token_spans=indices, notes=notes, reading=reading)
 
 
-def _json(path: Path) -> tuple[list[str], Records, dict[str, int]]:
+def _json(path: Path) -> tuple[Table, dict[str, int]]:
     stored = read_json(path, MAX_BYTES)
     stored = stored if isinstance(stored, dict) else {"prompts": stored}
     rows, indices = stored.get("prompts"), stored.get("word_idxs") or {}
@@ -152,16 +124,14 @@ def _json(path: Path) -> tuple[list[str], Records, dict[str, int]]:
         isinstance(indices, dict) and all(type(at) is int and at >= 0 for at in indices.values())
     ):
         raise InputError(f'{path.name}: "word_idxs" must give each name an index from 0 on')
-    rows = [{_heading(name): cell for name, cell in row.items()} for row in rows]
-    return list(rows[0]), {f"prompt {at}": row for at, row in enumerate(rows)}, indices
+    rows = [{heading(name): cell for name, cell in row.items()} for row in rows]
+    cells = {f"prompt {at}": [*map(row.get, rows[0])] for at, row in enumerate(rows)}
+    return Table(path.name, list(rows[0]), cells), indices
 
 
-def _heading(cell: object) -> str:
-    return re.sub(r"[\s-]+", "_", str(cell).strip().strip('"').strip().casefold())
-
-
-def _known(columns: list[str]) -> int:
-    return max(len({*layout} & {*columns}) for layout in LAYOUTS)
+def _is_header(columns: list[str], above: int) -> bool:
+    """With two of a layout's columns, so that a message can name one that is missing."""
+    return any(len({*layout} & {*columns}) >= 2 for layout in LAYOUTS)
 
 
 def _layout(name: str, columns: list[str]) -> tuple[str, ...]:

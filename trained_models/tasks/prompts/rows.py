@@ -70,6 +70,8 @@ class Prompts:
     """Spans of one token, by its index in every prompt."""
     notes: tuple[str, ...] = ()
     """What a reader should know of how the file was read."""
+    reading: str = ""
+    """Which columns and how many rows were read, with the first pair."""
 
     def __repr__(self) -> str:
         return f"Prompts({self.source!r}, {len(self.rows)} rows, {self.metric})"

@@ -1,127 +1,129 @@
-"""Reading a CSV of inputs and labels, as people and spreadsheets write it."""
+"""Inputs and their labels, from a user's table."""
 
-import csv
-import io
-import re
+from collections import defaultdict
 from dataclasses import dataclass
 from pathlib import Path
 
-from ...base.errors import InputError
-from ...base.settings import read_text
+import pandas as pd
+
+from ...base.errors import InputError, suggest
+from .tables import Table, heading, read_table
 
 MAX_BYTES, MAX_TASKS = 5_000_000, 12
 
-_SEPARATORS = "\t;,|"
-_NAMES = {
-    "input": ("input", "x", "question", "prompt", "text", "source"),
-    "label": ("label", "y", "answer", "output", "completion", "target"),
-    "task": ("task", "relation"),
-}
+_INPUTS = ("input", "x", "question", "prompt", "text", "sentence")
+_LABELS = ("label", "y", "answer", "output", "completion", "target")
+_TASKS, _INDICES = ("task", "relation"), ("", "#", "id", "index", "unnamed:_0")
+_MOST_TITLES = 3
+"""Further down, `question,answer` is taken to be a pair."""
 
-Row = tuple[int, list[str]]
+Columns = tuple[str | None, str | None]
+"""The user's choice of the inputs' and the labels' columns: by heading, or by number from 1."""
 
 
 @dataclass(frozen=True)
 class WordPairs:
+    source: str
     tasks: dict[str, list[tuple[str, str]]]
-    columns: tuple[str, str]
-    """The headings of the inputs and of the labels."""
+    notes: tuple[str, ...]
+    """What was read, and what was left out."""
 
 
-def read_pairs(path: Path, least: int = 1) -> WordPairs:
-    return parse_pairs(read_text(path, MAX_BYTES), str(path), least)
-
-
-def parse_pairs(text: str, path: str, least: int) -> WordPairs:
-    """Each task's distinct pairs. Titles above the header, and empty rows, are skipped."""
-    rows = _rows(text, path)
-    start = next((i for i, (_, cells) in enumerate(rows) if _is_header(cells)), None)
-    if start is None:
-        start = next(index for index, (_, cells) in enumerate(rows) if _filled(cells) > 1)
-    header, body = rows[start][1], [row for row in rows[start + 1 :] if row[1] != rows[start][1]]
-    x, y, task = _columns(header, path)
-    tasks: dict[str, dict[str, str]] = {}
-    for line, cells in body:
-        cells = [*cells, *[""] * (len(header) - len(cells))]
-        if any(cells[len(header) :]):
-            raise InputError(
-                f"{path}, line {line}: more cells than the header has; quote cells that hold "
-                "the separator"
-            )
+def read_pairs(
+    source: Path | pd.DataFrame, least: int = 1, columns: Columns = (None, None)
+) -> WordPairs:
+    """Each task's distinct pairs: one that came twice could be copied from the context."""
+    if (columns[0] is None) != (columns[1] is None):
+        raise InputError("name the column of the inputs and that of the labels, or neither")
+    chosen = [heading(name) for name in columns if name is not None]
+    table = Table.of(source) if isinstance(source, pd.DataFrame) else _read(source, chosen)
+    x, y, task, remark = _columns(table, chosen)
+    found = defaultdict[str, dict[str, set[str]]](lambda: defaultdict(set))
+    for place, row in table.rows.items():
+        cells = [str(cell).strip() for cell in row]
         for column in (c for c in (x, y, task) if c is not None and not cells[c]):
-            raise InputError(f"{path}, line {line}: {header[column]!r} is empty; fill or delete it")
-        labels = tasks.setdefault(header[y] if task is None else cells[task], {})
-        # A pair that came twice could be copied from the context, so it counts once.
-        if labels.setdefault(cells[x], cells[y]) != cells[y]:
-            raise InputError(f"{path}, line {line}: {cells[x]!r:.60} has a second label; keep one")
-    if len(tasks) > MAX_TASKS:
-        raise InputError(f"{path} has {len(tasks)} tasks; keep at most {MAX_TASKS}")
-    for name, labels in (tasks or {header[y]: {}}).items():
-        if len(labels) < least:
             raise InputError(
-                f"{path} has {len(labels)} distinct pairs for {name!r:.60} under its header; "
-                f"give at least {least}"
+                f"{table.name}, {place}: {table.headings[column]!r} is empty; fill or delete it"
             )
-    return WordPairs(
-        {name: list(own.items()) for name, own in tasks.items()}, (header[x], header[y])
+        found[table.headings[y] if task is None else cells[task]][cells[x]].add(cells[y])
+    if len(found) > MAX_TASKS:
+        raise InputError(f"{table.name} has {len(found)} tasks; keep at most {MAX_TASKS}")
+    tasks = {
+        name: [(word, min(labels)) for word, labels in own.items() if len(labels) == 1]
+        for name, own in (found or {table.headings[y]: {}}).items()
+    }
+    torn = ", ".join(
+        f"{word!r} ({' or '.join(map(repr, sorted(labels)))})"
+        for own in found.values()
+        for word, labels in own.items()
+        if len(labels) > 1
     )
-
-
-def _rows(text: str, path: str) -> list[Row]:
-    """The rows that hold something, under the separator that splits the most of them."""
-    if "\0" in text:
-        raise InputError(f"{path} is not a text file; save it as CSV")
-    text = re.sub(r"\Asep=.\n", "\n", text)  # Excel's hint.
-    readings = {separator: _split(text, separator, path) for separator in _SEPARATORS}
-    separator = max(readings, key=lambda one: sum(_filled(cells) > 1 for _, cells in readings[one]))
-    # Only the right separator can be held to the rules of quoting. Padding is harmless.
-    _split(re.sub(rf'" +(?=[{separator}\n]|\Z)', '"', text), separator, path, strict=True)
-    if not any(_filled(cells) > 1 for _, cells in readings[separator]):
-        raise InputError(f"{path} has no two columns; write input,label and then a pair a line")
-    return readings[separator]
-
-
-def _split(text: str, separator: str, path: str, strict: bool = False) -> list[Row]:
-    reader = csv.reader(
-        io.StringIO(text), delimiter=separator, skipinitialspace=True, strict=strict
+    left_out = f"These inputs have several labels, and are left out: {torn}." * bool(torn)
+    for name, pairs in tasks.items():
+        if len(pairs) < least:
+            raise InputError(
+                f"{table.name} has {len(pairs)} distinct pairs for {name!r:.60} under its header; "
+                f"give at least {least}{f'. {left_out}' * bool(torn)}"
+            )
+    first = next(iter(tasks.values()))[0]
+    read = (
+        f"Read {len(table.rows):,} rows of {table.name}, with the inputs from the column "
+        f"{table.headings[x]!r} and the labels from {table.headings[y]!r}. Of the "
+        f"{sum(map(len, tasks.values())):,} pairs, the first is {first[0]!r:.60} -> "
+        f"{first[1]!r:.60}."
     )
-    rows, line = [], 1
-    try:
-        for cells in reader:
-            rows.append((line, [cell.strip() for cell in cells]))
-            line = reader.line_num + 1
-    except csv.Error as error:
-        cause = "a quotation mark is never closed, or text follows its cell" if strict else error
-        raise InputError(f"{path}, line {line}: {cause}; check its quotation marks") from None
-    return [row for row in rows if any(row[1])]
+    return WordPairs(table.name, tasks, tuple(filter(None, (read, remark, *table.notes, left_out))))
 
 
-def _filled(cells: list[str]) -> int:
-    return sum(map(bool, cells))
+def _read(path: Path, chosen: list[str]) -> Table:
+    def is_header(names: list[str], above: int) -> bool:
+        if chosen:
+            return {*chosen} <= {*names}
+        return {"input", "label"} <= {*names} or (above <= _MOST_TITLES and bool(_named(names)))
+
+    has_header = not (chosen and all(name.isdecimal() and len(name) < 3 for name in chosen))
+    return read_table(path, MAX_BYTES, is_header if has_header else None)
 
 
-def _named(header: list[str], kind: str) -> int | None:
-    names = [cell.casefold().removesuffix("s") for cell in header]
-    return next((names.index(name) for name in _NAMES[kind] if name in names), None)
+def _named(headings: list[str]) -> tuple[int, int] | None:
+    names = [name.removesuffix("s") for name in headings]
+    # Alone, a `source` often says where a text is from.
+    inputs = (*_INPUTS, "source") if "target" in names else _INPUTS
+    x, y = ([names.index(name) for name in own if name in names] for own in (inputs, _LABELS))
+    return (x[0], y[0]) if x and y else None
 
 
-def _is_header(cells: list[str]) -> bool:
-    return {"input", "label"} <= {cell.casefold() for cell in cells}
-
-
-def _columns(header: list[str], path: str) -> tuple[int, int, int | None]:
-    x, y, task = (_named(header, kind) for kind in _NAMES)
-    if x is not None and y is not None:
-        return x, y, task
-    columns = [column for column, name in enumerate(header) if name]
-    task = task if len(columns) > 2 else None
-    rest = [column for column in columns if column != task]
+def _columns(table: Table, chosen: list[str]) -> tuple[int, int, int | None, str]:
+    """Those of the inputs, the labels and the tasks, and a remark if no name settles them."""
+    names = [*map(heading, table.headings)]
+    used = [
+        at
+        for at, name in enumerate(names)
+        if name or any(str(row[at]).strip() for row in table.rows.values())
+    ]
+    task = next((at for at in used if names[at].removesuffix("s") in _TASKS), None)
+    task = task if len(used) > 2 else None
+    for name in (name for name in chosen if name not in names):
+        raise InputError(f"{table.name} has no column {name!r}; {suggest(name, names)}")
+    if named := (tuple(map(names.index, chosen)) or _named(names)):
+        x, y = named
+        if x == y or names.count(names[x]) > 1 or names.count(names[y]) > 1:
+            raise InputError(f"{table.name}: give the inputs and the labels one column each")
+        return x, y, None if task in named else task, ""
+    rest = [at for at in used if at != task]
+    if len(rest) > 2:
+        rest = [at for at in rest if names[at] not in _INDICES]
     if len(rest) != 2:
         raise InputError(
-            f"{path}: cannot tell the inputs and labels among the columns "
-            f"{', '.join(filter(None, header)):.100}; head two of them input and label"
+            f"{table.name}: cannot tell the inputs and labels among the columns "
+            f"{', '.join(filter(None, table.headings)):.100}; head two of them input and label, or "
+            "choose them"
         )
-    # A lone `source` or `text` may head either column, so only our own two names reverse them.
-    first, second = (header[column].casefold().removesuffix("s") for column in rest)
-    x, y = reversed(rest) if first == "label" or second == "input" else rest
-    return x, y, task
+    first, second = (names[at].removesuffix("s") for at in rest)
+    if first == "label" or second == "input":
+        return rest[1], rest[0], task, ""
+    remark = (
+        "No heading says which column is which, so the inputs are taken to come first. If that "
+        "is wrong, or those two are no headings, head the columns input and label, or choose them."
+    )
+    return rest[0], rest[1], task, remark * (first != "input" and second != "label")

@@ -1,0 +1,159 @@
+"""Users' tables of word pairs, and with them the reader that prompt files share."""
+
+import csv
+import random
+
+import pandas as pd
+import pytest
+
+from iclprobe import InputError, read_prompts
+from iclprobe.trained_models.tasks.prompts.word_pairs import read_pairs
+
+PAIRS = [("Chile", "Santiago"), ("Mali", "Bamako"), ("Laos", "Vientiane")]
+MARKS = ',;|"#- \n'
+BODY = "".join(f"{x},{y}\n" for x, y in PAIRS)
+
+
+def read(tmp_path, text, **options):
+    (tmp_path / "pairs.csv").write_text(text, encoding="utf-8")
+    found = read_pairs(tmp_path / "pairs.csv", **options)
+    (pairs,) = found.tasks.values()
+    return pairs, " ".join(found.notes)
+
+
+def rows(pattern):
+    return "".join(pattern.format(x=x, y=y, n=n + 1) + "\n" for n, (x, y) in enumerate(PAIRS))
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "# states, and their seats\nstate,seat\n" + BODY,
+        "# state,seat\n" + BODY,
+        "state, seat\n" + BODY,
+        "Seats, as of 1999\nstate,seat\n" + BODY,
+        'The "best list\nstate,seat\n' + BODY,
+        "Saved,today\nBy,me\nanswers,questions\n" + rows("{y},{x}"),
+        "| state | seat |\n| :-- | --: |\n" + rows("| {x} | {y} |"),
+        "state | seat\n--- | ---\n" + rows("{x} | {y}"),
+        f"```csv\nstate,seat\n{BODY}```\n",
+        ",seat\n" + BODY,
+        ",state,seat\n" + rows("{n},{x},{y}"),
+        '"state","seat"\n' + rows('"{n}","{x}","{y}"'),
+        '"","state","seat"\n' + rows('"{n}","{x}","{y}"'),
+        "state\tseat\n" + rows("{n}\t{x}\t{y}"),
+        "sentence,source,label\n" + rows("{x},web-{n},{y}"),
+        "id,source,label\n" + rows("{n},{x},{y}"),
+        "target,note,source\n" + rows("{y},,{x}"),
+    ],
+)
+def test_the_forms_that_programs_and_people_write(text, tmp_path):
+    pairs, notes = read(tmp_path, text)
+    assert pairs == PAIRS and "Read 3 rows" in notes and "'Chile' -> 'Santiago'" in notes
+
+
+def test_falling_back_on_the_order_is_said_and_a_choice_ends_it(tmp_path):
+    pairs, notes = read(tmp_path, BODY)
+    assert pairs == PAIRS[1:] and "column 'Chile'" in notes and "taken to come first" in notes
+    for text, columns in {
+        rows("{y},{x}"): ("2", "1"),
+        "Notes,none\nSeat,Size,My state\n" + rows("{y},{n},{x}"): ("my state", "seat"),
+        "input,label\n" + BODY: (None, None),
+    }.items():
+        pairs, notes = read(tmp_path, text, columns=columns)
+        assert pairs == PAIRS and "come first" not in notes
+    with pytest.raises(InputError, match="no column 'stat'; did you mean 'state'"):
+        read(tmp_path, "state,seat\n" + BODY, columns=("stat", "seat"))
+
+
+def test_the_choice_of_columns_reaches_few_shot_prompts():
+    frame = pd.DataFrame([(y, 0, x) for x, y in PAIRS], columns=["seat", "size", "state"])
+    prompts = read_prompts(frame, shots=2, input_column="state", label_column="seat")
+    assert prompts.rows[0].answers == (" Santiago\n",) and "'Chile' ->" in prompts.reading
+
+
+def test_a_pair_that_reads_like_headings_stays_a_pair(tmp_path):
+    pairs, _ = read(tmp_path, f"word,partner\n{BODY}answer,question\n")
+    assert pairs == [*PAIRS, ("answer", "question")]
+
+
+@pytest.mark.parametrize("texts", [['"Fine" is too much', "b", "c"], ['"So far', "b", 'so good"']])
+def test_tabs_without_quoting_keep_their_quotation_marks(texts, tmp_path):
+    body = "".join(f"{text}\tno\n" for text in texts)
+    assert read(tmp_path, "input\tlabel\n" + body)[0] == [(text, "no") for text in texts]
+
+
+def test_quoting_that_may_have_swallowed_rows_is_said(tmp_path):
+    pairs, notes = read(tmp_path, 'input,label\n"a,1\nb,2\nc",3\nd,4\n')
+    assert len(pairs) == 2 and "join several lines into one row, from line 2" in notes
+
+
+def test_every_input_with_several_labels_is_listed_and_left_out(tmp_path):
+    pairs, notes = read(tmp_path, f"input,label\nbow,knot\nrow,line\n{BODY}row,fight\nbow,ship\n")
+    assert pairs == PAIRS and "'bow' ('knot' or 'ship'), 'row' ('fight' or 'line')" in notes
+
+
+@pytest.mark.parametrize("separator", ",;\t|")
+@pytest.mark.parametrize("quoting", [csv.QUOTE_MINIMAL, csv.QUOTE_ALL])
+def test_whatever_the_csv_module_writes_comes_back(separator, quoting, tmp_path):
+    draw = random.Random(0)
+    for _ in range(50):
+        cells = [f"a{''.join(draw.choices(MARKS, k=3))}{n}" for n in range(8)]
+        pairs = list(zip(cells[::2], cells[1::2], strict=True))
+        with (tmp_path / "pairs.csv").open("w", newline="") as file:
+            writer = csv.writer(file, delimiter=separator, quoting=quoting)
+            writer.writerows([("input", "label"), *pairs])
+        assert read_pairs(tmp_path / "pairs.csv").tasks == {"label": pairs}
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        'input,label\nNA,"1,5"\n007,né\n',
+        "\ufeffsep=;\r\nCode;Value;\r\nNA;1,5;\r\n;;\r\n007;né;\r\n",
+        "My pairs, 2024\n\nid\tLabel\tInput\n1\t1,5\tNA\n2\tné\t007\n3\tné\t007",
+        'Codes\n,code, value\n,NA, "1,5"\n,code, value\n, 007 ,né',
+    ],
+)
+def test_pairs_are_read_as_text_however_they_were_saved(text, tmp_path):
+    (tmp_path / "pairs.csv").write_bytes(text.encode())
+    assert list(read_pairs(tmp_path / "pairs.csv").tasks.values()) == [
+        [("NA", "1,5"), ("007", "né")]
+    ]
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("", "no two columns"),
+        ("input,label\n", "0 distinct pairs"),
+        ("a,b,c\n1,2,3\n", "head two of them input and label"),
+        ("input,label\na,b\nLima, Peru,c\n", "line 3: more cells"),
+        ("input,label\na,b\nc\n", "line 3: 'label' is empty"),
+        ("input,label\na,b\na,c\n", r"0 distinct pairs.*'a' \('b' or 'c'\)"),
+        ("review,source,label\ngood,web-1,pos\n", "among the columns review, source, label"),
+        ("input,label\nLouvre,Paris, France\nTate,London, England\n", "line 2: more cells"),
+        ("input,input,label\na,b,c\n", "one column each"),
+        ('input,label\na,"b\nc,d\ne,f\n', "line 2: a quotation mark is never closed"),
+        ('input,label\na,b\nc,"d\ne,f\n', "line 3: a quotation mark is never closed"),
+        ('input,label\n"a,b\nc,d\n"e,f\ng,h\n', "line 2: a quotation mark is never closed"),
+    ],
+)
+def test_a_faulty_table_is_refused_with_its_line(text, message, tmp_path):
+    (tmp_path / "pairs.csv").write_text(text)
+    with pytest.raises(InputError, match=message):
+        read_pairs(tmp_path / "pairs.csv")
+
+
+@pytest.mark.parametrize(
+    ("header", "is_reversed"),
+    [
+        *((header, False) for header in ("source,text", "country,source", "target,city", "task,y")),
+        *((header, True) for header in ("label,input", "label,sentence", "answer,question")),
+    ],
+)
+def test_two_columns_are_in_order_unless_their_names_say_otherwise(header, is_reversed, tmp_path):
+    (tmp_path / "pairs.csv").write_text(f'{header}\n"a" ,"b\n""c"" d" \n')
+    pair = ("a", 'b\n"c" d')
+    (found,) = read_pairs(tmp_path / "pairs.csv").tasks.values()
+    assert found == [pair[::-1] if is_reversed else pair]
