@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING
 
 import pandas as pd
 
+from iclprobe.trained_models.base.devices import usual_modes
 from iclprobe.trained_models.base.errors import InputError
 from iclprobe.trained_models.base.files import expanded
 from iclprobe.trained_models.network.model import Model
@@ -40,10 +41,12 @@ class _Reported(ABC):
         """The report's opening sentences, and its first table."""
 
     @cached_property
+    @usual_modes()
     def figures(self) -> Mapping[str, "Figure"]:
         """The report's figures, by the names of their files."""
         return self._page().figures
 
+    @usual_modes()
     def write(self, folder: str | Path, *, overwrite: bool = False) -> Path:
         """Write the report, its tables and its figures. Returns the page's path."""
         from .report.page import REPORT, report_folder
@@ -120,6 +123,7 @@ def is_own(model: Model) -> bool:
     return isinstance(model.task, PromptTask)
 
 
+@usual_modes()
 def probe(
     model: Model,
     roles: Roles = None,
@@ -147,6 +151,7 @@ def probe(
     return Findings(**vars(measured), theories=theories_in(roles))
 
 
+@usual_modes()
 def compare(
     models: Sequence[Model],
     roles: Roles = None,

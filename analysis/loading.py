@@ -7,6 +7,7 @@ from typing import Any
 
 from iclprobe.circuits.constructions.construction import PREFIX, build
 from iclprobe.trained_models import zoo
+from iclprobe.trained_models.base.devices import usual_modes
 from iclprobe.trained_models.base.errors import InputError, suggest
 from iclprobe.trained_models.base.files import expanded
 from iclprobe.trained_models.base.settings import read_json
@@ -26,6 +27,7 @@ from iclprobe.trained_models.training.recipe import Recipe, read_recipe
 from .theory import Theories, named, tasks_of, theories
 
 
+@usual_modes()
 def load(
     name: str | Path,
     device: str = "cpu",
@@ -142,6 +144,7 @@ def _put_to(model: Model, wanted: AnyTask) -> Model:
     return Model(config, model.weights, model.name)
 
 
+@usual_modes()
 def train(
     config: str | Path | Mapping[str, Any],
     out: str | Path,

@@ -4,11 +4,11 @@ from collections.abc import Iterable, Iterator, Sequence
 from itertools import product
 from typing import TypeVar
 
-from iclprobe.trained_models.base.errors import InputError, require_count
+from iclprobe.trained_models.base.errors import InputError
 from iclprobe.trained_models.base.seeds import stream
 from iclprobe.trained_models.network.model import Model
 from iclprobe.trained_models.network.sites import Edge, Site
-from iclprobe.trained_models.tasks import Batch
+from iclprobe.trained_models.tasks import Batch, require_prompts
 
 from .engine import graph
 from .pairs import Pairs
@@ -65,7 +65,7 @@ def chosen_pairs(
     model: Model, counterfactual: str | None, condition: str | None, prompts: int, seed: int
 ) -> Iterator[Pairs]:
     """The same prompts for nodes and for edges, so that they can be compared row by row."""
-    require_count("prompts", prompts, 2)
+    require_prompts(model.task, prompts, 2)
     task = model.task
     for name in task.chosen_conditions(condition):
         for change in task.counterfactuals if counterfactual is None else [counterfactual]:
@@ -77,7 +77,7 @@ def ablation_prompts(
     model: Model, condition: str | None, prompts: int, seed: int
 ) -> Iterator[tuple[str, Batch, Batch]]:
     """Each condition, its prompts and as many unrelated ones: the same for nodes and for edges."""
-    require_count("prompts", prompts, 2)
+    require_prompts(model.task, prompts, 2)
     for name in model.task.chosen_conditions(condition):
         generator = stream(seed, "ablate", name)
         batch, reference = (model.task.sample(prompts, generator, name) for _ in range(2))

@@ -22,7 +22,6 @@ Gradients = dict[Key, Tensor]
 _EMBEDDING = (0, "resid")
 
 
-@torch.inference_mode(False)
 def estimated_changes(
     model: Model,
     batch: Batch,

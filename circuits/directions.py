@@ -6,6 +6,7 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
+from iclprobe.trained_models.base.seeds import normal
 from iclprobe.trained_models.network.model import Model
 from iclprobe.trained_models.network.sites import Site
 from iclprobe.trained_models.tasks import Batch
@@ -36,7 +37,7 @@ def moves(
     design = torch.cat([resid @ reading, data - data.mean(dim=0)], dim=1)
     along = (torch.linalg.pinv(design, rtol=1e-6) @ resid)[:size]
     spread = torch.linalg.qr(resid - resid @ reading @ along).R
-    drawn = torch.randn(prompts, size, len(spread), generator=generator).double() @ spread
+    drawn = normal(generator, prompts, size, len(spread)).double() @ spread
     # The polar factor is orthonormal and, unlike QR's, as likely as its negative.
     left, _, right = torch.linalg.svd(drawn, full_matrices=False)
     axes, lengths, _ = torch.linalg.svd(along, full_matrices=False)

@@ -9,11 +9,13 @@ import numpy as np
 import pandas as pd
 import torch
 
+from iclprobe.trained_models.base.devices import usual_modes
 from iclprobe.trained_models.base.errors import InputError, require_count, require_known
 from iclprobe.trained_models.base.intervals import MAX_PROMPTS, MIN_PROMPTS
 from iclprobe.trained_models.base.seeds import stream
 from iclprobe.trained_models.network.model import Model
 from iclprobe.trained_models.network.sites import Edge
+from iclprobe.trained_models.tasks import require_prompts
 
 from .arguments import Edges, edge_groups
 from .attribution import estimated_changes
@@ -76,6 +78,7 @@ class Discovery:
         ).strip()
 
 
+@usual_modes()
 def discover_circuit(
     model: Model,
     edges: Edges | None = None,
@@ -110,6 +113,7 @@ def discover_circuit(
     require_count("prompts", prompts, MIN_PROMPTS)
     if prompts > MAX_PROMPTS:
         raise InputError(f"prompts is {prompts:,}; give at most {MAX_PROMPTS:,}")
+    require_prompts(task, prompts, MIN_PROMPTS, copies=8)
     if not 0 < threshold < 1:
         raise InputError(f"threshold is {threshold}; give a share of the variance between 0 and 1")
     given = [edge for group in edge_groups(model, edges, by_region) for edge in group]

@@ -7,6 +7,7 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
+from iclprobe.trained_models.base.devices import usual_modes
 from iclprobe.trained_models.base.errors import require_count
 from iclprobe.trained_models.base.seeds import stream
 from iclprobe.trained_models.network.model import Model
@@ -24,6 +25,7 @@ from .pairs import Pairs
 from .patching import changes, loss_rises
 
 
+@usual_modes()
 def patch_edges(
     model: Model,
     edges: Edges | None = None,
@@ -48,6 +50,7 @@ def patch_edges(
     return pd.concat(tables, ignore_index=True)
 
 
+@usual_modes()
 def ablate_edges(
     model: Model,
     edges: Edges | None = None,
@@ -72,6 +75,7 @@ def ablate_edges(
     return pd.concat(tables, ignore_index=True)
 
 
+@usual_modes()
 def attribute(
     model: Model,
     sites: Site | Edge | str | Iterable[Site | Edge | str] | None = None,

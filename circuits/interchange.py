@@ -9,12 +9,12 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from iclprobe.trained_models.base.errors import require_count
+from iclprobe.trained_models.base.devices import usual_modes
 from iclprobe.trained_models.base.intervals import MIN_PROMPTS, ratio_interval
 from iclprobe.trained_models.base.seeds import stream
 from iclprobe.trained_models.network.model import Model
 from iclprobe.trained_models.network.sites import Site, name_sites
-from iclprobe.trained_models.tasks import Batch, Task
+from iclprobe.trained_models.tasks import Batch, Task, require_prompts
 
 from .arguments import Group, Sites, as_groups
 from .pairs import Pairs, unexplained
@@ -66,6 +66,7 @@ def shares(
     return pd.DataFrame({name: column.numpy() for name, column in columns.items()})
 
 
+@usual_modes()
 def interchange(
     model: Model,
     sites: Sites | None = None,
@@ -86,7 +87,7 @@ def interchange(
       the donor's answer or only loses its own.
     - `copied`: 1 if it gives the donor's answer to the donor's query; 0 in the other two cases.
     """
-    require_count("prompts", prompts, MIN_PROMPTS)
+    require_prompts(model.task, prompts, MIN_PROMPTS)
     task, layers = model.task, range(model.shape.n_layers)
     if sites is None:
         sites = [Site("resid", layer, None, region) for layer in layers for region in task.regions]

@@ -6,6 +6,7 @@ import pandas as pd
 from jaxtyping import Float
 from torch import Tensor
 
+from iclprobe.trained_models.base.devices import usual_modes
 from iclprobe.trained_models.base.errors import require_known
 from iclprobe.trained_models.base.intervals import mean_interval
 from iclprobe.trained_models.network.model import Model
@@ -19,6 +20,7 @@ from .engine.run import Source
 from .pairs import Pairs
 
 
+@usual_modes()
 def patch(
     model: Model,
     sites: Sites,
@@ -45,6 +47,7 @@ def patch(
     return pd.concat(tables, ignore_index=True)
 
 
+@usual_modes()
 def ablate(
     model: Model,
     sites: Sites,

@@ -5,12 +5,13 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
+from iclprobe.trained_models.base.devices import usual_modes
 from iclprobe.trained_models.base.errors import InputError, require_count
 from iclprobe.trained_models.base.intervals import MIN_PROMPTS
 from iclprobe.trained_models.base.seeds import stream
 from iclprobe.trained_models.network.model import Model
 from iclprobe.trained_models.network.sites import Site
-from iclprobe.trained_models.tasks import Batch
+from iclprobe.trained_models.tasks import Batch, require_prompts
 
 from .arguments import as_groups
 from .directions import swap_changes
@@ -22,6 +23,7 @@ _FIRST_BATCHES = 8
 _LEARNING_RATE = 0.05
 
 
+@usual_modes()
 def subspace_interchange(
     model: Model,
     site: Site | str,
@@ -39,7 +41,7 @@ def subspace_interchange(
     """
     model.require_fused()
     site, width = _residual_site(model, site), model.shape.d_model
-    require_count("prompts", prompts, MIN_PROMPTS)
+    require_prompts(model.task, prompts, MIN_PROMPTS)
     require_count("steps", steps, 1)
     require_count("rank", rank, 1)
     if rank > width:

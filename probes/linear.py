@@ -10,12 +10,13 @@ import torch
 from jaxtyping import Bool, Float
 from torch import Tensor
 
-from iclprobe.trained_models.base.errors import InputError, require_count
+from iclprobe.trained_models.base.devices import usual_modes
+from iclprobe.trained_models.base.errors import InputError
 from iclprobe.trained_models.base.intervals import MIN_PROMPTS, ratio_interval
 from iclprobe.trained_models.base.seeds import stream
 from iclprobe.trained_models.network.hooks import read_hooked
 from iclprobe.trained_models.network.model import Model
-from iclprobe.trained_models.tasks import Batch
+from iclprobe.trained_models.tasks import Batch, require_prompts
 from iclprobe.trained_models.training.learner import initial_weights
 
 _PENALTIES = np.logspace(-3, 5, 9)
@@ -45,6 +46,7 @@ class Readout:
         return resid.double() @ self.weight + self.bias
 
 
+@usual_modes()
 def linear_probes(
     model: Model, *, condition: str | None = None, prompts: int = 1024, seed: int = 0
 ) -> pd.DataFrame:
@@ -56,7 +58,7 @@ def linear_probes(
     prompts' variables) or `untrained-model` (the same architecture with random weights).
     A variable that each condition holds constant is probed on `mixed` prompts.
     """
-    require_count("prompts", prompts, MIN_PROMPTS)
+    require_prompts(model.task, prompts, MIN_PROMPTS)
     model.require_fused()
     task, untrained, tables = model.task, untrained_twin(model, seed), []
     # Prompts are independent, so a neighbour's variables are shuffled ones.

@@ -7,7 +7,7 @@ That hides the pattern of a head that does its job with the rest, so it is disco
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from functools import cached_property, partial, reduce
 from itertools import chain
 
 import torch
@@ -146,8 +146,8 @@ def _seen(model: Model, role: Role, batch: Batch) -> Float[Tensor, "prompts quer
 
 def _cells(model: Model, role: Role, batch: Batch) -> Tensor:
     """The pairs of a query and a key that the role predicts in any prompt."""
-    found = [_visible(model, role, chunk).any(dim=0) for chunk in batch.chunks(model.chunk_size)]
-    return torch.stack(found).any(dim=0)
+    found = (_visible(model, role, chunk).any(dim=0) for chunk in batch.chunks(model.chunk_size))
+    return reduce(torch.logical_or, found)
 
 
 def _discounted(shares: Tensor, seen: Tensor, factors: Tensor) -> Tensor:

@@ -1,6 +1,7 @@
 """The command line. Commands import torch only once they run, which keeps `--help` quick."""
 
 import gc
+import io
 import signal
 import sys
 from collections.abc import Sequence
@@ -49,6 +50,8 @@ def run() -> int:
 def main(arguments: Sequence[str] | None = None) -> int:
     """Run a command. A user's mistake is one line on stderr, and exit status 2."""
     words = list(sys.argv[1:] if arguments is None else arguments) or ["--help"]
+    if isinstance(sys.stdout, io.TextIOWrapper):  # It may not be UTF-8.
+        sys.stdout.reconfigure(errors="backslashreplace")
     # Being terminated cleans up as Ctrl-C does.
     before = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:

@@ -39,7 +39,7 @@ def sweep(
     folder = expanded(out) if out else Path("runs", f"sweep-{path.stem}")
     if dry_run:
         check_options(scheduler, workers, device)
-        _list(plan(path, folder, own), folder)
+        _list(plan(path, folder, own, scheduler is None), folder)
         return
     try:
         with stages() as on_stage:

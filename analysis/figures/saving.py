@@ -13,6 +13,7 @@ from matplotlib.figure import Figure
 from matplotlib.style import context as style_context
 
 from ..processes import mapped
+from .glyphs import make_legible
 
 _DPI = {"png": 150, "pdf": 300}
 _NOTEBOOK_DPI = 90
@@ -27,6 +28,7 @@ class NotebookFigure(Figure):
 
     def _repr_png_(self) -> bytes:
         with style_context(self.style, after_reset=True):
+            make_legible(self)
             return _drawn(self, "png", _NOTEBOOK_DPI)
 
 
@@ -44,6 +46,7 @@ def _files(pickled: bytes, style: dict[Any, Any]) -> dict[str, bytes]:
     figure: Figure = pickle.loads(pickled)
     figure.set_dpi(_DPI["png"])
     with style_context(style, after_reset=True):
+        make_legible(figure)
         # To place a label, even an empty one, every drawing would measure all the ticks again.
         for axis in (axis for ax in figure.axes for axis in (ax.xaxis, ax.yaxis)):
             if not axis.get_label_text():

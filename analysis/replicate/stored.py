@@ -11,7 +11,7 @@ import pandas as pd
 
 from iclprobe.probes.segment.language_model import LanguageModel
 from iclprobe.trained_models.base.errors import InputError
-from iclprobe.trained_models.base.files import staged
+from iclprobe.trained_models.base.files import staged, write_atomically
 from iclprobe.trained_models.base.settings import read_json
 from iclprobe.trained_models.network.model import Model
 
@@ -93,7 +93,7 @@ def _write(found: StoredTables, folder: Path) -> None:
         for name, table in found.tables.items():
             write_table(table, stage / f"{name}.csv")
         record = {**found.provenance, "tables": list(found.tables)}
-        (stage / PROVENANCE).write_text(json.dumps(record, indent=1) + "\n", encoding="utf-8")
+        write_atomically(stage / PROVENANCE, f"{json.dumps(record, indent=1)}\n".encode())
 
 
 def _read(folder: Path) -> StoredTables:

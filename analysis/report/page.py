@@ -21,7 +21,7 @@ from matplotlib.figure import Figure
 
 from iclprobe.circuits.engine.native import accelerator_record
 from iclprobe.trained_models.base.errors import InputError
-from iclprobe.trained_models.base.files import expanded, staged
+from iclprobe.trained_models.base.files import expanded, staged, write_atomically
 from iclprobe.trained_models.network.model import Model
 from iclprobe.trained_models.tasks import TASKS
 
@@ -50,10 +50,10 @@ class Page:
             write_table(table, folder / "tables" / f"{file_stem(name)}.csv")
         images = _save(self.figures, folder / "figures")
         run = json.dumps({**self.run, "files": sorted(_files(folder))}, indent=1)
-        (folder / "run.json").write_text(run + "\n", encoding="utf-8")
+        write_atomically(folder / "run.json", f"{run}\n".encode())
         html = _template(self.template)
         page = html.render(**self.context, tables=self.tables, figures=images, run=self.run)
-        (folder / REPORT).write_text(page, encoding="utf-8", errors="replace")
+        write_atomically(folder / REPORT, page.encode(errors="replace"))
 
 
 @contextmanager
@@ -117,7 +117,7 @@ def write_table(table: pd.DataFrame, path: Path) -> None:
     text = [name for name in table if not pd.api.types.is_numeric_dtype(table[name])]
     safe = table.copy()
     safe[text] = table[text].map(as_text)
-    safe.to_csv(path, index=False, float_format="%.6g", errors="replace")
+    write_atomically(path, safe.to_csv(index=False, float_format="%.6g").encode(errors="replace"))
 
 
 def file_stem(name: str) -> str:
@@ -159,7 +159,7 @@ def _save(figures: Mapping[str, Figure], folder: Path) -> dict[str, str]:
     addresses = {}
     for name, files in zip(figures, saved, strict=True):
         for suffix, content in files.items():
-            (folder / f"{file_stem(name)}.{suffix}").write_bytes(content)
+            write_atomically(folder / f"{file_stem(name)}.{suffix}", content)
         addresses[name] = f"data:image/png;base64,{base64.b64encode(files['png']).decode()}"
     return addresses
 

@@ -21,6 +21,7 @@ from .store import FINDINGS, complete, run_folder
 
 CONNECT_SECONDS = 10
 _POLL_SECONDS = 0.5
+_NO_WORKER = "no worker is left; start one, or press Ctrl-C, which keeps the finished runs"
 
 Files = Mapping[str, bytes]
 """By path within a run's folder."""
@@ -41,10 +42,13 @@ def run_on_cluster(
     sent: dict[Any, GridRun] = {}
     with _connected(address) as client:
         client.subscribe_topic(topic, lambda event: stages.put(event[1]))
+        threads = 0
         while waiting or sent:
             # No more runs than threads: Dask blames a worker's death on those queued there too.
             with _reaching(address):
-                threads = sum(client.nthreads().values())
+                before, threads = threads, sum(client.nthreads().values())
+            for run in sent.values() if before and not threads else ():
+                on_stage(run, _NO_WORKER)
             while waiting and len(sent) < max(threads, 1):
                 run = waiting.popleft()
                 files = _read(run_folder(sweep, run))

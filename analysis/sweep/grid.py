@@ -10,6 +10,7 @@ from pydantic import Field, StrictInt
 
 from iclprobe.trained_models import zoo
 from iclprobe.trained_models.base.errors import InputError, suggest
+from iclprobe.trained_models.base.files import expanded
 from iclprobe.trained_models.base.intervals import MAX_PROMPTS, MIN_PROMPTS
 from iclprobe.trained_models.base.seeds import stream
 from iclprobe.trained_models.base.settings import Settings, read_toml
@@ -101,7 +102,7 @@ def read_grid(path: Path, plugin: Plugin = NO_PLUGIN) -> list[GridRun]:
 def _read_base(name: str | None, grid: Path) -> Table:
     if name is None:
         return {}
-    path = zoo.recipes().get(name, grid.parent / name)
+    path = zoo.recipes().get(name, grid.parent / expanded(name))
     if not path.is_file():
         raise InputError(
             f"{grid}: base {name!r} is neither a zoo recipe nor a file beside the grid; "

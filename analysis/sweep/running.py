@@ -17,6 +17,7 @@ from ..processes import events
 from ..report.page import refuse_foreign_entries, report_folder
 from ..several_runs import runs_at_once, train_all
 from ..theory import chosen_roles, tasks_of
+from ..verdicts.budget import require_probe_limits, require_probe_memory
 from ..verdicts.findings import Lineup
 from . import store
 from .cluster import run_on_cluster
@@ -26,12 +27,23 @@ from .results import Sweep, sweep_page
 _ATTEMPTS = 3
 
 
-def plan(config: Path, folder: Path, plugin: Plugin) -> list[tuple[GridRun, str]]:
-    """Each run of the grid, and how far it has come in `folder`. Nothing is written."""
+def plan(
+    config: Path, folder: Path, plugin: Plugin, is_local: bool = True
+) -> list[tuple[GridRun, str]]:
+    """Each run of the grid, and how far it has come in `folder`. Nothing is written.
+
+    All that would stop a probe is checked here, or it would wait for the training.
+    """
     with tasks_of(plugin.theories):
         runs = read_grid(config, plugin)
-        for run in runs if plugin.path else ():  # Or a mistake would wait for the training.
-            check_roles(run.recipe.task, chosen_roles(run.recipe.task, plugin.roles))
+        for run in runs:
+            task = run.recipe.task
+            require_probe_limits(run.name, run.recipe.model, run.prompts)
+            if is_local:  # A cluster's workers have memory of their own.
+                require_probe_memory(task, run.prompts)
+                run.recipe.require_memory(on_cpu=not torch.cuda.is_available())
+            if plugin.path:
+                check_roles(task, chosen_roles(task, plugin.roles))
         refuse_foreign_entries(folder, "sweep")
         return [(run, store.state(run, store.run_folder(folder, run))) for run in runs]
 
@@ -53,7 +65,7 @@ def run_sweep(
     """
     config, folder = expanded(config), expanded(folder)
     check_options(scheduler, workers, device)
-    states = plan(config, folder, plugin)
+    states = plan(config, folder, plugin, scheduler is None)
     runs = [run for run, _ in states]
     pending = [run for run, state in states if state != store.FINISHED]
     ended: dict[str, str] = {}

@@ -3,8 +3,11 @@
 from dataclasses import dataclass
 from typing import Literal, Self
 
-from iclprobe.trained_models.base.intervals import MIN_PROMPTS
+from iclprobe.trained_models.base.errors import InputError, require_count
+from iclprobe.trained_models.base.intervals import MAX_PROMPTS, MIN_PROMPTS
+from iclprobe.trained_models.network.architecture import Architecture
 from iclprobe.trained_models.network.model import Model
+from iclprobe.trained_models.tasks import Task, require_prompts
 
 Map = Literal["full", "coarse", "none"]
 """The patching map. `coarse` has the residual stream in every region, and heads in the last."""
@@ -16,6 +19,8 @@ _SAMPLE_WORK = 5e11
 """One run of a sample. A probe makes about twenty, and a few more for each head with a pattern."""
 MAP_WORK = 8e12
 
+_MAX_PROMPTS_TIMES_HEADS = 1_000_000
+"""Each head's scores are kept for each prompt, for the intervals: about 1 KB in all."""
 _SHOWCASE_PROMPTS = 512
 _FACTOR = 4
 """Behaviour is cheap, and gets this many times the prompts. The maps get as many times fewer."""
@@ -54,6 +59,18 @@ class Budget:
     @property
     def showcase_prompts(self) -> int:
         return _SHOWCASE_PROMPTS if self.is_full else min(_SHOWCASE_PROMPTS, self.prompts)
+
+
+def require_probe_limits(name: str, shape: Architecture, prompts: int) -> None:
+    require_count("prompts", prompts, MIN_PROMPTS, MAX_PROMPTS)
+    if prompts > (most := _MAX_PROMPTS_TIMES_HEADS // len(shape.heads)):
+        raise InputError(f"with {name}'s many heads, prompts must be at most {most:,}")
+
+
+def require_probe_memory(task: Task, prompts: int) -> None:
+    """A condition has two samples with their counterfactuals, and behaviour's is made too."""
+    held = 2 * len(task.conditions) * (1 + len(task.counterfactuals))
+    require_prompts(task, prompts, MIN_PROMPTS, copies=held + 2 * _FACTOR)
 
 
 def work_per_prompt(model: Model) -> int:

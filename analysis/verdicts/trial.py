@@ -8,9 +8,8 @@ from typing import Any
 import pandas as pd
 
 from iclprobe.probes.roles import Role, check_roles
-from iclprobe.trained_models.base.errors import InputError, require_count
+from iclprobe.trained_models.base.errors import InputError
 from iclprobe.trained_models.base.intervals import (
-    MAX_PROMPTS,
     MIN_PROMPTS,
     RELIABLE_PROMPTS,
     Estimate,
@@ -21,6 +20,7 @@ from iclprobe.trained_models.network.sites import Site, name_heads, name_sites, 
 from iclprobe.trained_models.tasks.prompts.task import PromptTask
 
 from ..theory import Roles, chosen_roles
+from .budget import require_probe_limits, require_probe_memory
 from .evidence import (
     Edits,
     Heads,
@@ -36,8 +36,6 @@ from .evidence import (
 from .groups import Group, Shortlist, choose
 from .rule import PLAYED, THRESHOLDS, Thresholds
 
-# Each head's scores are kept for each prompt, for the intervals: about 1 KB in all.
-_MAX_PROMPTS_TIMES_HEADS = 1_000_000
 _MIN_AMBIGUOUS_PROMPTS = 10
 
 
@@ -294,9 +292,8 @@ def _runs(group: Group, sample: Sample) -> Iterator[Edits]:
 
 
 def _check(model: Model, roles: Sequence[Role], prompts: int) -> None:
-    require_count("prompts", prompts, MIN_PROMPTS, MAX_PROMPTS)
-    if prompts > (most := _MAX_PROMPTS_TIMES_HEADS // len(model.shape.heads)):
-        raise InputError(f"with {model.name}'s many heads, prompts must be at most {most:,}")
+    require_probe_limits(model.name, model.shape, prompts)
+    require_probe_memory(model.task, prompts)
     if not model.task.sample(1, stream(0)).example_of.any():
         raise InputError(f"{model.name} has one example a prompt, so there is no context to probe")
     check_roles(model.task, roles)

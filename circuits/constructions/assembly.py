@@ -28,6 +28,12 @@ class Part:
     """Its rows of `W_E`, `W_pos`, `W_O` or `W_out`, in the columns of its subspace."""
     plays: tuple[tuple[str, str], ...] = ()
 
+    @property
+    def numbers(self) -> int:
+        """Of the model's parameters, those that are its own."""
+        reads = ({at.name: rows for at, rows in one.reads.items()} for one in self.inputs.values())
+        return self.out.numel() + sum(rows.numel() for own in reads for rows in own.values())
+
 
 def shape_of(
     parts: Sequence[Part], length: int, features: int, outputs: int, causal: bool
@@ -50,12 +56,16 @@ def shape_of(
         **({"d_mlp": d_mlp, "act_fn": "relu"} if d_mlp else {"attn_only": True}),
     }
     shape = Architecture.parse(fields, "the assembled model")
-    if shape.parameters > MAX_PARAMETERS:
+    refuse_many_parameters(shape.parameters)
+    return shape
+
+
+def refuse_many_parameters(count: int, qualifier: str = "") -> None:
+    if count > MAX_PARAMETERS:
         raise InputError(
-            f"{shape.parameters:,} parameters are past the limit of {MAX_PARAMETERS:,} for a "
+            f"{qualifier}{count:,} parameters are past the limit of {MAX_PARAMETERS:,} for a "
             "construction; use a smaller task"
         )
-    return shape
 
 
 def weights_of(shape: Architecture, parts: Sequence[Part], readout: Signal) -> dict[str, Tensor]:

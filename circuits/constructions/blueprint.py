@@ -14,7 +14,7 @@ from iclprobe.trained_models.network.model import Model
 from iclprobe.trained_models.network.sites import Site
 from iclprobe.trained_models.tasks import Task
 
-from .assembly import Part, circuit_of, shape_of, weights_of
+from .assembly import Part, circuit_of, refuse_many_parameters, shape_of, weights_of
 from .signals import Signal, Subspace, aligned, as_numbers, as_signal, stack
 
 MAX_WIDTH = 2048
@@ -43,7 +43,7 @@ class Blueprint:
         self._parts: list[Part] = []
         self._spaces: dict[str, list[Subspace]] = {}
         self._last_read: dict[str, int] = {}
-        self._reads = 0
+        self._reads = self._numbers = 0
 
     def __getitem__(self, name: str) -> Signal:
         require_known("subspace", name, self._spaces)
@@ -142,7 +142,8 @@ class Blueprint:
         """A subspace holds only the sum of what has been added to it, and none of the terms."""
         for name, rows in {space.name: rows for space, rows in signal.reads.items()}.items():
             terms = [signal.reads.get(space) for space in self._spaces[name] if space.step < step]
-            if not all(term is not None and torch.allclose(term, rows) for term in terms):
+            others = (term for term in terms if term is not rows)
+            if not all(term is not None and torch.allclose(term, rows) for term in others):
                 raise InputError(
                     f"{reader} reads a value of {name!r} that has been added to by then; read the "
                     "latest one, or keep the earlier one in a subspace of its own"
@@ -178,6 +179,8 @@ class Blueprint:
                 f"the circuit would pass the limit of {MAX_READS:,} edges at {name!r}; use fewer "
                 "steps or heads"
             )
+        self._numbers += part.numbers
+        refuse_many_parameters(self._numbers, "at least ")
         for read in {space.name for signal in part.inputs.values() for space in signal.reads}:
             self._last_read[read] = max(step, self._last_read.get(read, 0))
         self._parts.append(part)

@@ -6,6 +6,7 @@ from dataclasses import replace
 import torch
 
 from iclprobe.trained_models.base.errors import InputError
+from iclprobe.trained_models.base.seeds import normal
 from iclprobe.trained_models.network.declared import Circuit
 from iclprobe.trained_models.network.model import Model
 from iclprobe.trained_models.network.sites import Edge, Head, Site
@@ -24,7 +25,7 @@ def shuffled(model: Model, idle: int, generator: torch.Generator) -> Model:
         moved |= {(layer, old): (layer, new) for new, old in enumerate(order.tolist())}
         for part in ("W_Q", "W_K", "W_V", "W_O", "b_Q", "b_K", "b_V"):
             name = f"blocks.{layer}.attn.{part}"
-            extra = torch.randn(idle, *weights[name].shape[1:], generator=generator)
+            extra = normal(generator, idle, *weights[name].shape[1:])
             scale = 0.0 if part == "W_O" else shape.d_model**-0.5
             weights[name] = torch.cat([weights[name], scale * extra])[order]
     circuit = model.config.circuit and _relocated(model.config.circuit, moved)
@@ -37,7 +38,7 @@ def rotated(model: Model, generator: torch.Generator) -> Model:
     if model.shape.normalization_type is not None:
         raise InputError(f"{model.name} has a normalisation, so rotating it would change it")
     width = model.shape.d_model
-    basis = torch.linalg.qr(torch.randn(width, width, generator=generator).double()).Q
+    basis = torch.linalg.qr(normal(generator, width, width).double()).Q
     weights = dict(model.weights)
     for name, weight in model.weights.items():
         if name.endswith(_READERS):
@@ -54,7 +55,7 @@ def rotated(model: Model, generator: torch.Generator) -> Model:
 def noisy(model: Model, level: float, generator: torch.Generator) -> Model:
     """Add Gaussian noise with standard deviation `level` to every weight and bias."""
     weights = {
-        name: weight + level * torch.randn(weight.shape, generator=generator)
+        name: weight + level * normal(generator, *weight.shape)
         for name, weight in model.weights.items()
     }
     return replace(model, weights=weights)

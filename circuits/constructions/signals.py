@@ -1,6 +1,6 @@
 """Affine functions of named residual subspaces: the algebra in which weights are written."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -61,25 +61,20 @@ class Signal:
                 f"cannot multiply {self} by shape {tuple(matrix.shape)}; give {self.width} rows"
             )
         matrix = matrix.reshape(self.width, -1)
-        return _signal({space: m @ matrix for space, m in self.reads.items()}, self.bias @ matrix)
+        return _mapped(lambda own: own @ matrix, self)
 
     def __getitem__(self, columns: int | slice | Tensor) -> "Signal":
         kept = torch.arange(self.width)[columns].reshape(-1)
-        return _signal({space: m[:, kept] for space, m in self.reads.items()}, self.bias[kept])
+        return _mapped(lambda own: own[..., kept], self)
 
     def __add__(self, other: Any) -> "Signal":
-        left, right = aligned(self, other)
-        reads = dict(left.reads)
-        for space, matrix in right.reads.items():
-            reads[space] = reads.get(space, 0) + matrix
-        return _signal(reads, left.bias + right.bias)
+        return _mapped(torch.add, *aligned(self, other))
 
     def __mul__(self, factor: Any) -> "Signal":
         if isinstance(factor, Signal):
             raise InputError("a product of signals is not linear; use attend or relu to form it")
         left, right = aligned(self, factor)
-        reads = {space: matrix * right.bias for space, matrix in left.reads.items()}
-        return _signal(reads, left.bias * right.bias)
+        return _mapped(lambda own: own * right.bias, left)
 
     __radd__, __rmul__ = __add__, __mul__
 
@@ -137,15 +132,24 @@ def aligned(left: Any, right: Any) -> tuple[Signal, Signal]:
 
 def stack(*signals: Any) -> Signal:
     """The signals side by side, as one."""
-    parts = [as_signal(signal) for signal in signals]
-    sizes = {space: len(matrix) for part in parts for space, matrix in part.reads.items()}
-    reads = {
-        space: torch.cat([p.reads.get(space, p.bias.new_zeros(size, p.width)) for p in parts], 1)
-        for space, size in sizes.items()
-    }
-    return Signal(reads, torch.cat([as_numbers([]), *(part.bias for part in parts)]))
+    parts = [as_signal(signal) for signal in signals] or [as_signal([])]
+    return _mapped(lambda *each: torch.cat(each, dim=-1), *parts)
 
 
-def _signal(reads: Mapping[Subspace, Tensor], bias: Tensor) -> Signal:
-    """Drops the subspaces that have cancelled, so that they are not declared as edges."""
-    return Signal({space: matrix for space, matrix in reads.items() if matrix.any()}, bias)
+def _mapped(linear: Callable[..., Tensor], *signals: Signal) -> Signal:
+    """Apply a map to the biases, and to the matrices that read each subspace.
+
+    The many writers of one name share a matrix, and go on sharing, or memory would grow as their
+    square. A subspace that has cancelled is dropped, so that it is not declared as an edge.
+    """
+    reads: dict[Subspace, Tensor] = {}
+    made: dict[tuple[int, ...], Tensor | None] = {}
+    for space in {space: None for signal in signals for space in signal.reads}:
+        if (key := tuple(id(signal.reads.get(space)) for signal in signals)) not in made:
+            matrix = linear(
+                *(s.reads.get(space, s.bias.new_zeros(space.size, s.width)) for s in signals)
+            )
+            made[key] = matrix if matrix.any() else None
+        if (shared := made[key]) is not None:
+            reads[space] = shared
+    return Signal(reads, linear(*(signal.bias for signal in signals)))

@@ -9,6 +9,7 @@ from typing import Literal
 
 import pandas as pd
 
+from iclprobe.trained_models.base.devices import usual_modes
 from iclprobe.trained_models.base.errors import InputError, require_known
 
 from .delimiters import (
@@ -48,6 +49,7 @@ class Segmentation:
     """The feasible pairs, best first: `lsep`, `esep`, `examples` and `log_likelihood`."""
 
 
+@usual_modes()
 def segment(
     prompt: str,
     lm: str | Path | LanguageModel = DEFAULT_LM,

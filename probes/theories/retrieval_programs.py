@@ -7,6 +7,7 @@ import torch
 from jaxtyping import Bool, Float
 from torch import Tensor
 
+from iclprobe.trained_models.base.seeds import uniform
 from iclprobe.trained_models.tasks import Batch, Task
 from iclprobe.trained_models.tasks.retrieval.sparse import EPSILON, SparseRetrieval, subsets
 
@@ -46,7 +47,7 @@ def _column_wise(task: SparseRetrieval, batch: Batch, variable: Variable) -> Ten
 def _same_labels(task: SparseRetrieval, batch: Batch, generator: torch.Generator) -> Batch:
     """Other signs outside the hypothesis, so that no swap leaves the model without an answer."""
     x, hypothesis = batch.hidden["x"], batch.hidden["hypothesis"]
-    flips = (torch.rand(x.shape, generator=generator) < 0.5) & (hypothesis[:, None] == 0)
+    flips = (uniform(generator, *x.shape) < 0.5) & (hypothesis[:, None] == 0)
     flips[:, -1] = False
     return task.batch(x.where(~flips, -x), hypothesis)
 

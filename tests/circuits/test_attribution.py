@@ -77,7 +77,7 @@ def test_attribution_is_the_limit_of_small_exact_patches(summing_model):
     torch.testing.assert_close(estimates, small / step, atol=1e-4, rtol=1e-3)
 
 
-@pytest.mark.parametrize("mode", [torch.enable_grad, torch.no_grad, torch.inference_mode])
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.no_grad])
 def test_attribution_leaves_no_gradient_and_holds_no_graph(random_model, mode):
     model = random_model()
     before, batch = model.fingerprint(), model.task.sample(3, stream(0))

@@ -1,8 +1,8 @@
-"""Choosing where a model runs."""
+"""Choosing where a model runs, and under which of torch's global modes."""
 
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 
 import torch
 
@@ -28,6 +28,19 @@ def resolve_device(name: str = "auto") -> torch.device:
                 "this card, or use --device cpu"
             ) from None
     return device
+
+
+@contextmanager
+def usual_modes() -> Iterator[None]:
+    """For every public call: gradients on, and no autocast, whatever the caller has set.
+
+    The default dtype is left alone, since a user's own task may rely on it.
+    """
+    with ExitStack() as stack:
+        stack.enter_context(torch.inference_mode(False))  # This turns gradients on too.
+        for kind in filter(torch.is_autocast_enabled, ("cpu", "cuda")):
+            stack.enter_context(torch.autocast(kind, enabled=False))
+        yield
 
 
 @contextmanager

@@ -1,12 +1,13 @@
 """Writing so that a reader sees the whole result or none of it."""
 
+import errno
 import os
 import shutil
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from filelock import FileLock, Timeout
+from filelock import BaseFileLock, FileLock, Timeout
 
 from .errors import InputError
 
@@ -27,20 +28,28 @@ def write_atomically(path: Path, content: bytes) -> None:
             file.flush()
             os.fsync(file.fileno())
         partial.replace(path)
+    except OSError as error:  # A full disk names no file, and a scratch name would say little.
+        meant = Path(*(part for part in path.parts if part != _STAGE))
+        raise OSError(error.errno, error.strerror, str(meant)) from None
     finally:
-        partial.unlink(missing_ok=True)
+        with suppress(OSError):
+            partial.unlink()
 
 
 @contextmanager
 def claimed(folder: Path) -> Iterator[None]:
-    """Hold `folder` against other runs. Folders made here are removed again if left empty."""
+    """Hold `folder` against other runs. Folders made here are removed again if left empty.
+
+    Where the filesystem has no locks, nothing is held: a mere marker would outlive a killed run.
+    """
     made: list[Path] = []
-    lock = FileLock(folder / _LOCK, timeout=0)
+    lock, is_ours = FileLock(folder / _LOCK, timeout=0, fallback_to_soft=False), False
     try:
         try:
             made = [path for path in (folder, *folder.parents) if not path.exists()]
             folder.mkdir(parents=True, exist_ok=True)
-            lock.acquire()
+            _acquire(lock)
+            is_ours = True
         except Timeout:
             raise InputError(f"another run is writing to {folder}; choose another --out") from None
         except OSError as error:
@@ -48,13 +57,21 @@ def claimed(folder: Path) -> Iterator[None]:
             raise InputError(f"cannot write to {folder}: {reason}; choose another --out") from None
         yield
     finally:
-        if lock.is_locked:
+        if is_ours:
             with suppress(OSError):
                 (folder / _LOCK).unlink()
             lock.release()
         for path in made:
             with suppress(OSError):
                 path.rmdir()
+
+
+def _acquire(lock: BaseFileLock) -> None:
+    try:
+        lock.acquire()
+    except OSError as error:
+        if error.errno not in (errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP):
+            raise
 
 
 def refuse_to_overwrite(folder: Path, names: Sequence[str]) -> None:

@@ -16,5 +16,15 @@ def stream(seed: int, *purpose: object) -> torch.Generator:
     return torch.Generator().manual_seed(int.from_bytes(digest[:8], "little"))
 
 
+def normal(generator: torch.Generator, *shape: int) -> torch.Tensor:
+    """In float32 whatever torch's default is, since another type would give other draws."""
+    return torch.randn(shape, generator=generator, dtype=torch.float32)
+
+
+def uniform(generator: torch.Generator, *shape: int) -> torch.Tensor:
+    """From 0 to 1, and likewise in float32."""
+    return torch.rand(shape, generator=generator, dtype=torch.float32)
+
+
 def one_of(choices: Sequence[Choice], generator: torch.Generator) -> Choice:
     return choices[int(torch.randint(len(choices), (), generator=generator))]

@@ -100,6 +100,14 @@ class Live:
         outputs = (outputs if narrowed else outputs[cells])[..., self.answers]
         return outputs.to(torch.promote_types(outputs.dtype, torch.float32))
 
+    def without_overflow(self, outputs: Tensor) -> Tensor:
+        """A sound model's activations can pass float16's largest number, 65,504."""
+        if self.sample.dtype == torch.float16 and not outputs.isfinite().all():
+            raise InputError(
+                "the model overflows in float16, and gives NaN or infinite outputs; use float32"
+            )
+        return outputs
+
     def attempt(self, inputs: Tensor, hooks: Hooks) -> Float[Tensor, "batch read output"]:
         """`run`, for the first time: what the user's code raises becomes one line."""
         try:
@@ -208,7 +216,7 @@ class HookedModel(Model):
         return self.live.encode(batch.values)
 
     def _under_hooks(self, inputs: Tensor, hooks: Hooks, read: Int[Tensor, "rows read"]) -> Tensor:
-        return self.live.run(inputs, hooks, read)
+        return self.live.without_overflow(self.live.run(inputs, hooks, read))
 
     def fingerprint(self) -> str:
         return digest(dict(self.live.module.named_parameters()))

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..base.devices import without_tf32
+from ..base.devices import usual_modes, without_tf32
 from ..base.errors import InputError, require_known
 from ..base.seeds import stream
 from ..network.architecture import Architecture
@@ -22,6 +22,7 @@ from .live import Forward, HookedModel, Live, Unavailable
 _PROMPTS = 8
 
 
+@usual_modes()
 def wrap(
     model: Any,
     task: AnyTask,
@@ -135,7 +136,7 @@ def _observe(live: Live, values: Tensor) -> Behaviour:
             f"a run did not give one attention pattern of {length} by {length} in each of the "
             f"model's {layers} layers; call it once, with a token for each of the task's"
         )
-    if not outputs.isfinite().all():
+    if not live.without_overflow(outputs).isfinite().all():
         raise InputError("the model gives NaN or infinite outputs; use one that did not diverge")
     return Behaviour(outputs, torch.stack(seen), live.ids is not None)
 

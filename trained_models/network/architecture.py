@@ -128,6 +128,12 @@ class Architecture(Settings):
     def parameters(self) -> int:
         return sum(prod(shape) for shape in self.shapes().values())
 
+    def activations(self, length: int, for_gradients: bool = False) -> int:
+        """About how many numbers a run of one prompt holds. Gradients need every MLP's too."""
+        per_layer = 3 * self.d_model + self.n_heads * (4 * self.d_head + 2 * length)
+        mlps = self.n_layers if for_gradients else 1
+        return length * (self.n_layers * per_layer + 2 * mlps * self.mlp_width + self.d_vocab)
+
     def projection(self, kind: str, part: str) -> str:
         """The name of the `W` or `b` of `Q`, `K` or `V`. Shared ones start with an underscore."""
         shared = self.n_key_value_heads is not None and part != "Q"

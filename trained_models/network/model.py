@@ -12,7 +12,7 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from ..base.devices import resolve_device
+from ..base.devices import resolve_device, usual_modes
 from ..base.errors import InputError, called, require_known
 from ..base.seeds import stream
 from ..tasks import Batch, Task
@@ -94,9 +94,10 @@ class Model:
     @cached_property
     def network(self) -> Network:
         # It is kept, so it must serve gradients whatever the first caller's mode.
-        with torch.inference_mode(False), torch.no_grad():
+        with usual_modes(), torch.no_grad():
             return Network(self.shape, self.weights, self.config.attention)
 
+    @usual_modes()
     def to(self, device: str | None = None, dtype: torch.dtype | None = None) -> Self:
         target = self.device if device is None else resolve_device(device)
         moved = {name: weight.to(target, dtype) for name, weight in self.weights.items()}
@@ -140,6 +141,7 @@ class Model:
         is_ideal = self.reference in ("ideal", "model")
         return self.task.ideal(batch) if is_ideal else self.task.estimators(batch)[self.reference]
 
+    @usual_modes()
     def hooked(self) -> Any:
         """A new TransformerLens model with a copy of the weights. Call it on `encode(batch)`.
 
@@ -159,10 +161,7 @@ class Model:
     @property
     def bytes_per_prompt(self) -> int:
         """Of a run's activations."""
-        shape, length = self.shape, self.task.length
-        per_layer = 3 * shape.d_model + shape.n_heads * (4 * shape.d_head + 2 * length)
-        per_token = shape.n_layers * per_layer + 2 * shape.mlp_width + shape.d_vocab
-        return length * per_token * self.dtype.itemsize
+        return self.shape.activations(self.task.length) * self.dtype.itemsize
 
     @property
     def chunk_size(self) -> int:
@@ -219,10 +218,12 @@ class Model:
         each = readout(self.shape, {**self.weights, **contrasts})
         return lambda final: each(final).diagonal(dim1=-3, dim2=-1).mT.cpu().double()
 
+    @usual_modes()
     @torch.no_grad()
     def logits(self, batch: Batch) -> Float[Tensor, "batch read output"]:
         return self.in_chunks(len(batch), lambda rows: self.outputs(batch[rows]))
 
+    @usual_modes()
     @torch.no_grad()
     def predict(self, batch: Batch) -> Float[Tensor, "batch example"]:
         """The prediction at each example, in float64 on the CPU."""

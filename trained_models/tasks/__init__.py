@@ -7,7 +7,9 @@ from typing import Annotated, Any
 
 from pydantic import BeforeValidator, SerializeAsAny
 
-from ..base.errors import InputError, suggest
+from ..base.errors import InputError, require_count, suggest
+from ..base.memory import require_memory
+from ..base.seeds import stream
 from .base import Batch, Task
 from .interface import check_interface, name_of
 from .prompts.task import PromptTask
@@ -53,6 +55,21 @@ def named_task(data: Any) -> Any:
     return data
 
 
+def prompt_bytes(task: Task) -> int:
+    """What one prompt of a batch takes."""
+    batch = task.sample(2, stream(0), task.conditions[0])
+    parts = batch.values, batch.targets, batch.example_of, *batch.masks.values()
+    return sum(part.nbytes for part in (*parts, *batch.hidden.values())) // len(batch)
+
+
+def require_prompts(task: Task, prompts: int, least: int, copies: int = 4) -> None:
+    """There must be enough of them, and room for so many batches of that size."""
+    require_count("prompts", prompts, least)
+    drawn = min(prompts, task.rows) if isinstance(task, PromptTask) else prompts
+    what = f"{prompts:,} prompts of {task.length:,} tokens"
+    require_memory(int(drawn) * copies * prompt_bytes(task), what, "use fewer prompts")
+
+
 def _refuse_a_taken_name(task: type[Task], known: Mapping[str, type[Task]]) -> None:
     """A checkpoint stores the name alone, and would open as the other task."""
     if (other := known.get(name := name_of(task), task)) is not task:
@@ -64,4 +81,13 @@ def _refuse_a_taken_name(task: type[Task], known: Mapping[str, type[Task]]) -> N
 NamedTask = Annotated[SerializeAsAny[Task], BeforeValidator(named_task)]
 """A field that holds any task, and is stored as its name and settings."""
 
-__all__ = ["TASKS", "Batch", "NamedTask", "Task", "also_known", "named_task"]
+__all__ = [
+    "TASKS",
+    "Batch",
+    "NamedTask",
+    "Task",
+    "also_known",
+    "named_task",
+    "prompt_bytes",
+    "require_prompts",
+]

@@ -9,6 +9,7 @@ from pydantic import Field, model_validator
 from torch import Tensor
 
 from ..base.errors import require_known
+from ..base.seeds import uniform
 from .base import Batch
 from .tokens import START, WorthTask
 
@@ -68,7 +69,7 @@ class Induction(WorthTask):
         self, prompts: int, generator: torch.Generator, condition: str | None = None
     ) -> Batch:
         self.chosen_conditions(condition)
-        draws = torch.rand(prompts, self.vocabulary // 2, generator=generator)
+        draws = uniform(generator, prompts, self.vocabulary // 2)
         pairs = draws.topk(2 * (self.span + 1)).indices.view(prompts, 2, -1)
         odd = torch.randint(2, pairs.shape, generator=generator)
         odd[:, 1, -1] = 1 - odd[:, 0, -1]

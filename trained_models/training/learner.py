@@ -1,5 +1,6 @@
 """The trainable state of a run, and one step of it. Nothing here looks at attention."""
 
+from collections.abc import Iterable
 from dataclasses import replace
 from math import inf, prod
 from typing import Any
@@ -9,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..base.errors import InputError
-from ..base.seeds import stream
+from ..base.seeds import normal, stream, uniform
 from ..network.architecture import Architecture
 from ..network.forward import Network
 from ..tasks import Batch
@@ -33,13 +34,13 @@ def initial_weights(
     weights = {}
     for name, size in shape.shapes().items():
         if name.endswith((".w", ".b")):
-            weights[name] = torch.full(size, float(name.endswith(".w")))
+            weights[name] = torch.full(size, float(name.endswith(".w")), dtype=torch.float32)
         elif name == _POSITIONS and scheme == "torch":
-            weights[name] = 0.02 * torch.randn(size, generator=generator)
+            weights[name] = 0.02 * normal(generator, *size)
         else:
             n = fan_in.get(name.rpartition("_")[2], shape.d_model)
             n = prod(size) if scheme == "uniform" and "W_" not in name else n
-            weights[name] = n**-0.5 * (2 * torch.rand(size, generator=generator) - 1)
+            weights[name] = n**-0.5 * (2 * uniform(generator, *size) - 1)
     return weights
 
 
@@ -51,9 +52,7 @@ class Learner:
         is_factored = schedule.factored_positions and _POSITIONS in weights
         factors = _position_factors(recipe) if is_factored else {}
         for name, factor in factors.items():
-            weights[name] = 0.7 * torch.randn(
-                factor.shape[1], recipe.model.d_model, generator=generator
-            )
+            weights[name] = 0.7 * normal(generator, factor.shape[1], recipe.model.d_model)
         self.factors = {name: factor.to(device) for name, factor in factors.items()}
         self.parameters = {name: w.to(device).requires_grad_() for name, w in weights.items()}
         self.training_set = recipe.training_set()
@@ -64,7 +63,7 @@ class Learner:
         self.soap = Soap(matrices, schedule.betas, schedule.epsilon) if matrices else None
         self.adam = torch.optim.Adam(
             [value for name, value in self.parameters.items() if name not in rotated],
-            torch.zeros((), device=device),  # A graph would keep a plain number for ever.
+            torch.zeros((), dtype=torch.float32, device=device),  # A graph would fix a number.
             schedule.betas,
             schedule.epsilon,
             fused=True,
@@ -73,7 +72,8 @@ class Learner:
         self.finite_steps = torch.zeros((), dtype=torch.int64, device=device)
         self.read = torch.tensor(recipe.task.readout_positions, device=device)
         # A task's own loss may use the CPU, which no graph can.
-        is_recorded = device.type == "cuda" and recipe.task.has_squared_loss
+        is_whole = schedule.batch_size <= recipe.chunk_size
+        is_recorded = device.type == "cuda" and recipe.task.has_squared_loss and is_whole
         self.replay = Replay(self.recorded_step, device) if is_recorded else None
 
     def weights(self) -> dict[str, Tensor]:
@@ -110,7 +110,7 @@ class Learner:
         if loss is None:
             self._learn(self.batch())
         else:
-            self._descend(loss)
+            self._descend([loss])
         if self.device.type == "cpu":  # A GPU is asked only at evaluations: asking waits for it.
             self.require_finite(self.step + 1)
         if self.soap:
@@ -119,25 +119,33 @@ class Learner:
         self.step += 1
 
     def _learn(self, batch: Batch) -> None:
-        task = self.recipe.task
-        features = self.recipe.encoding.encode(task, batch).float()
         if self.replay:
-            self.replay(features, batch.targets.float())
+            self.replay(self._features(batch), batch.targets.float())
         else:
-            outputs = self.network()(features.to(self.device), task.readout_positions)
-            self._descend(task.training_loss(outputs, batch).mean())
+            chunks = batch.chunks(self.recipe.chunk_size)
+            self._descend(self._loss(chunk) * (len(chunk) / len(batch)) for chunk in chunks)
+
+    def _features(self, batch: Batch) -> Tensor:
+        return self.recipe.encoding.encode(self.recipe.task, batch).float()
+
+    def _loss(self, batch: Batch) -> Tensor:
+        task = self.recipe.task
+        outputs = self.network()(self._features(batch).to(self.device), task.readout_positions)
+        return task.training_loss(outputs, batch).mean()
 
     def recorded_step(self, features: Tensor, targets: Tensor) -> None:
         """What `_learn` does under a squared loss, with nothing taken from the CPU."""
         task, network = self.recipe.task, self.network()
         with self.device:
             outputs = network.unembed(network.run(network.embed(features))[:, self.read])
-        self._descend(task.loss(task.readout(outputs), targets).mean())
+        self._descend([task.loss(task.readout(outputs), targets).mean()])
 
-    def _descend(self, loss: Tensor) -> None:
+    def _descend(self, losses: Iterable[Tensor]) -> None:
+        """Down their sum. Each is made only once the one before has freed its activations."""
         for parameter in self.parameters.values():
             parameter.grad = None
-        loss.backward()
+        for loss in losses:
+            loss.backward()
         limit = self.recipe.training.clip or inf
         norm = torch.nn.utils.clip_grad_norm_(self.parameters.values(), limit, foreach=True)
         self.finite_steps += norm.isfinite()

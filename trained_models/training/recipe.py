@@ -17,14 +17,15 @@ from pydantic import (
     model_validator,
 )
 
+from ..base.memory import require_memory
 from ..base.seeds import stream
 from ..base.settings import Settings, read_toml
 from ..network.architecture import Architecture, Attention
 from ..network.config import Config
 from ..network.encodings import Encoding, Raw
-from ..tasks import Batch, NamedTask
+from ..tasks import Batch, NamedTask, prompt_bytes
 
-_MAX_KEPT = 200_000_000
+_MAX_KEPT, _CHUNK_BYTES = 200_000_000, 2**28
 _COUNT = TypeAdapter(PositiveInt)
 _BETAS = {"soap": (0.95, 0.99), "adam": (0.9, 0.999)}
 
@@ -132,6 +133,25 @@ class Recipe(Settings):
     def config(self, training: dict[str, Any] | None = None) -> Config:
         own = {name: getattr(self, name) for name in ("task", "model", "encoding", "attention")}
         return Config(format=1, training=training, **own)
+
+    @property
+    def chunk_size(self) -> int:
+        """A larger batch is run in parts, whose gradients are summed."""
+        return max(1, _CHUNK_BYTES // self._activation_bytes)
+
+    @property
+    def _activation_bytes(self) -> int:
+        return 4 * self.model.activations(self.task.length, for_gradients=True)
+
+    def require_memory(self, on_cpu: bool) -> None:
+        """Each weight has a gradient and two moments, and under SOAP its bases and their like."""
+        schedule = self.training
+        prompts = (3 * schedule.batch_size + schedule.prompts) * prompt_bytes(self.task)
+        remedy = "lower training.batch_size or training.prompts"
+        require_memory(prompts, "the training prompts", remedy)
+        if on_cpu:
+            state = 4 * self.model.parameters * (12 if schedule.optimizer == "soap" else 4)
+            require_memory(state + self._activation_bytes, "training", "use a smaller model")
 
     def training_set(self) -> Batch | None:
         """The prompts from which every batch is drawn, unless each step has fresh ones."""

@@ -126,6 +126,7 @@ def train_together(
         stack.enter_context(also_known({type(recipe.task) for recipe, _ in runs.values()}))
         going = deque[tuple[Recipe, Any, Iterator[bool]]]()
         for folder, (recipe, on_step) in runs.items():
+            recipe.require_memory(on_cpu=target.type == "cpu")
             stack.enter_context(claimed(folder))
             if is_wanted(recipe, folder, resume, overwrite):
                 own = torch.cuda.Stream(target) if target.type == "cuda" else None

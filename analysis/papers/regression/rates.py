@@ -8,7 +8,7 @@ import torch
 from iclprobe.circuits.constructions.regression.descent import held_by_layer
 from iclprobe.circuits.constructions.regression.named import Lasso, Logistic, Ridge
 from iclprobe.trained_models.base.intervals import Estimate, log_slope, mean_interval
-from iclprobe.trained_models.base.seeds import stream
+from iclprobe.trained_models.base.seeds import normal, stream
 
 from ...figures.curves import curves
 from ...replicate.experiment import Exhibit, Setup, Writeup, judged
@@ -109,7 +109,7 @@ def _excess(construction: Descent, setup: Setup) -> dict[str, float]:
     model = construction.build("model").to(setup.device)
     generator = stream(setup.seed, "rates", model.task.model_dump_json())
     batch = model.task.sample(PROMPTS, generator)
-    fresh = torch.randn(construction.d, FRESH_INPUTS * PROMPTS, generator=generator).double()
+    fresh = normal(generator, construction.d, FRESH_INPUTS * PROMPTS).double()
     weights = torch.stack([held_by_layer(model, batch, "w")[:, -1], batch.hidden["w"]])
     means = torch.einsum("wbd,dbn->wbn", weights, fresh.unflatten(1, (PROMPTS, -1)))
     means = means.sigmoid() if isinstance(construction, Logistic) else means

@@ -11,7 +11,7 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from iclprobe.trained_models.base.intervals import normal_interval, quantile_interval
-from iclprobe.trained_models.base.seeds import stream
+from iclprobe.trained_models.base.seeds import normal, stream, uniform
 from iclprobe.trained_models.tasks.retrieval.sparse import subsets
 
 INPUTS = ("gaussian", "rademacher", "uniform", "rare")
@@ -21,8 +21,8 @@ is then just too far off for the theorems' 2 epsilon, and seldom gives itself aw
 
 def draw(inputs: str, epsilon: float, generator: torch.Generator, *shape: int) -> Tensor:
     if inputs == "gaussian":
-        return torch.randn(shape, generator=generator).double()
-    unit = torch.rand(shape, generator=generator).double()
+        return normal(generator, *shape).double()
+    unit = uniform(generator, *shape).double()
     if inputs == "uniform":
         return unit
     return {"rademacher": 2.0 * (unit < 0.5) - 1, "rare": unit < 2 * epsilon}[inputs].double()

@@ -10,7 +10,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from iclprobe.trained_models.base.intervals import pooled_ratio
-from iclprobe.trained_models.base.seeds import stream
+from iclprobe.trained_models.base.seeds import stream, uniform
 from iclprobe.trained_models.network.encodings import Fourier
 from iclprobe.trained_models.network.model import Model
 from iclprobe.trained_models.tasks import Batch, Task
@@ -61,7 +61,7 @@ def errors(
     hypothesis = estimators.draw_hypotheses(PROMPTS, M, 1, generator)
     clean = (x * hypothesis[:, None]).sum(dim=-1)
     other = estimators.draw(condition, _EPSILON, generator, PROMPTS, EXAMPLES)
-    noisy = other.where(torch.rand(clean.shape, generator=generator) < rate, clean)
+    noisy = other.where(uniform(generator, *clean.shape) < rate, clean)
     weights = {
         EQ_3: estimators.consistent(x, noisy, 1, _EPSILON),
         CUMULATIVE: estimators.cumulative_weight(x, noisy, _EPSILON),

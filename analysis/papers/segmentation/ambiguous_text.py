@@ -9,7 +9,7 @@ import torch
 from iclprobe.probes.segment.language_model import LanguageModel
 from iclprobe.probes.segment.parses import Parse
 from iclprobe.probes.segment.prompts import DEFAULT_LM, conclude, feasible_parses, rank
-from iclprobe.trained_models.base.seeds import one_of, stream
+from iclprobe.trained_models.base.seeds import one_of, stream, uniform
 from iclprobe.trained_models.tasks.prompts.word_pairs import read_pairs
 
 from ...replicate import stored
@@ -38,7 +38,7 @@ def prompts(seed: int) -> Iterator[tuple[str, int, int, str, tuple[str, str]]]:
         lsep = one_of([one for one in LSEPS if one != decoy], generator)
         esep = one_of([one for one in ESEPS if one != decoy], generator)
         drawn = [tasks[decoy][i] for i in torch.randperm(len(tasks[decoy]), generator=generator)]
-        draws = torch.rand(len(drawn), generator=generator).tolist()
+        draws = uniform(generator, len(drawn)).tolist()
         # Drawn as the true delimiter is, so that only the words can tell them apart.
         arbitrary = spaced(one_of([one for one in ESEPS[1:] if one != esep], generator))
         labels = [[part.strip() for part in y.split(decoy)] for _, y in drawn]

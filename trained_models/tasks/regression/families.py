@@ -17,6 +17,7 @@ from pydantic import Field, field_validator, model_validator
 from torch import Tensor
 
 from ...base.errors import InputError, require_known
+from ...base.seeds import uniform
 from ..base import Batch, Task
 from . import posteriors
 from .estimators import Objective, ridge
@@ -77,7 +78,7 @@ class SparseRegression(LinearRegression):
 
     def draw_weights(self, prompts: int, generator: torch.Generator) -> Tensor:
         w = super().draw_weights(prompts, generator)
-        support = torch.rand(prompts, self.d, generator=generator).topk(self.sparsity).indices
+        support = uniform(generator, prompts, self.d).topk(self.sparsity).indices
         return w * torch.zeros_like(w).scatter_(1, support, 1.0)
 
     def bayes(self, x: Tensor, y: Tensor) -> Tensor:

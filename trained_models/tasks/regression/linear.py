@@ -11,6 +11,7 @@ from pydantic import Field, SerializerFunctionWrapHandler, model_serializer, mod
 from torch import Tensor
 
 from ...base.errors import require_known
+from ...base.seeds import normal
 from ..base import Batch, Task
 from .estimators import Fit, Objective, averaging, least_squares, ridge
 
@@ -109,16 +110,16 @@ class LinearTask(Task):
     def draw_weights(
         self, prompts: int, generator: torch.Generator
     ) -> Float[Tensor, "batch coordinate"]:
-        return self.variance**0.5 * torch.randn(prompts, self.d, generator=generator).double()
+        return self.variance**0.5 * normal(generator, prompts, self.d).double()
 
     def sample(
         self, prompts: int, generator: torch.Generator, condition: str | None = None
     ) -> Batch:
         names = self.component_names if condition is None else self.chosen_conditions(condition)
         choices = torch.tensor([*map(self.component_names.index, names)])
-        x = torch.randn(prompts, self.examples, self.d, generator=generator)
+        x = normal(generator, prompts, self.examples, self.d)
         w = self.draw_weights(prompts, generator)
-        noise = torch.randn(prompts, self.examples, generator=generator)
+        noise = normal(generator, prompts, self.examples)
         chosen = torch.randint(len(choices), (prompts,), generator=generator)
         return self.batch(x, w, noise, choices[chosen])
 

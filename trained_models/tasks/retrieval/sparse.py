@@ -12,6 +12,7 @@ from pydantic import Field, model_validator
 from torch import Tensor
 
 from ...base.errors import InputError, require_known
+from ...base.seeds import normal, uniform
 from ..base import MAX_TOKENS, Batch, Task
 
 MAX_SUBSETS = 100_000
@@ -147,12 +148,12 @@ class SparseRetrieval(Retrieval):
 
     def _sample(self, prompts: int, generator: torch.Generator, inputs: str, live: int) -> Batch:
         require_known("condition", inputs, (*self.conditions, "mixed"))
-        x = torch.randn(prompts, self.examples, self.m, generator=generator, dtype=torch.float32)
+        x = normal(generator, prompts, self.examples, self.m)
         share = {"gaussian": 0.0, "mixed": 0.5, "rademacher": 1.0}[inputs]
-        rademacher = torch.rand(prompts, 1, 1, generator=generator) < share
+        rademacher = uniform(generator, prompts, 1, 1) < share
         x = torch.where(rademacher, torch.where(x < 0, -1.0, 1.0), x).double()
         x[..., : self.m - live] = 0
-        chosen = torch.rand(prompts, live, generator=generator).topk(self.sparsity).indices
+        chosen = uniform(generator, prompts, live).topk(self.sparsity).indices
         return self.batch(x, x.new_zeros(prompts, self.m).scatter_(1, chosen + self.m - live, 1.0))
 
     def batch(

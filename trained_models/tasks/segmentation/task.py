@@ -9,6 +9,7 @@ from pydantic import Field, model_validator
 from torch import Tensor
 
 from ...base.errors import require_known
+from ...base.seeds import uniform
 from ..base import Batch, Task
 from .bigram import WORDS, Bigram
 
@@ -63,9 +64,9 @@ class SegmentationTask(Task):
     ) -> Batch:
         self.chosen_conditions(condition)
         p0, shape = self.p0, (prompts, self.length)
-        order = WORDS + torch.rand(prompts, self.delimiters, generator=generator).argsort(dim=1)
+        order = WORDS + uniform(generator, prompts, self.delimiters).argsort(dim=1)
         decoys = order.gather(1, torch.randint(2, self.delimiters, shape, generator=generator))
-        is_decoy = torch.rand(shape, generator=generator) < 1 / (self.period - 2)
+        is_decoy = uniform(generator, *shape) < 1 / (self.period - 2)
         slots = torch.randint(1, self.period - 2, (prompts, self.examples, 1), generator=generator)
         is_esep = (slots == torch.arange(self.period)).flatten(1)
         is_esep[:, : self.period] = False

@@ -1,0 +1,75 @@
+"""What would not fit in memory is run in parts, or refused before anything is allocated for it."""
+
+import subprocess
+import sys
+
+import pytest
+import torch
+
+import iclprobe
+from iclprobe.analysis.cli import main
+from iclprobe.trained_models.base import memory
+from iclprobe.trained_models.training import recipe as recipes
+from iclprobe.trained_models.training.learner import Learner
+
+CAPPED = """
+import resource, sys
+resource.setrlimit(resource.RLIMIT_DATA, (2**31, 2**31))
+from iclprobe.analysis.cli import main
+print([main(line.split()) for line in sys.argv[1:]])
+"""
+RECIPE = '[task]\nname = "sparse-retrieval"\n[model]\nn_layers = 1\nd_model = 32\n[training]\n'
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux holds a process to this cap")
+def test_under_a_cap_of_2_gib(tmp_path):
+    (tmp_path / "wide.toml").write_text(f"{RECIPE}steps = 1\nbatch_size = 65536\n")
+    lines = [
+        "probe construction:ridge,d=128,steps=128",
+        "probe construction:one-sparse,m=50 --prompts 100000",
+        "train wide.toml --device cpu",
+    ]
+    command = [sys.executable, "-c", CAPPED, *lines]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    assert done.stdout.endswith("[2, 2, 0]\n"), done.stderr
+    assert "parameters are past the limit" in done.stderr
+    assert "over half of the 2.1 GB of memory here; use fewer prompts" in done.stderr
+
+
+def test_a_batch_in_parts_has_the_gradient_of_the_whole(monkeypatch):
+    tables = {"task": {"name": "sparse-retrieval"}, "model": {"n_layers": 2, "d_model": 8}}
+    recipe = recipes.Recipe.parse(tables | {"training": {"batch_size": 10}}, "recipe")
+
+    def gradients():
+        (learner := Learner(recipe, torch.device("cpu"))).advance()
+        return {name: own.grad for name, own in learner.parameters.items()}
+
+    whole = gradients()
+    monkeypatch.setattr(recipes, "_CHUNK_BYTES", 3 * recipe._activation_bytes)
+    assert recipe.chunk_size == 3
+    torch.testing.assert_close(gradients(), whole)
+
+
+@pytest.mark.parametrize("call", [iclprobe.patch, iclprobe.ablate, iclprobe.interchange])
+def test_an_intervention_on_too_many_prompts_is_refused(call, random_model):
+    with pytest.raises(iclprobe.InputError, match="GB of memory here; use fewer prompts"):
+        call(random_model(), "L1.resid", prompts=10**12)
+
+
+@pytest.mark.parametrize("options", [[], ["--dry-run"]])
+@pytest.mark.parametrize(
+    ("block", "message"),
+    [
+        ("shapes = [{}, { n_heads = 32 }]", "prompts must be at most 3,906"),
+        ("tasks = [{}, { m = 300 }]", "use fewer prompts"),
+        ("shapes = [{}, { d_model = 2048 }]", "use a smaller model"),
+    ],
+)
+def test_a_sweep_checks_its_limits_first(block, message, options, tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr(memory, "memory_limit", lambda: 4 * 10**9)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    grid = tmp_path / "grid.toml"
+    grid.write_text(f'base = "retrieval-mixed"\nprompts = 5000\n[[grid]]\n{block}\n')
+    assert main(["sweep", str(grid), "--out", str(tmp_path / "out"), *options]) == 2
+    assert message in capsys.readouterr().err and not (tmp_path / "out").exists()
