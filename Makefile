@@ -5,13 +5,15 @@ PYTHON ?= python3
 
 BIN := .venv/bin
 READY := .venv/.installed
-READY_TL4 := .venv-tl4/.installed
-BUILD_INPUTS := pyproject.toml pins.txt setup.py circuits/engine/native.c
+BUILD_INPUTS := pyproject.toml uv.lock setup.py circuits/engine/native.c
 # Passed through the environment, so that the shell never interprets a path.
-export MODEL CONFIG OUT
+export MODEL CONFIG OUT PYTHON
+# A module is compiled on its first import, and not at install, so that must be kept.
+unexport PYTHONDONTWRITEBYTECODE
 OPTIONS = $${OUT:+--out "$$OUT"} $(ARGS)
 
-.PHONY: probe compare circuit train replicate notebooks install test test-slow test-tl4 lint bench
+.PHONY: probe compare circuit train replicate notebooks install lint bench
+.PHONY: test test-slow test-oldest test-newest test-tl4
 
 probe: $(READY)
 	@$(BIN)/iclprobe probe "$$MODEL" $(OPTIONS)
@@ -28,23 +30,28 @@ train: $(READY)
 replicate: $(READY)
 	@$(BIN)/iclprobe replicate $(EXPERIMENTS) $(OPTIONS)
 
-notebooks: $(READY)
-	$(BIN)/pip install -q -c pins.txt -e ".[notebooks]"
+notebooks: $(READY)-notebooks
 	$(BIN)/jupyter lab analysis/notebooks $(ARGS)
 
-install: $(READY)
+install: $(READY)-dev
+	@$(BIN)/python -c "from iclprobe import probe; import transformer_lens"
 
-test: $(READY)
-	$(BIN)/pytest -m "not slow" -n auto --maxprocesses 4 --dist loadfile
+test: $(READY)-test
+	$(BIN)/pytest -m "not slow and not versions" -n auto --maxprocesses 4 --dist loadfile
 
-test-slow: $(READY)
+test-slow: $(READY)-test
 	$(BIN)/pytest -m slow -n 2 --dist worksteal
 
-test-tl4: $(READY_TL4)
-	.venv-tl4/bin/pytest -m "lens and not slow" -n 2 --dist loadfile
+# The newest versions have TransformerLens 4.
+test-newest test-tl4: .venv-newest/.installed
+	.venv-newest/bin/pytest -m "lens and not slow or versions" -n 2 --dist loadfile
+
+test-oldest: .venv-oldest/.installed
+	.venv-oldest/bin/pytest -m versions tests/test_versions.py -n 2
 
 # mypy and import-linter cannot follow package-dir, so they read a folder of links.
-lint: $(READY)
+lint: $(READY)-lint
+	$(BIN)/uv lock -q --check --offline
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	@mkdir -p .lint/iclprobe
@@ -53,18 +60,19 @@ lint: $(READY)
 	cd .lint && ../$(BIN)/mypy --config-file ../pyproject.toml -p iclprobe -p benchmarks
 	cd .lint && ../$(BIN)/lint-imports ../pyproject.toml --no-cache
 
-bench: $(READY)
-	$(BIN)/pip install -q -c pins.txt -e ".[bench]"
+bench: $(READY)-bench
 	$(BIN)/python -m benchmarks $(ARGS)
 
+# Each target installs only what it needs: the base, or the base and one extra.
 $(READY): $(BUILD_INPUTS)
-	@echo "Installing into .venv; this takes a few minutes, once."
-	$(PYTHON) -m venv .venv
-	$(BIN)/pip install -q -c pins.txt -e ".[dev]"
+	@echo "Installing into .venv; this takes a minute or two, once."
+	@./install.sh .venv locked
 	@touch $@
 
-$(READY_TL4): $(BUILD_INPUTS)
-	$(PYTHON) -m venv .venv-tl4
-	.venv-tl4/bin/pip install -q -e . pytest pytest-xdist "transformer-lens>=4,<5" \
-		$$(grep ^torch== pins.txt)
+$(READY)-%: $(BUILD_INPUTS)
+	./install.sh .venv locked $*
+	@touch $@ $(READY)
+
+.venv-%/.installed: $(BUILD_INPUTS)
+	./install.sh .venv-$* $* test
 	@touch $@

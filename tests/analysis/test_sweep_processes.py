@@ -210,25 +210,15 @@ def test_a_stopped_sweep_frees_its_dask_worker(cluster, tmp_path):
     assert not (tmp_path / "out").exists()
 
 
-def test_the_end_of_the_last_worker_is_said(cluster, tmp_path):
-    address, _, workers = cluster
-
-    def on_stage(stage):
-        if "no worker is left" in stage:
-            raise KeyboardInterrupt
-        for process, _ in workers.values() if "started on" in stage else ():
-            process.kill()
-
-    with pytest.raises(KeyboardInterrupt):
-        run_sweep(grid(tmp_path, ENDLESS), tmp_path / "out", scheduler=address, on_stage=on_stage)
-
-
-def test_a_lost_scheduler_is_one_line(cluster, tmp_path):
+def test_losing_the_last_worker_and_then_the_scheduler_is_said(cluster, tmp_path):
     """Last, since it ends the cluster."""
-    address, scheduler, _ = cluster
+    address, scheduler, workers = cluster
     arguments = ("sweep", grid(tmp_path, ENDLESS), "--out", tmp_path, "--scheduler", address)
     with started("-c", COMMAND, *arguments, stderr=subprocess.PIPE, text=True) as sweep:
         assert any("step 50/" in line for line in sweep.stderr)
+        for process, _ in workers.values():
+            process.kill()
+        assert any("no worker is left" in line for line in sweep.stderr)
         scheduler.kill()
         (line,) = [line for line in sweep.stderr if not line.startswith("[0/1]")]
         assert sweep.wait() == 2

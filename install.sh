@@ -1,0 +1,39 @@
+#!/bin/sh
+# Usage: install.sh FOLDER VERSIONS [EXTRAS]
+# Installs iclprobe into the virtual environment FOLDER, which it makes if need be.
+# VERSIONS is `locked` (uv.lock), `oldest` or `newest` (the ends of the ranges in pyproject.toml).
+set -eu
+export PIP_DISABLE_PIP_VERSION_CHECK=1
+folder=$1 versions=$2 extras=${3:+[$3]}
+uv=.venv/bin/uv
+
+if [ ! -x $uv ]; then
+  "${PYTHON:-python3}" -m venv .venv
+  .venv/bin/pip install -q --no-compile "uv>=0.13,<0.14"
+fi
+[ -d "$folder" ] || $uv venv -q --python .venv/bin/python "$folder"
+
+# uv does not read pip's settings, and a mirror may be the only way to the packages.
+pip_setting() { .venv/bin/pip config get "global.$1" 2>/dev/null || true; }
+index=${UV_DEFAULT_INDEX:-${PIP_INDEX_URL:-$(pip_setting index-url)}}
+links=${PIP_FIND_LINKS:-$(pip_setting find-links)}
+set -- --python "$folder" --system-certs --constraints "$folder/pins.txt" -e ".$extras"
+[ -z "$index" ] || set -- "$@" --default-index "$index"
+for link in $links; do set -- "$@" --find-links "$link"; done
+
+# The lock's torch is the CUDA build, so the lock gives versions only: the CPU build has the same.
+$uv export -q --frozen --all-extras --no-hashes --no-emit-project >"$folder/locked.txt"
+case $versions in
+  locked) cp "$folder/locked.txt" "$folder/pins.txt" ;;
+  oldest) set -- "$@" --resolution lowest-direct ;;
+  newest) set -- "$@" --upgrade ;;
+esac
+if [ "$versions" != locked ]; then # Another torch is gigabytes, so it is taken only if asked for.
+  { [ -n "${ANY_TORCH:-}" ] || grep '^torch==' "$folder/locked.txt"; } >"$folder/pins.txt"
+fi
+
+if [ "$(uname)" = Linux ] && ! nvidia-smi >/dev/null 2>&1; then
+  UV_HTTP_RETRIES=0 $uv pip install -q "$@" --torch-backend cpu 2>"$folder/cpu-torch.log" && exit
+  echo "No CPU build of torch from its own index (see $folder/cpu-torch.log); trying the usual one."
+fi
+$uv pip install -q "$@"
