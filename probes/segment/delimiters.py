@@ -1,11 +1,11 @@
-"""A prompt's candidate delimiters, where each stands, and its fields, as in `Q: ... A: ...`."""
+"""The usual delimiters, a user's own, and where each stands in a prompt."""
 
 import re
 import unicodedata
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from itertools import cycle, pairwise
+from itertools import groupby
 
 from iclprobe.trained_models.base.errors import InputError
 
@@ -19,7 +19,12 @@ DEFAULTS = (
 MAX_CANDIDATES = 64
 NUMBER = "{n}"
 """In a delimiter it stands for any number, as in the `A{n}:` of numbered examples."""
-_MAX_OWN_SYMBOLS = 8
+_MAX_OWN_SYMBOLS = 16
+_SIGN = re.compile(
+    r"""<[^<>\s]*\w[^<>\s]*>|\[[A-Z]+\]|(?<!\S)[^\w\s.!?'"]+(?!\S)"""
+    r"|<?(?<![-=])[-=]+>+|([|&@#~;%^])\1+"
+)
+"""Markup, or symbols that stand alone, a whole arrow, or a doubled symbol."""
 
 # Combining accents belong to their word too.
 _IN_A_WORD = r"[\w'’\-\u0300-\u036f]"
@@ -42,14 +47,11 @@ class Marks:
     places: tuple[Place, ...]
 
 
-def default_candidates(text: str, field: str | None) -> tuple[list[str], list[str]]:
-    """For labels and for examples: the usual ones, and what recurs in this prompt."""
-    symbols = Counter(re.findall(r"(?<!\S)[^\w\s.!?'\"]+(?!\S)", text))
-    own = [symbol for symbol, count in symbols.most_common(_MAX_OWN_SYMBOLS) if count > 1]
-    # An arrow is taken whole even with no spaces around it, or `->` would match in `-->`.
-    arrows = Counter(re.findall(r"<?(?<![-=])[-=]+>+", text)).most_common(_MAX_OWN_SYMBOLS)
-    both = list(dict.fromkeys([*DEFAULTS, *own, *(arrow for arrow, _ in arrows)]))
-    return [*([field] if field else []), *both], ["\n\n", *both]
+def default_candidates(text: str) -> list[str]:
+    """The usual ones, and this prompt's arrows and recurring signs."""
+    signs = Counter(match[0] for match in _SIGN.finditer(text)).most_common(_MAX_OWN_SYMBOLS)
+    own = (sign for sign, count in signs if count > 1 or sign.endswith(("->", "=>")))
+    return list(dict.fromkeys([*DEFAULTS, *own]))
 
 
 def checked(delimiters: Iterable[str], kind: str) -> list[str]:
@@ -76,7 +78,8 @@ def readings(text: str, delimiter: str, symbols: Sequence[str]) -> list[Marks]:
     """
     places = find(text, delimiter).places
     if not places or not _is_symbol(delimiter):
-        return [Marks(delimiter, places)] if places else []
+        ways = [places, _last_column(text, places) if delimiter == "\t" else ()]
+        return [Marks(delimiter, way) for way in ways if way]
     longer = (s for s in symbols if delimiter in s and s != delimiter and _is_symbol(s))
     anywhere = _outside(places, (place for other in longer for place in find(text, other).places))
     before_a_space = tuple(p for p in anywhere if not text[p[1] : p[1] + 1].strip())
@@ -93,6 +96,13 @@ def readings(text: str, delimiter: str, symbols: Sequence[str]) -> list[Marks]:
 def full_stops(text: str) -> Marks:
     """Those within a line. At the end of one, a full stop is the label's own."""
     return Marks(".", _places(rf"\.(?={_SPACE}+\S|\Z)", text))
+
+
+def _last_column(text: str, places: Sequence[Place]) -> tuple[Place, ...]:
+    """The last place in each line, if the lines are rows of one table of three columns or more."""
+    lines = [list(own) for _, own in groupby(places, lambda place: text.rfind("\n", 0, place[0]))]
+    is_table = len(lines) > 1 and len({*map(len, lines)}) == 1 and len(lines[0]) > 1
+    return tuple(own[-1] for own in lines) if is_table else ()
 
 
 def _places(pattern: str, text: str) -> tuple[Place, ...]:
@@ -121,83 +131,3 @@ def _pattern(delimiter: str) -> str:
 def _needs_a_boundary(character: str) -> bool:
     """Chinese and Japanese put no spaces around their words."""
     return character.isalnum() and unicodedata.east_asian_width(character) != "W"
-
-
-# `\w` leaves out combining marks, such as the vowels of Hindi, and the joiners of Persian.
-_MARKS = "".join(c for c in map(chr, range(0x10000)) if unicodedata.category(c)[0] == "M")
-_LETTER = rf"[\w{_MARKS}\u200c\u200d]"
-_WORD = rf"[^\W\d]{_LETTER}*"
-_END = r"(?: \d+)?[^\S\n\t]?[:：]"
-_OPENS_A_LINE = re.compile(rf"^[^\S\n]*((?:#+ )?{_WORD}(?: {_WORD})?{_END})", re.MULTILINE)
-_IN_A_LINE = re.compile(rf"\s((?:[|/=>-]+ )?{_WORD}{_END})")
-
-
-@dataclass(frozen=True)
-class Fields:
-    lsep: str
-    """The label's name, with its newline if it opens a line."""
-    esep: Marks
-    """The line breaks between examples, if every line is a field. Otherwise it has no places."""
-    lines: int
-    """How many lines open with a name, from the first field on."""
-    are_certain: bool
-    """Whether the names go round in order, and cannot be inputs that come again."""
-    fault: str | None
-    """Where the order breaks."""
-
-
-def find_fields(text: str) -> Fields | None:
-    found = list(_OPENS_A_LINE.finditer(text))
-    typed = Counter(match[1] for match in found)
-    names = [_general(match[1], typed[match[1]]) for match in found]
-    counts = Counter(names)
-    first = next((index for index, name in enumerate(names) if counts[name] > 1), None)
-    if first is None:
-        return None
-    found, names = found[first:], names[first:]
-    last_names = [*(a for a, b in pairwise(names) if b == names[0]), names[-1]]
-    label = Counter(name for name in last_names if counts[name] > 1).most_common(1)
-    order = list(dict.fromkeys(names[: names.index(label[0][0]) + 1] if label else names[:1]))
-    stops = [*(match.start() for match in found[1:]), len(text)]
-    values = [text[match.end() : stop].strip() for match, stop in zip(found, stops, strict=True)]
-    # An input that comes again has the same label, where a field holds something new.
-    filled = {(name, value) for name, value in zip(names, values, strict=True) if value}
-    vary = len(filled) > len({name for name, _ in filled})
-    faults = [(m, due) for m, name, due in zip(found, names, cycle(order)) if name != due]
-    fault = None
-    if faults and vary and len(order) > 1:
-        match, due = faults[0]
-        line = 1 + text.count("\n", 0, match.start())
-        fault = f"the prompt seems to have fields, but line {line} has {match[1]!r} for {due!r}"
-    is_covered = not faults and not any("\n" in value for value in values)
-    starts = {match.start() for match in found[:: len(order)]} if is_covered else set()
-    return Fields(
-        lsep=_inline(text, found[-1].end(), counts[names[-1]]) or f"\n{order[-1]}",
-        esep=Marks("\n", tuple(place for place in find(text, "\n").places if place[1] in starts)),
-        lines=len(names),
-        are_certain=not faults and (vary or len(order) == 1),
-        fault=fault,
-    )
-
-
-def repeating_names(inputs: Sequence[str]) -> list[str]:
-    """The names that most of `inputs` repeat, whatever their numbers, case and punctuation."""
-    bare = (re.sub(r"\d", "", one) for one in inputs if not re.search("[:：]", one))
-    words = (re.findall(_WORD, one) for one in bare)
-    counts = Counter(" ".join(own).casefold() for own in words if 0 < len(own) <= 3)
-    names = [name for name, count in counts.items() if count > 1]
-    return (
-        names if len(counts) > 1 and 2 * sum(map(counts.__getitem__, names)) > len(inputs) else []
-    )
-
-
-def _general(name: str, count: int) -> str:
-    """`A1:` comes once, as its number counts the examples. `Sentence 1:` may come in each."""
-    return re.sub(r"\s", " ", name if count > 1 else re.sub(r"\d+", NUMBER, name))
-
-
-def _inline(text: str, start: int, examples: int) -> str | None:
-    """The last name after `start`, if every example has it."""
-    later: list[str] = _IN_A_LINE.findall(text, start)
-    name = _general(later[-1], text.count(later[-1])) if later else None
-    return name if name and len(find(text, name).places) == examples else None

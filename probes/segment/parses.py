@@ -70,17 +70,20 @@ class Chunk:
 
 
 class Split:
-    """A prompt cut into chunks. Where the two delimiters overlap, the longer one has the place."""
+    """A prompt cut into chunks. Where the two delimiters overlap, the longer one has the place.
 
-    def __init__(self, text: str, lsep: Marks, esep: Marks) -> None:
-        self.text, self.lsep, self.esep = text, lsep.delimiter, esep.delimiter
+    `first` is where the first example starts, if a frame shows that.
+    """
+
+    def __init__(self, text: str, lsep: Marks, esep: Marks, first: int | None = None) -> None:
+        self.text, self.lsep, self.esep, self.first = text, lsep.delimiter, esep.delimiter, first
         marks = sorted(
             (start, -stop, -len(own.delimiter), own is esep)
             for own in (lsep, esep)
             for start, stop in own.places
         )
         self.chunks: list[Chunk] = []
-        start, reached, cuts = 0, 0, list[Place]()
+        start, reached, cuts = first or 0, 0, list[Place]()
         for left, right, _, ends_example in marks:
             if left < reached:
                 continue
@@ -100,6 +103,9 @@ class Split:
 
     def in_form(self) -> Parse | None:
         """Equation 1, allowing an instruction above the examples, and any ending."""
+        if self.first is not None:
+            instruction = self.text[: self.first].strip() or None
+            return None if self.faults else self._parse(self._filled, instruction)
         start = self._end_of_instruction(self._filled.index(self.faults[-1])) if self.faults else 0
         if start is None or not self._may_be_an_instruction(start):
             return None

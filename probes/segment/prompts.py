@@ -1,37 +1,24 @@
 """`segment`: the delimiters and examples of a few-shot prompt, by maximum likelihood."""
 
+import re
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from itertools import product
 from math import fsum
 from pathlib import Path
-from typing import Literal
 
 import pandas as pd
 
 from iclprobe.trained_models.base.devices import usual_modes
-from iclprobe.trained_models.base.errors import InputError, require_known
 
-from .delimiters import (
-    Fields,
-    Marks,
-    checked,
-    default_candidates,
-    find,
-    find_fields,
-    full_stops,
-    readings,
-    repeating_names,
-)
+from .delimiters import find
+from .feasible import Objective, feasible_parses
 from .language_model import LanguageModel
-from .parses import COLONS, Parse, Span, Split, shortened
+from .parses import Parse, Span, shortened
 
 DEFAULT_LM = "openai-community/gpt2"
-MAX_CHARACTERS = 50_000
 AMBIGUOUS = 3.0
 """A margin below this many nats an example gets a warning. A model's bias adds up over examples."""
-
-Objective = Literal["form", "literal"]
 
 
 @dataclass(frozen=True)
@@ -100,39 +87,6 @@ def conclude(ranked: Sequence[tuple[Parse, float]], doubts: Sequence[str] = ()) 
     )
 
 
-def feasible_parses(
-    prompt: str,
-    lsep: Sequence[str] | None = None,
-    esep: Sequence[str] | None = None,
-    objective: Objective = "form",
-) -> tuple[list[Parse], list[str]]:
-    """The parses among which the likelihood decides, and warnings. This needs no model."""
-    require_known("objective", objective, ("form", "literal"))
-    text = _tidied(prompt)
-    fields = find_fields(text)
-    labels, examples = default_candidates(text, fields.lsep if fields else None)
-    symbols = [*labels, *examples]
-    labels = labels if lsep is None else checked(lsep, "lsep")
-    examples = examples if esep is None else checked(esep, "esep")
-    if objective == "literal":
-        marks = {one: find(text, one) for one in (*labels, *examples)}
-        pairs = ((a, b) for a, b in product(labels, examples) if a != b)
-        if found := [p for a, b in pairs if (p := Split(text, marks[a], marks[b]).literal())]:
-            return found, []
-        raise InputError(
-            "no pair of delimiters is feasible: each leaves two label delimiters in one example; "
-            "name others with --lsep and --esep"
-        )
-    lseps = [way for one in labels for way in readings(text, one, labels if lsep else symbols)]
-    eseps = [way for one in examples for way in readings(text, one, examples if esep else symbols)]
-    if esep is None:
-        eseps.append(full_stops(text))
-    ways = [(a, b) for a, b in product(lseps, eseps) if lsep or _is_plausible(text, a, b)]
-    if fields and fields.esep.places and "\n" in examples:
-        ways += [(a, fields.esep) for a in lseps if a.delimiter.strip() == fields.lsep.strip()]
-    return _in_form((Split(text, a, b) for a, b in ways if a.delimiter != b.delimiter), fields)
-
-
 def rank(parses: Sequence[Parse], scores: Mapping[Span, float]) -> list[tuple[Parse, float]]:
     """Each pair's likeliest parse with the logarithm of equation 4, best first."""
     totals = [(parse, fsum(scores[span] for span in parse.spans)) for parse in parses]
@@ -142,62 +96,13 @@ def rank(parses: Sequence[Parse], scores: Mapping[Span, float]) -> list[tuple[Pa
     return list(best.values())
 
 
-def _tidied(prompt: str) -> str:
-    if not isinstance(prompt, str):
-        raise InputError(f"the prompt is a {type(prompt).__name__}; pass its text")
-    if len(prompt) > MAX_CHARACTERS:
-        raise InputError(
-            f"the prompt is longer than the limit of {MAX_CHARACTERS:,} characters; "
-            "its first examples are enough"
-        )
-    if "\0" in prompt:
-        raise InputError("the prompt holds NUL bytes, as binary files do; save it as UTF-8 text")
-    text = prompt.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
-    if not text.strip():
-        raise InputError("the prompt is empty; give a few examples, such as 'hot -> cold'")
-    body = text.rstrip()
-    # A tab after the query may be its label delimiter.
-    return body + "\t" * text[len(body) :].lstrip(" ").startswith("\t")
-
-
-def _is_plausible(text: str, lsep: Marks, esep: Marks) -> bool:
-    """Where labels have a line of their own, the next example does not start on it."""
-    breaks = ("\n" in text[start:stop] for start, stop in esep.places)
-    return not lsep.delimiter.startswith("\n") or all(breaks)
-
-
-def _in_form(splits: Iterator[Split], fields: Fields | None) -> tuple[list[Parse], list[str]]:
-    distinct: dict[object, Parse] = {}
-    nearest: Split | None = None
-    for split in splits:
-        if parse := split.in_form():
-            distinct.setdefault((parse.spans, parse.is_open), parse)
-        elif 0 < len(split.faults) <= split.fitting and split.fitting >= 2:
-            nearest = max(nearest or split, split, key=lambda s: s.fitting - len(s.faults))
-    parses = list(distinct.values())
-    doubts = [fields.fault] if fields and fields.fault else []
-    if not parses:
-        cause = nearest.describe_fault() if nearest else "none cuts it into two or more examples"
-        raise InputError(
-            f"no pair of delimiters fits the prompt: {'; '.join([*doubts, cause])}; "
-            "mend the prompt, or name its delimiters with --lsep and --esep"
-        )
-    if fields and fields.are_certain and fields.lsep in {parse.lsep for parse in parses}:
-        by_colon = max((parse.size for parse in parses if parse.lsep in COLONS), default=0)
-        # Or the names would be read as inputs, or as part of each label.
-        parses, nearest = [parse for parse in parses if parse.lsep not in (*COLONS, "\n")], None
-        if by_colon > fields.lines and any(parse.instruction for parse in parses):
-            doubts.append(
-                "the lines above the first field were read as an instruction, though they have "
-                "the form of examples; if they are examples, pass --lsep ':'"
-            )
-    # A pair that fits by accident leaves examples together in a span, where the model learns
-    # their format in context. That would make it likelier than the right pair.
-    most = max(parse.size for parse in parses)
-    parses = [parse for parse in parses if 2 * parse.size > most]
-    if nearest and nearest.fitting >= 1.5 * most:
-        doubts.append(nearest.describe_fault())
-    return [parse for parse in parses if parse.is_open] or parses, doubts
+def _repeating_names(inputs: Sequence[str]) -> list[str]:
+    """The names that most of `inputs` repeat, whatever their numbers, case and punctuation."""
+    words = (re.findall(r"[^\W\d]+", one) for one in inputs if not re.search("[:：]", one))
+    counts = Counter(" ".join(own).casefold() for own in words if 0 < len(own) <= 3)
+    names = [name for name, count in counts.items() if count > 1]
+    is_most = len(counts) > 1 and 2 * sum(counts[name] for name in names) > len(inputs)
+    return names if is_most else []
 
 
 def _oddities(parse: Parse) -> Iterator[str]:
@@ -216,13 +121,14 @@ def _oddities(parse: Parse) -> Iterator[str]:
             f"{parse.lsep!r}; if it is an example, write it like the others"
         )
     inputs = [x for x, _ in parse.examples] + ([parse.query] if parse.query else [])
-    if names := repeating_names(inputs):
+    if names := _repeating_names(inputs):
         yield (
             f"most inputs repeat a few names ({shortened(', '.join(names))}); if those are fields, "
             "give each example all of them, spelled alike, or name the label's with --lsep"
         )
     words = [[len((part or "").split()) for part in example] for example in parse.examples]
-    if not parse.instruction and parse.esep.isspace() and len(words) > 1:
+    is_a_list = parse.esep.isspace() and not parse.lsep.startswith("\n")
+    if is_a_list and not parse.instruction and len(words) > 1:
         first, others = words[0], [max(column) for column in zip(*words[1:], strict=True)]
         if any(own >= 2 * usual + 1 for own, usual in zip(first, others, strict=True)):
             yield (

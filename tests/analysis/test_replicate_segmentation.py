@@ -14,7 +14,7 @@ from iclprobe.analysis.papers.segmentation import success_rate as segmentation
 from iclprobe.analysis.papers.segmentation.synthetic_source import P0, RIVALS, TRUE, Source
 from iclprobe.analysis.replicate.experiment import Setup
 from iclprobe.analysis.replicate.replication import chosen, replicate
-from iclprobe.probes.segment.prompts import feasible_parses
+from iclprobe.probes.segment.feasible import feasible_parses
 from iclprobe.trained_models.base.errors import InputError
 from iclprobe.trained_models.tasks.prompts.word_pairs import read_pairs
 

@@ -3,17 +3,19 @@ import re
 from itertools import product
 from math import fsum
 
+import held_out_templates
+import more_templates
 import pytest
+import templates
 from byte_model import save_byte_model
 from written_prompts import HELD_OUT, VARIED, unmarked
 
+from iclprobe.probes.segment.feasible import MAX_CHARACTERS, feasible_parses
 from iclprobe.probes.segment.language_model import LanguageModel
 from iclprobe.probes.segment.parses import Span
 from iclprobe.probes.segment.prompts import (
     DEFAULT_LM,
-    MAX_CHARACTERS,
     conclude,
-    feasible_parses,
     segment,
 )
 from iclprobe.trained_models.base.errors import InputError
@@ -106,6 +108,9 @@ def test_a_delimiter_is_told_from_what_looks_like_it(prompt, lsep, esep, first):
         ("प्रश्न:", "उत्तर:"),
         ("Question:", "Re\u0301ponse:"),
         ("Q{n}:", "A{n}:"),
+        ("Q{n} -", "A{n} -"),
+        ("**Q:**", "**A:**"),
+        ("n:", "g(n):"),
         ("Input {n}:", "Output {n}:"),
         ("Sentence 1:", "Sentence 2:"),
         ("input_text:", "output_text:"),
@@ -125,12 +130,11 @@ def test_the_names_of_fields_are_not_inputs(asks, answers, esep):
 @pytest.mark.parametrize(
     ("prompt", "warning"),
     [
-        ("Q: a\nA: b\nQ: c\nQ: e\nA: f\nQ: g\nA:", "line 4 has 'Q:' for 'A:'"),
-        ("Q: a\nA: b\n\nQ: c\n\nQ: e\nA: f\n\nQ: g\nA:", "line 6 has 'Q:' for 'A:'"),
-        ("Q: a\nQ: c\nA: d\nQ: e\nA: f\nQ: g\nA:", "line 2 has 'Q:' for 'A:'"),
-        ("Q: a\nA: b\nQ: c\na: d\nQ: e\nA: f\nQ: g\nA:", "line 4 has 'a:' for 'A:'"),
+        ("Q: a\nA: b\nQ: c\nQ: e\nA: f\nQ: g\nA:", r"'Q: c' \(line 3\) has no '\\nA:'"),
+        ("Q: a\nA: b\n\nQ: c\n\nQ: e\nA: f\n\nQ: g\nA:", r"'Q: c' \(line 4\) has no"),
+        ("Q: a\nQ: c\nA: d\nQ: e\nA: f\nQ: g\nA:", r"'Q: a' \(line 1\) has no"),
+        ("Q: a\nA: b\nQ: c\na: d\nQ: e\nA: f\nQ: g\nA:", r"a: d' \(line 3\) has no"),
         ("Q: a\nA: b\nQ: c", r"repeat a few names \(q\)"),
-        ("Q1 - a\nA1 - b\nQ2 - c\nA2 -", r"repeat a few names \(q, a\)"),
         ("cat: animal\nrose: plant\noak: tree\nrose: flower\noak:", "the form of examples"),
         ("cat\tanimal\n\nrose\tplant\noak\ttree\ndog\t", "was read as an instruction"),
         ("cat-->animal\nrose->plant\noak->tree\ndog->", "was read as an instruction"),
@@ -254,7 +258,7 @@ def gpt2():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("marked", "expected"), [(VARIED, 56), (HELD_OUT, 26)])
+@pytest.mark.parametrize(("marked", "expected"), [(VARIED, 56), (HELD_OUT, 27)])
 def test_written_prompts_are_read_right_or_with_a_message(marked, expected, gpt2):
     right = 0
     for prompt, examples, query in map(unmarked, marked):
@@ -265,6 +269,37 @@ def test_written_prompts_are_read_right_or_with_a_message(marked, expected, gpt2
         right += (is_right := (found.examples, found.query) == (examples, query))
         assert is_right or any("no open query" not in one for one in found.warnings), prompt
     assert right == expected
+
+
+@pytest.mark.parametrize("seed", range(0, 200, 50))
+def test_the_true_reading_of_a_generated_template_is_feasible(seed):
+    for prompt, examples, query in map(templates.drawn, range(seed, seed + 50)):
+        parses, _ = feasible_parses(prompt)
+        assert any(templates.is_right(one, examples, query) for one in parses), prompt
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("kinds", "missed"),
+    [
+        (more_templates, {"csv", "tsv", "markdown table"}),
+        (held_out_templates, {"promptsource reading"}),
+    ],
+)
+def test_templates_of_other_kinds_are_read_right(kinds, missed, gpt2):
+    for style, prompt, examples, query in map(kinds.drawn, range(3 * len(kinds.STYLES))):
+        if style not in missed:
+            parses, _ = feasible_parses(prompt)
+            found = parses[0] if len(parses) == 1 else segment(prompt, gpt2)
+            assert templates.is_right(found, examples, query), prompt
+
+
+def test_a_first_field_with_no_name_is_not_taken_for_the_label_before_it():
+    body = "{}\nA. yes\nB. no\nAnswer:"
+    prompt = " A\n\n".join(map(body.format, ("Is it wet?", "Is it far?", "Is it late?")))
+    assert only(prompt).examples[1] == ("Is it far?\nA. yes\nB. no", "A")
+    paragraphs = re.sub(r"Is it (\w+)", r"So \1\n\nor not \1", prompt)
+    assert "a field that has no name" in read(paragraphs).warnings[0]
 
 
 @pytest.mark.slow

@@ -6,9 +6,10 @@ from pathlib import Path
 import pandas as pd
 import torch
 
+from iclprobe.probes.segment.feasible import feasible_parses
 from iclprobe.probes.segment.language_model import LanguageModel
 from iclprobe.probes.segment.parses import Parse
-from iclprobe.probes.segment.prompts import DEFAULT_LM, conclude, feasible_parses, rank
+from iclprobe.probes.segment.prompts import DEFAULT_LM, conclude, rank
 from iclprobe.trained_models.base.seeds import one_of, stream, uniform
 from iclprobe.trained_models.tasks.prompts.word_pairs import read_pairs
 
