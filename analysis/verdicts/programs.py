@@ -36,7 +36,7 @@ _UNKNOWN = Estimate(nan, nan, nan)
 def fidelities(
     model: Model, programs: Sequence[Program], budget: Budget, seed: int
 ) -> pd.DataFrame:
-    """A row for each condition and program. docs/programs.md has the method and the columns."""
+    """A row for each condition and program, as docs/reference/programs.md describes."""
     rows = [
         {"condition": condition, "program": program.name, **row}
         for condition in (model.task.conditions if programs else ())

@@ -59,7 +59,7 @@ VERDICT_COLUMNS = (
 @dataclass(frozen=True)
 class RoleVerdicts:
     verdicts: pd.DataFrame
-    """A row for each condition and claim. docs/verdicts.md has the columns."""
+    """A row for each condition and claim. docs/reference/verdicts.md has the columns."""
     gates: pd.DataFrame
     groups: dict[tuple[str, Role], Group]
     """By condition and role."""

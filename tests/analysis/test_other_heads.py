@@ -89,7 +89,7 @@ def test_each_step_of_a_descent_follows_its_residual_with_its_own_sign():
 
 
 PARTLY_DESCRIBED = {"lasso", "select-ridge"}
-"""As docs/other-heads.md says."""
+"""As docs/findings/calibration.md says."""
 
 
 @pytest.mark.slow

@@ -104,7 +104,7 @@ def stamps(folder):
 
 
 def probes_again():
-    """As docs/sweeps.md says, another version probes the checkpoints again."""
+    """As docs/how-to/sweep.md says, another version probes the checkpoints again."""
     return version("iclprobe") != "0.1.0"
 
 

@@ -90,7 +90,7 @@ def _first_state(gradient: Tensor, decay: float) -> dict[str, Any]:
     rows = [gradient.movedim(axis, 0).flatten(1) for axis in range(gradient.ndim)]
     spreads: list[Any] = [(1 - decay) * r @ r.T if len(r) <= _MAX_AXIS else [] for r in rows]
     # In float64, since the first covariances have low rank, where float32 may not converge.
-    bases = [
+    bases: list[Any] = [
         torch.linalg.eigh(own.double()).eigenvectors.flip(-1).to(own) if len(own) else []
         for own in spreads
     ]

@@ -83,7 +83,7 @@ def run(setup: Setup) -> Writeup:
             "small as 2%, even with no error, and the claims then stay undecided.",
             "The held-out families that are not trained were written to mislead, so the rates are "
             "no forecast for an ordinary model. Three more were misjudged, led to changes of the "
-            "rule, and count as settling; docs/calibration.md has the worse rates with them.",
+            "rule, and count as settling; the manual has the worse rates with them.",
         ],
         claims=list(_claims(overall)),
         exhibits={

@@ -80,7 +80,7 @@ def run(setup: Setup) -> Writeup:
         ),
         remarks=[
             "The authors' models have 12 layers of width 64 and train for 300,000 steps. Ours have "
-            "4 layers of width 32, and train for minutes.",
+            "4 or 6 layers of width 32, and train for minutes.",
             "The slides judge their curves by eye, so each criterion is our reading.",
         ],
         claims=list(_claims(linear, encoder, sparse, classes)),

@@ -55,7 +55,7 @@ def bernoulli(x: Inputs, y: Labels, variance: float) -> Labels:
     """The probability of label 1 under the logistic model, by assumed-density filtering.
 
     Not exact: after each example the posterior is replaced by the Gaussian with its mean and
-    covariance. docs/regression.md gives the error.
+    covariance. docs/reference/tasks.md gives the error.
     """
     nodes, weights = _quadrature()
     probabilities = []
@@ -78,7 +78,7 @@ def halfspace(x: Inputs, y: Labels) -> Labels:
 
     Not exact: each example's constraint is replaced by a Gaussian *site* in w . x. Filtering would
     fit each site once, which is too coarse for labels without noise, so every new example refits
-    them all. docs/regression.md gives the error. Labels other than -1 and 1, which a mixture has,
+    them all. The manual gives the error. Labels other than -1 and 1, which a mixture has,
     are ignored.
     """
     size = max(1, _NUMBERS_AT_ONCE // (x.shape[-1] * max(x.shape[1:])))

@@ -2,7 +2,7 @@
 
 A held-out family is written against the rule as it stands, with its truths fixed before it is
 judged. If the rule is changed to suit a held-out family, move that family to `SETTLING`, and say in
-docs/calibration.md what the rate was with it.
+docs/findings/calibration.md what the rate was with it.
 """
 
 from collections.abc import Mapping
