@@ -24,7 +24,7 @@ def plan():
 
 
 def test_the_documented_example_prints_what_the_page_shows(capsys):
-    page = (Path(__file__).parents[3] / "docs" / "writing-weights.md").read_text()
+    page = (Path(__file__).parents[3] / "docs/how-to/write-weights.md").read_text()
     exec("\n".join(re.findall(r"```python\n(.*?)```", page, re.DOTALL)), {})
     assert capsys.readouterr().out == "".join(re.findall(r"```text\n(.*?)```", page, re.DOTALL))
 
