@@ -8,7 +8,10 @@ folder=$1 versions=$2 extras=${3:+[$3]}
 uv=.venv/bin/uv
 
 if [ ! -x $uv ]; then
-  "${PYTHON:-python3}" -m venv .venv
+  python=${PYTHON:-python3}
+  "$python" -c 'import sys; sys.exit(sys.version_info < (3, 11))' ||
+    { echo "$python is not Python 3.11 or later; try make PYTHON=python3.11" >&2; exit 2; }
+  "$python" -m venv .venv
   .venv/bin/pip install -q --no-compile "uv>=0.13,<0.14"
 fi
 [ -d "$folder" ] || $uv venv -q --python .venv/bin/python "$folder"

@@ -47,7 +47,7 @@ def test_a_batch_in_parts_has_the_gradient_of_the_whole(monkeypatch):
 
     whole = gradients()
     monkeypatch.setattr(recipes, "_CHUNK_BYTES", 3 * recipe._activation_bytes)
-    assert recipe.chunk_size == 3
+    assert recipe.chunk_size(on_cpu=True) == 3
     torch.testing.assert_close(gradients(), whole)
 
 

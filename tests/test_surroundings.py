@@ -18,6 +18,7 @@ import iclprobe
 from iclprobe.analysis.cli import main
 from iclprobe.analysis.figures.glyphs import make_legible
 from iclprobe.analysis.figures.style import panels, styled
+from iclprobe.analysis.figures.ticks import label_cells
 from iclprobe.analysis.sweep.grid import read_grid
 from iclprobe.trained_models.base.files import staged, write_atomically
 from iclprobe.trained_models.base.seeds import stream
@@ -174,6 +175,7 @@ def test_no_name_is_drawn_as_boxes():
     figure, axes = styled(panels)(1, 1, 2)
     axes[0, 0].plot([0, 1], label=name)
     axes[0, 0].set_xticks([0, 1], [name, "b"])
+    label_cells(axes[0, 0].yaxis, [name, "b"], 7)
     axes[0, 0].legend(title=name)
     with warnings.catch_warnings(action="error"):
         assert figure._repr_png_()

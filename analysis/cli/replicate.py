@@ -74,11 +74,12 @@ def replicate(
         pairs=pairs and expanded(pairs),
         lsep=unescaped(lsep),
         esep=unescaped(esep),
-        columns=(input_column, label_column),
     )
     names = replication.chosen(experiments or (), setup, own)
     if setup.pairs:
-        say(" ".join(read_pairs(setup.pairs, columns=setup.columns).notes))
+        read = read_pairs(setup.pairs, columns=(input_column, label_column))
+        setup = replace(setup, word_pairs=read)
+        say(" ".join(read.notes))
     elif input_column or label_column:
         raise InputError("--input-column and --label-column are for --pairs; give that too")
 

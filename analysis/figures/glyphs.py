@@ -7,11 +7,14 @@ from matplotlib.figure import Figure
 from matplotlib.text import Text
 from matplotlib.ticker import FixedFormatter, Formatter, FuncFormatter
 
+from .ticks import Named
+
 
 def make_legible(figure: Figure) -> None:
     for axis in (axis for ax in figure.axes for axis in (ax.xaxis, ax.yaxis)):
         formatter = axis.get_major_formatter()  # It writes the ticks anew at each drawing.
-        if isinstance(formatter, FixedFormatter | FuncFormatter):
+        if isinstance(formatter, FixedFormatter | FuncFormatter | Named):
+            axis.get_majorticklabels()  # Makes them, so that they get their fonts below.
             axis.set_major_formatter(partial(_tick, formatter))
     for text in figure.findobj(Text):
         if not (words := text.get_text()).isascii():

@@ -12,7 +12,7 @@ _LINE_HEIGHT = 1.15
 def label_cells(axis: Axis, names: Sequence[str], size: float) -> None:
     """Label as many cells as have room at `size` points, once the figure has been laid out."""
     axis.set_major_locator(_Spaced(len(names), size))
-    axis.set_major_formatter(_Named(names))
+    axis.set_major_formatter(Named(names))
     axis.set_tick_params(labelsize=size, pad=1.5, labelrotation=90 * (axis is axis.axes.xaxis))
 
 
@@ -29,7 +29,7 @@ class _Spaced(Locator):
         return [cell + 0.5 for cell in range((self.cells - 1) % step, self.cells, step)]
 
 
-class _Named(Formatter):
+class Named(Formatter):
     def __init__(self, names: Sequence[str]) -> None:
         self.names = list(names)
 

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from iclprobe.trained_models.base.intervals import Estimate, mean_interval
 from iclprobe.trained_models.network.model import Model
-from iclprobe.trained_models.tasks.prompts.word_pairs import Columns
+from iclprobe.trained_models.tasks.prompts.word_pairs import WordPairs
 
 
 @dataclass(frozen=True)
@@ -27,8 +27,8 @@ class Setup:
     lsep: Sequence[str] | None = None
     esep: Sequence[str] | None = None
     """With `pairs` and `lsep`, the user's own material for `delimiters`."""
-    columns: Columns = (None, None)
-    """Of `pairs`."""
+    word_pairs: WordPairs | None = None
+    """What `pairs` holds, if it has been read: a pipe can be read only once."""
 
     @property
     def own(self) -> dict[str, object]:

@@ -6,6 +6,7 @@ from typing import Any, get_args
 
 import torch
 
+from iclprobe.trained_models.base.devices import usual_modes
 from iclprobe.trained_models.base.errors import InputError, require_known
 from iclprobe.trained_models.network.architecture import Attention
 from iclprobe.trained_models.network.config import Config
@@ -108,6 +109,7 @@ class Blueprint:
         matrix = torch.eye(units) if out is None else as_numbers(out).reshape(units, size)
         return self._add(Part(space, inputs, matrix))
 
+    @usual_modes()
     def assemble(
         self, readout: Signal, name: str = "model", *, uniform: bool | None = None
     ) -> Model:

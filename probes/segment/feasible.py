@@ -9,18 +9,14 @@ from iclprobe.trained_models.base.errors import InputError, require_known
 
 from .delimiters import Marks, checked, default_candidates, find, full_stops, readings
 from .frames import frames, label_delimiters
-from .parses import COLONS, Parse, Split
+from .parses import COLONS, Parse, Split, shortened
 
 MAX_CHARACTERS = 50_000
 Objective = Literal["form", "literal"]
 
-_START_TOKEN = re.compile(r"\s*(<[^<>\s]+>|\[(?:CLS|BOS)\])")
+_START_TOKEN = re.compile(r"\s*(<s>|<bos>|<[|｜][^<>\s]+[|｜]>|\[(?:CLS|BOS)\])")
 _BEGUN_LABEL = re.compile(r"""(?<=[\s:：=])["'“«「]\s*\Z""")
 """The other labels keep their quotation marks, so the query's is no part of the delimiter."""
-_OPENS_LATE = (
-    "each label holds a blank line, and text stands above the first example; if the examples "
-    "start with a field that has no name, give it one"
-)
 _LINES_ABOVE = (
     "the lines above the first field were read as an instruction, though they have the form of "
     "examples; if they are examples, pass --lsep ':'"
@@ -116,9 +112,7 @@ def _in_form(framed: list[Split], plain: Iterable[Split]) -> tuple[list[Parse], 
         if any(_is_plainer(own, parse) for own in parses):
             continue
         all_fit = any(own.lsep in COLONS and not own.instruction for own in parses)
-        run_on = all("\n\n" in str(label) for _, label in parse.examples)
-        doubts = [_LINES_ABOVE] * all_fit + [_OPENS_LATE] * run_on
-        return [parse], doubts if parse.instruction else []
+        return [parse], [_LINES_ABOVE] * bool(parse.instruction and all_fit) + _run_on(parse)
     _, broken = _fitting(split for split in framed if re.search(r"[^\W\d].*\W", split.lsep))
     doubts = [f"the prompt seems to have fields: {broken.describe_fault()}"] if broken else []
     if not parses:
@@ -137,9 +131,26 @@ def _in_form(framed: list[Split], plain: Iterable[Split]) -> tuple[list[Parse], 
     return [one for one in parses if not any(_takes_in(other, one) for other in parses)], doubts
 
 
+def _run_on(parse: Parse) -> list[str]:
+    """A warning, if a label may have taken in the start of the next example."""
+    gap = parse.esep if "\n" in parse.esep and parse.esep.isspace() else "\n\n"
+    labels = [label or "" for _, label in parse.examples]
+    doubtful = [label for label in labels if re.search(rf"{gap}\w+(?: \w+)?[:：]", label)]
+    if parse.instruction and all(gap in label or "\n\n" in label for label in labels):
+        doubtful = labels
+    return [
+        f"the label {shortened(label)!r} may run on into the next example; start every example "
+        "with the same field, and give that field a name"
+        for label in doubtful[:1]
+    ]
+
+
 def _is_plainer(pair: Parse, frame: Parse) -> bool:
     """Whether the frame may be an accident: the pair is more like equation 1 than it is."""
     if pair.is_open > frame.is_open or frame.esep == " " or frame.lsep == "\n":
+        return True
+    leaves_less = pair.is_open and bool(frame.instruction) and not pair.instruction
+    if leaves_less and pair.size > frame.size and pair.lsep not in COLONS:
         return True
     # An opener may be the second field's name, as `A.` is in a question with options.
     opens_late = frame.instruction is not None and frame.esep == "\n" != pair.esep

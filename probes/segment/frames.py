@@ -53,9 +53,11 @@ def frames(text: str) -> Iterator[Split]:
 
     The first opens earliest, and has the prompt's ending or else the last name before its labels.
     """
-    names = sorted(_names(text))
+    # An instruction may mention a name, as in "answer after A:".
+    names = sorted(_names(text), key=lambda n: (n.is_inline, not is_set_off(text, n.starts[0]), n))
     by_last = sorted(names, key=lambda name: (name.is_inline, -name.starts[0]))
-    lseps = dict.fromkeys([*_endings(text, has_opener=True), *_as_lseps(text, by_last)])
+    endings = sorted(_endings(text, has_opener=True), key=lambda own: own.delimiter[0] != "\n")
+    lseps = dict.fromkeys([*endings, *_as_lseps(text, by_last)])
     pairs = [(lsep, name) for lsep in lseps for name in names if _opens(name, lsep.places)]
     for name in names:  # With no delimiter, the label may be what follows the opener's line.
         if all(_opens_a_line(text, start) for start in name.starts):

@@ -50,16 +50,35 @@ def label_delimiter(text: str, stops: Sequence[int], has_opener: bool = True) ->
 
 def example_delimiter(text: str, starts: Sequence[int], cuts: Sequence[Place]) -> Marks:
     """What stands before each of `starts` but the first, and after the label that a cut opens."""
-    stops, gaps = [stop for _, stop in cuts], []
+    stops, gaps = [stop for _, stop in cuts], list[list[str]]()
     for earlier, start in pairwise(starts):
         label = text[max([earlier, *stops[: bisect(stops, start)][-1:]]) : start]
-        gaps.append(label[_end_of_field(label, len(label) - len(_signs(label))) :])
-    shared = _shared_ending([re.sub(r"\s", "", gap) for gap in gaps])
-    ending = re.compile(rf"(?:\s*\S){{{shared}}}\s*\Z")
-    gaps = [match[0] if (match := ending.search(gap)) else gap for gap in gaps]
-    blank = "\n" * min(2, *(gap.count("\n") for gap in gaps)) or gaps[0][:1]
-    places = tuple((start - len(gap), start) for start, gap in zip(starts[1:], gaps, strict=True))
-    return Marks(gaps[0].strip() or blank, places)
+        gaps.append(_closing(label.lstrip()))
+    shared = _shared_ending([[unit for unit in gap if not unit.isspace()] for gap in gaps])
+    for gap in gaps:
+        while len(signs := [unit for unit in gap if not unit.isspace()]) > shared:
+            del gap[: gap.index(signs[0]) + 1]
+    texts = ["".join(gap) for gap in gaps]
+    blank = "\n" * min(2, *(gap.count("\n") for gap in texts)) or texts[0][:1]
+    places = tuple((start - len(gap), start) for start, gap in zip(starts[1:], texts, strict=True))
+    return Marks(texts[0].strip() or blank, places)
+
+
+def _closing(label: str) -> list[str]:
+    """The signs and markup at its end that may be the frame's. Those that touch it are its own."""
+    start = _end_of_field(label, len(label) - len(_signs(label)))
+    units = [*re.compile(rf"{_MARKUP.pattern}|.", re.DOTALL).finditer(label, start)]
+    for index, unit in enumerate(units):
+        field, sign = label[: unit.start()], unit[0]
+        if sign in _OPENING:
+            is_frame = field.count(_OPENING[sign]) <= field.count(sign)
+        elif len(sign) > 1:
+            is_frame = sign.replace("/", "") not in field
+        else:
+            is_frame = sign.isspace() or (sign in SEPARATORS and "\n" not in label[start:])
+        if field and is_frame:
+            return [own[0] for own in units[index:]]
+    return []
 
 
 def _shared_ending(sequences: Sequence[Sequence[str]]) -> int:

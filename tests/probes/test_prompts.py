@@ -134,6 +134,8 @@ def test_the_names_of_fields_are_not_inputs(asks, answers, esep):
         ("Q: a\nA: b\n\nQ: c\n\nQ: e\nA: f\n\nQ: g\nA:", r"'Q: c' \(line 4\) has no"),
         ("Q: a\nQ: c\nA: d\nQ: e\nA: f\nQ: g\nA:", r"'Q: a' \(line 1\) has no"),
         ("Q: a\nA: b\nQ: c\na: d\nQ: e\nA: f\nQ: g\nA:", r"a: d' \(line 3\) has no"),
+        ("Q: a\nA: b\n\nq: c\na: d\n\nQ: e\nA: f\n\nQ: g\nA:", "may run on"),
+        ("It is up.\nQ: a\nA: b\nSo far.\nQ: c\nA: d\nNo rain.\nQ: e\nA:", "may run on"),
         ("Q: a\nA: b\nQ: c", r"repeat a few names \(q\)"),
         ("cat: animal\nrose: plant\noak: tree\nrose: flower\noak:", "the form of examples"),
         ("cat\tanimal\n\nrose\tplant\noak\ttree\ndog\t", "was read as an instruction"),
@@ -149,6 +151,8 @@ def test_a_doubtful_reading_names_its_cause(prompt, warning):
     [
         ("cat: animal\nrose: plant\noak: tree\nrose: plant\noak:", ": ", True),
         ("good: positive\nbad: negative\ngood: positive\nbad:", ": ", True),
+        ("f(1) = 2\ng(1) = 5\nf(2) = 4\ng(2) = 10\nf(3) =", " = ", True),
+        ("<div> -> block\n<span> -> inline\n<b> ->", " -> ", False),
         ("Room 1: red\nRoom 2: blue\nRoom 3:", ": ", False),
         ("task\ttâche\nhouse\tmaison\ndog\tchien\ncat\t", "\t", False),
         *((f"cat{a}animal\nrose{a}plant\noak{a}", a, False) for a in ("-->", "==>", "<->", "->>")),
@@ -158,8 +162,18 @@ def test_each_line_stays_an_example(prompt, lsep, warns):
     *lines, last = prompt.split("\n")
     found = read(prompt)
     assert found.examples == [tuple(line.split(lsep)) for line in lines]
-    assert found.query == last.removesuffix(lsep.strip(" "))
+    assert found.query == last.removesuffix(lsep.strip(" ")).strip()
     assert ["repeat a few names" in one for one in found.warnings] == [True] * warns
+
+
+@pytest.mark.parametrize(
+    "form", ["[{}TIVE]", "<{}>", "**{}**", "<b>{}</b>", "{}++", "SELECT {};", r"$\frac{{{}}}{{2}}$"]
+)
+def test_a_label_keeps_its_own_signs(form):
+    labels = [form.format(word) for word in ("POSI", "NEGA")]
+    body = "".join(f"Q: {x}\nA: {y}\n\n" for x, y in zip("bc", labels, strict=True))
+    found = read(f"Use the form Q: text A: class.\n\n{body}Q: d\nA:")
+    assert found.examples == [("Q: b", labels[0]), ("Q: c", labels[1])]
 
 
 def test_a_pair_that_fits_by_accident_is_set_aside():
@@ -299,7 +313,7 @@ def test_a_first_field_with_no_name_is_not_taken_for_the_label_before_it():
     prompt = " A\n\n".join(map(body.format, ("Is it wet?", "Is it far?", "Is it late?")))
     assert only(prompt).examples[1] == ("Is it far?\nA. yes\nB. no", "A")
     paragraphs = re.sub(r"Is it (\w+)", r"So \1\n\nor not \1", prompt)
-    assert "a field that has no name" in read(paragraphs).warnings[0]
+    assert "give that field a name" in read(paragraphs).warnings[0]
 
 
 @pytest.mark.slow

@@ -33,10 +33,14 @@ def rows(pattern):
         "state, seat\n" + BODY,
         "Seats, as of 1999\nstate,seat\n" + BODY,
         'The "best list\nstate,seat\n' + BODY,
-        "Saved,today\nBy,me\nanswers,questions\n" + rows("{y},{x}"),
+        "Saved,2020-01-31\nBy,me\nanswers,questions\n" + rows("{y},{x}"),
         "| state | seat |\n| :-- | --: |\n" + rows("| {x} | {y} |"),
         "state | seat\n--- | ---\n" + rows("{x} | {y}"),
         f"```csv\nstate,seat\n{BODY}```\n",
+        "By,me\n\nanswer,question\n" + rows("{y},{x}"),
+        "state;seat (2020, official)\n" + rows("{x};{y}"),
+        "state, seat 2020\n" + rows("{x}, {y}"),
+        "output,source\n" + rows("{y},{x}"),
         ",seat\n" + BODY,
         ",state,seat\n" + rows("{n},{x},{y}"),
         '"state","seat"\n' + rows('"{n}","{x}","{y}"'),
@@ -81,6 +85,12 @@ def test_a_pair_that_reads_like_headings_stays_a_pair(tmp_path):
 def test_tabs_without_quoting_keep_their_quotation_marks(texts, tmp_path):
     body = "".join(f"{text}\tno\n" for text in texts)
     assert read(tmp_path, "input\tlabel\n" + body)[0] == [(text, "no") for text in texts]
+
+
+def test_other_separators_inside_cells_do_not_mislead(tmp_path):
+    assert len(read(tmp_path, "letters\tlast\na, b\tb\nw, x, y, z\tz\n")[0]) == 2
+    poem = "red; blue\nsweet; you\nend; now"
+    assert read(tmp_path, f'poem,mood\n"{poem}",glad\n')[0] == [(poem, "glad")]
 
 
 def test_quoting_that_may_have_swallowed_rows_is_said(tmp_path):
@@ -133,6 +143,8 @@ def test_pairs_are_read_as_text_however_they_were_saved(text, tmp_path):
         ("input,label\na,b\na,c\n", r"0 distinct pairs.*'a' \('b' or 'c'\)"),
         ("review,source,label\ngood,web-1,pos\n", "among the columns review, source, label"),
         ("input,label\nLouvre,Paris, France\nTate,London, England\n", "line 2: more cells"),
+        ("word,partner\nhot,cold\nanswer,question\nup,down\n", "may be a pair, or the header"),
+        ("input\tlabel\nhot\tcold\tadjective\n", "line 2: more cells"),
         ("input,input,label\na,b,c\n", "one column each"),
         ('input,label\na,"b\nc,d\ne,f\n', "line 2: a quotation mark is never closed"),
         ('input,label\na,b\nc,"d\ne,f\n', "line 3: a quotation mark is never closed"),

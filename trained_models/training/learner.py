@@ -71,8 +71,9 @@ class Learner:
         )
         self.finite_steps = torch.zeros((), dtype=torch.int64, device=device)
         self.read = torch.tensor(recipe.task.readout_positions, device=device)
+        self.chunk_size = recipe.chunk_size(on_cpu=device.type == "cpu")
         # A task's own loss may use the CPU, which no graph can.
-        is_whole = schedule.batch_size <= recipe.chunk_size
+        is_whole = schedule.batch_size <= self.chunk_size
         is_recorded = device.type == "cuda" and recipe.task.has_squared_loss and is_whole
         self.replay = Replay(self.recorded_step, device) if is_recorded else None
 
@@ -122,7 +123,7 @@ class Learner:
         if self.replay:
             self.replay(self._features(batch), batch.targets.float())
         else:
-            chunks = batch.chunks(self.recipe.chunk_size)
+            chunks = batch.chunks(self.chunk_size)
             self._descend(self._loss(chunk) * (len(chunk) / len(batch)) for chunk in chunks)
 
     def _features(self, batch: Batch) -> Tensor:

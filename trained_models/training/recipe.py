@@ -25,7 +25,7 @@ from ..network.config import Config
 from ..network.encodings import Encoding, Raw
 from ..tasks import Batch, NamedTask, prompt_bytes
 
-_MAX_KEPT, _CHUNK_BYTES = 200_000_000, 2**28
+_MAX_KEPT, _CHUNK_BYTES, _GPU_CHUNK_BYTES = 200_000_000, 2**28, 2**32
 _COUNT = TypeAdapter(PositiveInt)
 _BETAS = {"soap": (0.95, 0.99), "adam": (0.9, 0.999)}
 
@@ -134,10 +134,9 @@ class Recipe(Settings):
         own = {name: getattr(self, name) for name in ("task", "model", "encoding", "attention")}
         return Config(format=1, training=training, **own)
 
-    @property
-    def chunk_size(self) -> int:
+    def chunk_size(self, on_cpu: bool) -> int:
         """A larger batch is run in parts, whose gradients are summed."""
-        return max(1, _CHUNK_BYTES // self._activation_bytes)
+        return max(1, (_CHUNK_BYTES if on_cpu else _GPU_CHUNK_BYTES) // self._activation_bytes)
 
     @property
     def _activation_bytes(self) -> int:

@@ -96,7 +96,9 @@ def largest_change(answers: pd.DataFrame, kind: str) -> Estimate:
 
 def run(setup: Setup) -> Writeup:
     """Figure 9: accuracy by delimiter. Shipped tables, or your own --pairs and --lm."""
-    pairs = read_pairs(setup.pairs or FACTS / "relations.csv", SHOTS + 1, setup.columns)
+    pairs = (setup.word_pairs or read_pairs(setup.pairs or FACTS / "relations.csv")).require(
+        SHOTS + 1
+    )
     if setup.own and setup.retrain is None:
         found = quiz(setup, pairs)
     else:

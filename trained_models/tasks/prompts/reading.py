@@ -129,7 +129,7 @@ def _json(path: Path) -> tuple[Table, dict[str, int]]:
     return Table(path.name, list(rows[0]), cells), indices
 
 
-def _is_header(columns: list[str], above: int) -> bool:
+def _is_header(columns: list[str], above: list[str], is_best: bool) -> bool:
     """With two of a layout's columns, so that a message can name one that is missing."""
     return any(len({*layout} & {*columns}) >= 2 for layout in LAYOUTS)
 

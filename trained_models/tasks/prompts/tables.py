@@ -14,14 +14,13 @@ import pandas as pd
 from ...base.errors import InputError
 from ...base.settings import read_text
 
-_SEPARATORS, _FIRST_LINES = "\t;,|", 200
-_REMARK = re.compile(r"^#.*, |, .*\b\d{4}\b|\b\d{4}\b.*, ")
-"""A comment or a dated title, whose comma is punctuation."""
+_SEPARATORS, _FIRST_LINES, _MOST_TITLES = "\t;,|", 200, 3
 _RULE = re.compile(r"(?=.*\|)(?=.*-)[\s:|-]+|```\w*\s*")
 """What Markdown puts under a header, and around a file."""
 
-IsHeader = Callable[[list[str], int], bool]
-"""Whether these headings are the wanted ones, under so many other rows of several cells."""
+IsHeader = Callable[[list[str], list[str], bool], bool]
+"""Whether these headings are the wanted ones, given the rows that stand right above them, and
+whether their separator is the one that splits the most rows."""
 
 
 @dataclass(frozen=True)
@@ -101,31 +100,29 @@ def read_table(
 def _start(name: str, lines: list[str], is_header: IsHeader | None) -> tuple[str, _Row]:
     """The separator and the table's first row: by the wanted headings, or else by the shape."""
     opening = [line[:10_000] for line in lines[:_FIRST_LINES]]
-    # Each line alone, so that a title's stray quotation mark swallows nothing.
-    readings = {
-        separator: [
-            row._replace(line=at + 1)
-            for at, line in enumerate(opening)
-            for row in _split(name, [line], 1, separator)
-        ]
-        for separator in _SEPARATORS
-    }
+    readings = {separator: _split(name, opening, 1, separator) for separator in _SEPARATORS}
     wide = {key: [row for row in rows if len(row.filled) > 1] for key, rows in readings.items()}
-    by_fit = sorted(_SEPARATORS, key=lambda separator: -len(wide[separator]))
-    for separator in by_fit:
-        for above, row in enumerate(wide[separator]):
-            if is_header and is_header([*map(heading, row.headings)], above):
+    best, *others = sorted(_SEPARATORS, key=lambda separator: -len(wide[separator]))
+    for separator in (best, *others):
+        for at, row in enumerate(wide[separator]):
+            is_set_apart = at == 0 or not opening[row.line - 2].strip(f"{separator} \n")
+            above = [] if is_set_apart and at < _MOST_TITLES else [r.text for r in wide[best][:at]]
+            if is_header and is_header([*map(heading, row.headings)], above, separator == best):
                 return separator, row
-    separator = by_fit[0]
-    rows = [row for row in wide[separator] if not _REMARK.search(row.text)] or wide[separator]
-    if not rows:
+    if not (rows := wide[best]):
         raise InputError(
             f"{name} has no two columns; separate them by commas, semicolons, tabs or bars"
         )
+    rows = [row for row in rows if not _is_remark(row.text, best, rows[-1].text)] or rows
     # pandas leaves the heading of its index empty. A title starts at the left.
-    last = mode(row.filled[-1] for row in rows)
-    short = [row for row in readings[separator] if row.filled == [last] and last == 1]
-    return separator, min([rows[0], *short])
+    has_two = mode(row.filled[-1] for row in rows) == 1
+    return best, min([rows[0], *(row for row in readings[best] if has_two and row.filled == [1])])
+
+
+def _is_remark(text: str, separator: str, last_row: str) -> bool:
+    """A comment or a dated title, whose comma is punctuation."""
+    is_dated = ", " not in last_row and '"' not in text and bool(re.search(r"\b\d{4}\b", text))
+    return separator == "," and ", " in text and (text.startswith("#") or is_dated)
 
 
 def _body(
@@ -166,9 +163,9 @@ def _split(
 
 
 def _has_row_name(row: _Row, headings: int, separator: str) -> bool:
-    """R gives its row names no heading. Unquoted, an extra comma is more likely a slip."""
+    """R gives its row numbers no heading. Unquoted, an extra comma is more likely a slip."""
     is_deliberate = separator == "\t" or row.text.startswith('"')
-    return is_deliberate and row.filled[-1] == headings
+    return is_deliberate and row.filled[-1] == headings and row.cells[0].isdecimal()
 
 
 def _joins_rows(text: str, separator: str, columns: int) -> bool:

@@ -1,8 +1,10 @@
 """Inputs and their labels, from a user's table."""
 
+import re
 from collections import defaultdict
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Self
 
 import pandas as pd
 
@@ -14,6 +16,7 @@ MAX_BYTES, MAX_TASKS = 5_000_000, 12
 _INPUTS = ("input", "x", "question", "prompt", "text", "sentence")
 _LABELS = ("label", "y", "answer", "output", "completion", "target")
 _TASKS, _INDICES = ("task", "relation"), ("", "#", "id", "index", "unnamed:_0")
+_TORN = "These inputs have several labels, and are left out"
 _MOST_TITLES = 3
 """Further down, `question,answer` is taken to be a pair."""
 
@@ -27,6 +30,16 @@ class WordPairs:
     tasks: dict[str, list[tuple[str, str]]]
     notes: tuple[str, ...]
     """What was read, and what was left out."""
+
+    def require(self, least: int) -> Self:
+        for name, pairs in self.tasks.items():
+            if len(pairs) < least:
+                left_out = "".join(f". {note}" for note in self.notes if note.startswith(_TORN))
+                raise InputError(
+                    f"{self.source} has {len(pairs)} distinct pairs for {name!r:.60} under its "
+                    f"header; give at least {least}{left_out}"
+                )
+        return self
 
 
 def read_pairs(
@@ -58,13 +71,8 @@ def read_pairs(
         for word, labels in own.items()
         if len(labels) > 1
     )
-    left_out = f"These inputs have several labels, and are left out: {torn}." * bool(torn)
-    for name, pairs in tasks.items():
-        if len(pairs) < least:
-            raise InputError(
-                f"{table.name} has {len(pairs)} distinct pairs for {name!r:.60} under its header; "
-                f"give at least {least}{f'. {left_out}' * bool(torn)}"
-            )
+    notes = tuple(filter(None, (remark, *table.notes, torn and f"{_TORN}: {torn}.")))
+    WordPairs(table.name, tasks, notes).require(least)
     first = next(iter(tasks.values()))[0]
     read = (
         f"Read {len(table.rows):,} rows of {table.name}, with the inputs from the column "
@@ -72,23 +80,34 @@ def read_pairs(
         f"{sum(map(len, tasks.values())):,} pairs, the first is {first[0]!r:.60} -> "
         f"{first[1]!r:.60}."
     )
-    return WordPairs(table.name, tasks, tuple(filter(None, (read, remark, *table.notes, left_out))))
+    return WordPairs(table.name, tasks, (read, *notes))
 
 
 def _read(path: Path, chosen: list[str]) -> Table:
-    def is_header(names: list[str], above: int) -> bool:
-        if chosen:
+    def is_header(names: list[str], above: list[str], is_best: bool) -> bool:
+        if chosen or {"input", "label"} <= {*names}:
             return {*chosen} <= {*names}
-        return {"input", "label"} <= {*names} or (above <= _MOST_TITLES and bool(_named(names)))
+        if not (is_best and _named(names) and len(above) <= _MOST_TITLES):
+            return False
+        if above and not any(re.search(r"\d{4}|^#", row) for row in above):  # Titles have dates.
+            raise InputError(
+                f"{path.name}: the row {', '.join(names):.60} may be a pair, or the header under a "
+                "title; delete what is above the header, or choose the columns"
+            )
+        return True
 
-    has_header = not (chosen and all(name.isdecimal() and len(name) < 3 for name in chosen))
-    return read_table(path, MAX_BYTES, is_header if has_header else None)
+    if not (chosen and all(name.isdecimal() and len(name) < 3 for name in chosen)):
+        return read_table(path, MAX_BYTES, is_header)
+    table = read_table(path, MAX_BYTES, None)
+    if _named([*map(heading, next(iter(table.rows.values())))]):
+        raise InputError(f"{path.name} has a header; choose its columns by their headings")
+    return table
 
 
 def _named(headings: list[str]) -> tuple[int, int] | None:
     names = [name.removesuffix("s") for name in headings]
-    # Alone, a `source` often says where a text is from.
-    inputs = (*_INPUTS, "source") if "target" in names else _INPUTS
+    # Among other columns, a `source` often says where a text is from.
+    inputs = (*_INPUTS, "source") if "target" in names or len(names) == 2 else _INPUTS
     x, y = ([names.index(name) for name in own if name in names] for own in (inputs, _LABELS))
     return (x[0], y[0]) if x and y else None
 
