@@ -169,7 +169,7 @@ def test_a_grids_base_may_be_in_the_home_folder(tmp_path, monkeypatch):
     assert read_grid(tmp_path / "grid.toml")[0].recipe.seed == 4
 
 
-def test_no_name_is_drawn_as_boxes():
+def test_no_name_is_drawn_as_boxes(caplog):
     """No font has the last character. One that ships with matplotlib has the first."""
     name = "\U0001d49c模型é\U000e0fff"
     figure, axes = styled(panels)(1, 1, 2)
@@ -179,6 +179,7 @@ def test_no_name_is_drawn_as_boxes():
     axes[0, 0].legend(title=name)
     with warnings.catch_warnings(action="error"):
         assert figure._repr_png_()
+    assert not caplog.records
     make_legible(figure)
     for text in (axes[0, 0].get_xticklabels()[0], axes[0, 0].get_legend().get_title()):
         assert text.get_text().startswith("\U0001d49c") and text.get_text().endswith(r"é\U000e0fff")

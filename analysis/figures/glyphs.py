@@ -9,6 +9,8 @@ from matplotlib.ticker import FixedFormatter, Formatter, FuncFormatter
 
 from .ticks import Named
 
+_REGULAR = 400
+
 
 def make_legible(figure: Figure) -> None:
     for axis in (axis for ax in figure.axes for axis in (ax.xaxis, ax.yaxis)):
@@ -18,7 +20,8 @@ def make_legible(figure: Figure) -> None:
             axis.set_major_formatter(partial(_tick, formatter))
     for text in figure.findobj(Text):
         if not (words := text.get_text()).isascii():
-            families = [*text.get_fontfamily(), *filter(None, map(_family, words))]
+            found = (_family(character) for character in words if not character.isascii())
+            families = [*text.get_fontfamily(), *filter(None, found)]
             text.set(text=_spelt(words), fontfamily=list(dict.fromkeys(families)))
 
 
@@ -32,8 +35,12 @@ def _spelt(words: str) -> str:
 
 @cache
 def _family(character: str) -> str | None:
-    """Our own font comes first. The last resort draws boxes, and TeX's fonts map other glyphs."""
-    names = {name for name in font_manager.get_font_names() if not name.startswith(("Last", "cm"))}
+    """Our own font comes first. The last resort draws boxes, and TeX's fonts map other glyphs.
+
+    Matplotlib logs a complaint at each use of a family with no regular weight.
+    """
+    regular = (font.name for font in font_manager.fontManager.ttflist if font.weight == _REGULAR)
+    names = {name for name in regular if not name.startswith(("Last", "cm"))}
     for name in [*rcParams["font.family"], *sorted(names)]:
         path = font_manager.findfont(font_manager.FontProperties(family=[name]))
         if font_manager.get_font(path).get_char_index(ord(character)):
