@@ -5,6 +5,7 @@ killed process breaks the whole pool, and a running job cannot be stopped. Jobli
 from the current folder, print tracebacks on an early Ctrl-C, and outlive a parent that is killed.
 """
 
+import gc
 import os
 import pickle
 import signal
@@ -29,6 +30,12 @@ Tell = Callable[[str | None], None]
 
 _READY = b"iclprobe worker ready\n"
 _SECONDS_TO_STOP = 10
+_ALLOCATIONS_A_COLLECTION = 20_000
+
+
+def collect_rarely() -> None:
+    """In a process that is ours alone: a full collection visits every imported object."""
+    gc.set_threshold(_ALLOCATIONS_A_COLLECTION)
 
 
 def cpu_count() -> int:
@@ -165,6 +172,7 @@ def _stop(workers: list[_Worker], gently: bool) -> None:
 
 def _serve() -> None:
     """Do jobs until told to stop, or until the parent has gone."""
+    collect_rarely()
     jobs: SimpleQueue[bytes] = SimpleQueue()
     parent = os.dup(1)
     with suppress(OSError):

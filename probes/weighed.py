@@ -5,10 +5,11 @@ That hides the pattern of a head that does its job with the rest, so it is disco
 """
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
-from functools import cached_property, partial, reduce
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property, partial, reduce, wraps
 from itertools import chain
+from typing import TypeVar, cast
 
 import torch
 from jaxtyping import Float
@@ -32,6 +33,21 @@ _BACKGROUND = 0.5
 _ROUNDING = 1e-4
 """A value that changes by this share of the head's usual size has not changed."""
 
+Found = TypeVar("Found")
+_OfHeads = Callable[["Weighed", Sequence[Head]], Found]
+
+
+def _remembered(method: _OfHeads[Found]) -> _OfHeads[Found]:
+    """Judging under other thresholds asks about the same heads again."""
+
+    @wraps(method)
+    def once(self: "Weighed", heads: Sequence[Head]) -> Found:
+        if (key := (method, *heads)) not in self.found:
+            self.found[key] = method(self, heads)
+        return cast(Found, self.found[key])
+
+    return once
+
 
 @dataclass(frozen=True)
 class Weighed:
@@ -42,21 +58,25 @@ class Weighed:
     room: Float[Tensor, "batch head"]
     attention: Float[Tensor, "kept head row key"]
     predicted: Float[Tensor, "kept row key"]
+    found: dict[Hashable, object] = field(default_factory=dict, init=False, repr=False)
 
     @cached_property
     def lift(self) -> Estimate:
         return ratio_interval(self.above_null, self.room)
 
+    @_remembered
     def overlap(self, heads: Sequence[Head]) -> float:
         """Of the heads' summed attention with the predicted shares."""
         summed = self._summed(heads)
         wanted = summed.sum(dim=-1, keepdim=True) * self.predicted
         return float(torch.minimum(summed, wanted).sum() / summed.sum())
 
+    @_remembered
     def mass(self, heads: Sequence[Head]) -> float:
         summed = self._summed(heads)
         return float((summed * (self.predicted > 0)).sum() / summed.sum())
 
+    @_remembered
     def rival(self, heads: Sequence[Head]) -> float:
         """The overlap of the best simple rival: in each row, an even spread over any of the keys.
 

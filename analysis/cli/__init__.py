@@ -10,10 +10,10 @@ import typer
 
 from iclprobe.trained_models.base.errors import InputError
 
+from ..processes import collect_rarely
 from . import models, probing, replicate, segment, sweep
 from ._shared import printable
 
-_ALLOCATIONS_A_COLLECTION = 20_000
 _COMMANDS = (
     probing.probe,
     probing.compare,
@@ -40,8 +40,7 @@ def _app() -> typer.Typer:
 
 def run() -> int:
     """The program: `main`, in a process that is ours alone."""
-    # Torch and TransformerLens are half a million objects, and each full collection visits them.
-    gc.set_threshold(_ALLOCATIONS_A_COLLECTION)
+    collect_rarely()
     status = main()
     gc.freeze()  # Exiting would collect several times more.
     return status

@@ -1,6 +1,6 @@
 """The causal tables of a report: patching maps, unexplained heads, ablations and knockouts."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import partial
 
 import pandas as pd
@@ -12,7 +12,7 @@ from iclprobe.probes.roles import Role
 from iclprobe.trained_models.network.model import Model
 from iclprobe.trained_models.network.sites import Site, name_heads
 
-from .evidence import Heads, Sample, Whole, outputs_of, sites_of
+from .evidence import Edits, Heads, Sample, Whole, outputs_of, sites_of
 
 COLUMNS = {
     "patching": ("counterfactual", "site", "effect", "low", "high"),
@@ -79,11 +79,14 @@ def unexplained_heads(
     return pd.DataFrame(rows, columns=["condition", *COLUMNS["unexplained"]])
 
 
-def heads_outside(sample: Sample, explained: Heads) -> pd.DataFrame:
-    """All the heads with no role, patched together: many may share a step and be small alone."""
+def heads_outside(sample: Sample, explained: Heads, also: Iterable[Edits] = ()) -> pd.DataFrame:
+    """All the heads with no role, patched together: many may share a step and be small alone.
+
+    The runs in `also` are made with these, and so share the unpatched ones.
+    """
     others = [head for head in sample.model.shape.heads if head not in explained]
     patches = [Whole(outputs_of(others), name) for name in sample.pairs if others]
-    sample.prepare((patch,) for patch in patches)
+    sample.prepare([*((patch,) for patch in patches), *also])
     rows = [{**sample.effect(patch, 0.05), "heads": name_heads(others)} for patch in patches]
     return pd.DataFrame(rows, columns=["condition", *COLUMNS["outside"]])
 

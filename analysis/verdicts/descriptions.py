@@ -54,6 +54,11 @@ class Subject:
     def ablated(self) -> Whole:
         return Whole(self.at("z"))
 
+    def patched_with(self, others: Sequence["Subject"]) -> Whole:
+        """All of `others` that are at its tokens, at once."""
+        alike = (own for own in others if own.queries == self.queries)
+        return Whole(tuple(site for own in alike for site in own.at("z")), self.counterfactual)
+
 
 @dataclass(frozen=True)
 class Check:
@@ -142,13 +147,18 @@ def describe(
         subject: _ladder(model, _best(model, terms, rare, old), subject, old, new)
         for subject, old, new in zip(subjects, seen, unseen, strict=True)
     }
-    fresh.prepare((e,) for s, ladder in ladders.items() for e in (*ladder, s.ablated, s.patched))
+    fresh.prepare(
+        (edit,)
+        for own, ladder in ladders.items()
+        for edit in (*ladder, own.ablated, own.patched, own.patched_with(subjects))
+    )
     groups = model.task.groups(fresh.batch)
     for (subject, ladder), (rows, pattern) in zip(ladders.items(), unseen, strict=True):
         check, *fewer = (_check(fresh, subject, edit) for edit in (*ladder, subject.ablated))
         spare = len([*takewhile(lambda own: own.passes, fewer[:-1])])
-        effect, lost = _shares(fresh, subject)
-        alike = [own for own in subjects if own.queries == subject.queries]
+        effect = _effect(fresh, subject.patched)
+        lost = Share(-fresh.moved((subject.ablated,)), *fresh.answers[:2])
+        alike = [own.head for own in subjects if own.queries == subject.queries]
         yield Description(
             *(subject, ladder[0].formula, rows, pattern, check, ladder[spare].formula),
             control=fewer[spare],
@@ -156,17 +166,11 @@ def describe(
             lost=lost.interval(),
             by_value={v: (effect.interval(own), lost.interval(own)) for v, own in groups.items()},
             serves=served(effect, groups),
-            neighbours=[own.head for own in alike] if alike[1:] else [],
-            together=_together(fresh, alike, subject.counterfactual),
+            neighbours=alike if alike[1:] else [],
+            together=_effect(fresh, subject.patched_with(subjects)).interval()
+            if alike[1:]
+            else Estimate(nan, nan, nan),
         )
-
-
-def _together(fresh: Sample, subjects: Sequence[Subject], counterfactual: str) -> Estimate[float]:
-    if len(subjects) < 2:
-        return Estimate(nan, nan, nan)
-    patch = Whole(tuple(site for own in subjects for site in own.at("z")), counterfactual)
-    pairs = fresh.pairs[counterfactual]
-    return Share(fresh.moved((patch,)), pairs.gap, pairs.change).interval()
 
 
 def _best(model: Model, terms: list[Term], rare: list[Term], seen: _View) -> Formula:
@@ -231,11 +235,10 @@ class Share:
         return ratio_interval(self.moved * wanted, reached * wanted, alpha).at()
 
 
-def _shares(fresh: Sample, subject: Subject) -> tuple[Share, Share]:
-    """As in `Sample.effect` and `Sample.lost`."""
-    pairs = fresh.pairs[subject.counterfactual]
-    effect = Share(fresh.moved((subject.patched,)), pairs.gap, pairs.change)
-    return effect, Share(-fresh.moved((subject.ablated,)), *fresh.answers[:2])
+def _effect(fresh: Sample, patch: Whole) -> Share:
+    """As in `Sample.effect`."""
+    pairs = fresh.pairs[str(patch.counterfactual)]
+    return Share(fresh.moved((patch,)), pairs.gap, pairs.change)
 
 
 def served(effect: Share, groups: dict[str, Bool[Tensor, " batch"]]) -> tuple[str, ...]:

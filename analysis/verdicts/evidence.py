@@ -62,9 +62,9 @@ class Through:
     """Through one of each row's keys alone, by its index among them: -1 is the last."""
 
     def keys(self, batch: Batch) -> Bool[Tensor, "batch query key"]:
+        """The one that `only` names."""
+        assert self.only is not None
         keys = self.role.keys(batch)
-        if self.only is None:
-            return keys
         rank = keys.cumsum(dim=-1)
         return keys & (rank == self.only + 1 + (self.only < 0) * rank[..., -1:])
 
@@ -285,7 +285,9 @@ class Sample:
                 sites = tuple(Site("z", *head, role.test.positions) for head in heads)
                 resting = self.means if self.model.config.attention == "softmax" else None
                 components = self._components(role, name)
-                return FromKeys(sites, edit.keys, self.pairs[name].other, components, resting)
+                # The role's own are found once for all of its patches.
+                keys = role.keys if edit.only is None else edit.keys
+                return FromKeys(sites, keys, self.pairs[name].other, components, resting)
         assert isinstance(edit, Imposed)
         role, sites = (
             edit.role,

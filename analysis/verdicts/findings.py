@@ -177,7 +177,8 @@ def beside_verdicts(
         if own == condition and group.heads and not noise & {*role.test.counterfactuals}
     ]
     played = judgement.verdicts.query(f"condition == @condition and verdict in {PLAYED}")
-    outside, lifts = causal.heads_outside(fresh, _heads_of(played)), trial.choosing[condition].lifts
+    outside = causal.heads_outside(fresh, _heads_of(played), members.runs(fresh, groups))
+    lifts = trial.choosing[condition].lifts
     return {
         "heads": members.each_head(fresh, groups, lifts, THRESHOLDS.apart),
         "outside": outside[~outside["counterfactual"].isin(noise)],

@@ -1,6 +1,6 @@
 """The heads of each group, one by one. A group's figures can hide that its members differ."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import pandas as pd
@@ -27,14 +27,18 @@ def each_head(
 
     The two `disagree` if their 95% intervals are more than `apart` from each other.
     """
-    members = [(group, head) for group in groups for head in (*group.heads, *group.opposing)]
-    sample.prepare(
-        edits
-        for group, head in members
-        for edits in (_ablating(group, head), *sample.transfer_runs(group.role, (head,)))
-    )
-    rows = [_row(sample, group, head, lifts[group.role], apart) for group, head in members]
+    rows = [_row(sample, group, head, lifts[group.role], apart) for group, head in _of(groups)]
     return pd.DataFrame(rows, columns=_COLUMNS).astype({"disagree": bool})
+
+
+def runs(sample: Sample, groups: Sequence[Group]) -> Iterator[Edits]:
+    """Those that `each_head` needs."""
+    for group, head in _of(groups):
+        yield from (_ablating(group, head), *sample.transfer_runs(group.role, (head,)))
+
+
+def _of(groups: Sequence[Group]) -> list[tuple[Group, Head]]:
+    return [(group, head) for group in groups for head in (*group.heads, *group.opposing)]
 
 
 def _row(sample: Sample, group: Group, head: Head, lifts: Estimate, apart: float) -> dict[str, Any]:

@@ -106,7 +106,8 @@ class Trial:
         gates = self._whole_prompt_effects()
         groups: list[dict[tuple[str, Role], Group]] = [{} for _ in variants]
         for condition, fresh in self.testing.items():
-            chosen = self._choose(condition, variants)
+            with self.trying[condition].engine.with_more_room():
+                chosen = self._choose(condition, variants)
             for index, role in product(range(len(variants)), self.roles):
                 groups[index][condition, role] = chosen[index, role]
             fresh.prepare(edits for group in chosen.values() for edits in _runs(group, fresh))
@@ -126,7 +127,6 @@ class Trial:
             for role, own in product(roles, (trying, self.testing[condition])):
                 heads = (*own.players.get(role.name, ()), *chosen[0, role].heads)
                 own.players[role.name] = tuple(dict.fromkeys(heads))
-        trying.forget_runs()
         return chosen
 
     def forget_runs(self) -> None:

@@ -1,6 +1,7 @@
 """Running interventions: one interface, the hook reference, and the fast paths."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Literal
 
 import torch
@@ -21,6 +22,8 @@ Engine = Callable[[Model, Batch, slice], Run]
 Ablation = Literal["zero", "mean", "resample"]
 
 _KEPT_PER_PARAMETER, _MAX_KEPT_BYTES = 26, 2_250_000_000
+_BRIEFLY_KEPT_BYTES = 96 * 2**20
+"""For each batch."""
 
 ABLATIONS = {
     "resample": "what it carries on an unrelated prompt",
@@ -47,7 +50,18 @@ class Remembering:
     def __init__(self, model: Model, batches: int) -> None:
         room = min(_KEPT_PER_PARAMETER * model.shape.parameters, _MAX_KEPT_BYTES)
         self.prompts = room // (model.bytes_per_prompt * batches)
+        self.briefly = max(self.prompts, _BRIEFLY_KEPT_BYTES // model.bytes_per_prompt)
         self.runs: dict[tuple[int | None, int | None], Run] = {}
+
+    @contextmanager
+    def with_more_room(self) -> Iterator[None]:
+        """For many short steps in a row, where a small model gains too. All is then forgotten."""
+        usual, self.prompts = self.prompts, self.briefly
+        try:
+            yield
+        finally:
+            self.prompts = usual
+            self.runs.clear()
 
     def __call__(self, model: Model, batch: Batch, prompts: slice) -> Run:
         run = self.runs.get((prompts.start, prompts.stop)) or fastest(model, batch, prompts)

@@ -241,3 +241,7 @@ def test_remembered_runs_are_made_once_and_give_the_same_changes(random_model, m
     for own, moved in zip(patches, expected, strict=True):
         assert changes_under(model, batch, own, remembering, size=2).equal(moved)
     assert [prompts.stop for prompts in made] == [2, 4, 6, 6]
+    with remembering.with_more_room():
+        for own, moved in zip(patches, expected, strict=True):
+            assert changes_under(model, batch, own, remembering, size=2).equal(moved)
+    assert [prompts.stop for prompts in made[4:]] == [6] and not remembering.runs
