@@ -11,11 +11,14 @@ from iclprobe import load
 from iclprobe.trained_models.base.errors import suggest
 from iclprobe.trained_models.network.model import Model
 
-from . import commands, edge_sweep, language_models, node_sweeps, scaling, segmenting
+from . import commands, edge_sweep, language_models, node_sweeps, release, scaling, segmenting
 from .measure import Row, race
 
 MODEL = "retrieval-mixed"
-ONLY_WHEN_NAMED = ("residual-sweep-move", "head-sweep-move", "retrain-full", "segment", "gpt2")
+ONLY_WHEN_NAMED = (
+    *("residual-sweep-move", "head-sweep-move"),
+    *("train-release", "retrain-full", "segment", "gpt2"),
+)
 COST_COLUMNS = ["benchmark", "case", "seconds", "peak_mb", "gflops", "note"]
 
 
@@ -40,6 +43,8 @@ def benchmarks(model: Model, prompts: int) -> dict[str, Callable[[], list[Row]]]
         "scaling": lambda: scaling.scaling(model, prompts),
         "help": commands.help_text,
         "probe": lambda: commands.probe(MODEL),
+        "probe-release": release.probe,
+        "train-release": release.train,
         "retrain": lambda: commands.retrain(MODEL, commands.SHORT_STEPS),
         "retrain-full": lambda: commands.retrain(MODEL, None),
         "segment": segmenting.twenty_examples,

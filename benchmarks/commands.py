@@ -3,7 +3,7 @@
 import subprocess
 import sysconfig
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory, TemporaryFile
@@ -22,7 +22,8 @@ _SAMPLING_SECONDS = 0.05
 
 
 def help_text() -> list[Row]:
-    return [{"benchmark": "help", "case": "--help"} | _median_of_three(lambda: _iclprobe("--help"))]
+    cost = median([_iclprobe("--help") for _ in range(3)])
+    return [{"benchmark": "help", "case": "--help"} | cost]
 
 
 def probe(name: str) -> list[Row]:
@@ -31,7 +32,7 @@ def probe(name: str) -> list[Row]:
             found = _iclprobe("probe", name, "--out", f"{folder}/out", "--prompts", str(prompts))
         return {"benchmark": "probe", "case": f"{prompts} prompts"} | found
 
-    return [_median_of_three(lambda: cost(PROBE_PROMPTS)), cost(10 * PROBE_PROMPTS)]
+    return [median([cost(PROBE_PROMPTS) for _ in range(3)]), cost(10 * PROBE_PROMPTS)]
 
 
 def language_model() -> list[Row]:
@@ -54,11 +55,11 @@ def retrain(name: str, steps: int | None) -> list[Row]:
     return [{"benchmark": "retrain", "case": "projected", "note": note} | cost]
 
 
-def process_cost(command: Sequence[str]) -> Row:
+def process_cost(command: Sequence[str], environment: Mapping[str, str] | None = None) -> Row:
     """A command's time, and the most memory that it and its workers held together."""
     with TemporaryFile("w+") as errors:
         start, peak = time.perf_counter(), 0
-        process = psutil.Popen(command, stdout=subprocess.DEVNULL, stderr=errors)
+        process = psutil.Popen(command, stdout=subprocess.DEVNULL, stderr=errors, env=environment)
         while process.poll() is None:
             with suppress(psutil.NoSuchProcess):  # One has just ended.
                 family = [process, *process.children(recursive=True)]
@@ -74,7 +75,8 @@ def _iclprobe(*arguments: str) -> Row:
     return process_cost([str(Path(sysconfig.get_path("scripts"), "iclprobe")), *arguments])
 
 
-def _median_of_three(cost: Callable[[], Row]) -> Row:
-    runs = sorted((cost() for _ in range(3)), key=lambda row: row["seconds"])
+def median(costs: Sequence[Row]) -> Row:
+    runs = sorted(costs, key=lambda row: row["seconds"])
     times = ", ".join(f"{run['seconds']:.3g}" for run in runs)
-    return runs[1] | {"peak_mb": max(run["peak_mb"] for run in runs), "note": f"median of {times}"}
+    peak = max(run["peak_mb"] for run in runs)
+    return runs[len(runs) // 2] | {"peak_mb": peak, "note": f"median of {times}"}

@@ -1,3 +1,4 @@
+import subprocess
 import sys
 from pathlib import Path
 
@@ -56,3 +57,16 @@ def test_a_command_that_fails_has_no_cost():
 
     with pytest.raises(RuntimeError, match="failed:\nthe cause"):
         process_cost([sys.executable, "-c", "raise SystemExit('the cause')"])
+
+
+@pytest.mark.slow
+def test_the_release_that_is_timed_is_not_todays_code():
+    from benchmarks import release
+
+    is_there = ["git", "cat-file", "-e", release.RELEASE]
+    if subprocess.run(is_there, cwd=Path(__file__).parent, capture_output=True).returncode:
+        pytest.skip("this copy has no history")
+    with release.side_by_side() as commands:
+        assert commands["ours"]("train", "--seeds", "0", "--help")["seconds"] > 0
+        with pytest.raises(RuntimeError, match="No such option"):
+            commands[release.RELEASE]("train", "--seeds", "0", "--help")
