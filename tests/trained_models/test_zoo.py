@@ -6,7 +6,7 @@ import pytest
 from iclprobe.trained_models import zoo
 from iclprobe.trained_models.base.seeds import stream
 from iclprobe.trained_models.loading.checkpoint import read_checkpoint
-from iclprobe.trained_models.tasks.regression.estimators import ridge
+from iclprobe.trained_models.tasks.regression.estimators import lasso, ridge
 from iclprobe.trained_models.training.evaluation import behaviour
 from iclprobe.trained_models.training.recipe import Recipe, read_recipe
 
@@ -29,13 +29,18 @@ def test_the_default_model_is_close_to_bayes():
 
 
 @pytest.mark.parametrize("name", zoo.checkpoints())
-def test_a_shipped_model_comes_from_its_recipe_and_has_learned_its_task(name):
+def test_a_shipped_model_comes_from_its_recipe(name):
     folder, recipe = zoo.checkpoints()[name], read_recipe(zoo.recipes()[name])
     model = read_checkpoint(folder)
     assert Recipe.parse(model.config.training["recipe"], name) == recipe
     assert not recipe.ends_in_curriculum()
     assert pd.read_csv(folder / "curve.csv")["step"].max() == recipe.training.steps
-    for condition in model.task.training_conditions:
+
+
+# With two weights, Bayes is out of the Lasso's reach too, so that model is held to the Lasso.
+@pytest.mark.parametrize("name", sorted(set(zoo.checkpoints()) - {"regression-two-sparse"}))
+def test_a_shipped_model_has_learned_its_task(name):
+    for condition in read_checkpoint(zoo.checkpoints()[name]).task.training_conditions:
         # By distance to Bayes, since the losses themselves are mostly noise in classification.
         task, batch, predictions = on_fresh_prompts(name, condition, prompts=512)
         ideal = task.ideal(batch)
@@ -57,6 +62,14 @@ def test_sparse_regression_beats_the_best_ridge_with_fewer_examples_than_dimensi
     rival = task.fitted(batch, partial(ridge, penalty=task.penalty))
     multiples = error(predictions, batch.targets) / error(rival, batch.targets)
     assert multiples[1 : task.d].max() < 1
+
+
+def test_the_model_of_two_weights_is_within_a_tenth_of_every_lasso():
+    task, batch, predictions = on_fresh_prompts("regression-two-sparse", prompts=8192)
+    assert task.sparsity == 2
+    for penalty in (0.02, 0.05, 0.1, 0.2, 0.5, 1):
+        rival = task.fitted(batch, partial(lasso, penalty=penalty))
+        assert (error(predictions, batch.targets) <= 1.1 * error(rival, batch.targets)).all()
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,6 @@
 """Trained models' errors against the number of examples, beside the classical estimators'."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from functools import partial
 
 import pandas as pd
@@ -25,18 +25,24 @@ from ...loading import load
 from ...replicate.experiment import Claim, Exhibit, Setup, Writeup, judged
 from .measures import BAYES, MODEL, NEAR, Contest, causal, error_curves, predict
 
-TRAINED = ("regression-linear", "regression-relu", "regression-sparse", "regression-logistic")
-PROMPTS = 2048
+PROMPTS, MORE_PROMPTS = 2048, 65536
+"""With two weights and few examples, rare large errors make 2,048 prompts far too few."""
+TRAINED = {
+    **dict.fromkeys(("regression-linear", "regression-relu", "regression-sparse"), PROMPTS),
+    "regression-two-sparse": MORE_PROMPTS,
+    "regression-logistic": PROMPTS,
+}
 LASSO_PENALTIES = (0.05, 0.15, 0.45, 1.35)
 RIDGE, LASSO, LOGISTIC = "best ridge", "best Lasso", "logistic regression"
 _PLAIN: dict[str, Fit] = {"least squares": least_squares, "averaging": averaging}
+_ONE, _TWO = "Sparse regression", "Sparse regression with two weights"
 _SIMULATIONS = "Bai et al., simulations"
 
 
-def contest(model: Model, seed: int) -> Contest:
+def contest(model: Model, prompts: int, seed: int) -> Contest:
     assert isinstance(model.task, LinearTask)
     task = causal(model.task)
-    batch = task.sample(PROMPTS, stream(seed, "regression-curves", task.name))
+    batch = task.sample(prompts, stream(seed, "regression-curves", task.name))
     return Contest(task, batch, {MODEL: predict(model, task, batch)})
 
 
@@ -55,10 +61,12 @@ def _on_signs(fit: Fit, x: Tensor, y: Tensor) -> Tensor:
 def run(setup: Setup) -> Writeup:
     """Bai et al.: trained models' errors against their baselines."""
     models = [load(name, setup.device) for name in TRAINED]
-    linear, encoder, sparse, classes = (contest(model, setup.seed) for model in models)
-    assert isinstance(sparse.task, SparseRegression)
-    best_ridge = sparse.task.fitted(sparse.batch, partial(ridge, penalty=sparse.task.penalty))
-    sparse.predictions |= {RIDGE: best_ridge, LASSO: best_lasso(sparse)}
+    contests = (contest(model, TRAINED[model.name], setup.seed) for model in models)
+    linear, encoder, sparse, two_sparse, classes = contests
+    for found in (sparse, two_sparse):
+        assert isinstance(found.task, SparseRegression)
+        best_ridge = found.task.fitted(found.batch, partial(ridge, penalty=found.task.penalty))
+        found.predictions |= {RIDGE: best_ridge, LASSO: best_lasso(found)}
     classes.predictions[LOGISTIC] = classes.task.specialist(classes.batch, "classification")
     for name, fit in _PLAIN.items():
         for found in (linear, encoder, sparse):
@@ -69,21 +77,23 @@ def run(setup: Setup) -> Writeup:
     regression = pd.concat(
         [linear.losses("Linear, causal model"), encoder.losses("Linear, ReLU encoder")]
     )
-    few, rates = sparse.losses("Sparse regression"), classes.error_rates("Logistic classification")
+    few = pd.concat([sparse.losses(_ONE), two_sparse.losses(_TWO)])
+    rates = classes.error_rates("Logistic classification")
     return Writeup(
         title="Trained models against classical estimators",
         method=(
-            f"Each model and its baselines see the same {PROMPTS:,} fresh prompts. The best ridge "
-            "has the penalty that is optimal for the prior. The best Lasso has, at each number of "
-            f"examples, the best of {len(LASSO_PENALTIES)} penalties on these prompts. Logistic "
-            "regression is penalised by the true prior."
+            f"Each model and its baselines see the same {PROMPTS:,} fresh prompts, or "
+            f"{MORE_PROMPTS:,} with two weights. The best ridge has the penalty that is optimal "
+            "for the prior. The best Lasso has, at each number of examples, the best of "
+            f"{len(LASSO_PENALTIES)} penalties on these prompts. Logistic regression is "
+            "penalised by the true prior."
         ),
         remarks=[
             "The authors' models have 12 layers of width 64 and train for 300,000 steps. Ours have "
-            "4 or 6 layers of width 32, and train for minutes.",
+            "4 or 6 layers of width 32 or 48, and train for under an hour.",
             "The slides judge their curves by eye, so each criterion is our reading.",
         ],
-        claims=list(_claims(linear, encoder, sparse, classes)),
+        claims=list(_claims(linear, encoder, {_ONE: sparse, _TWO: two_sparse}, classes)),
         exhibits={
             "regression": Exhibit(
                 error_curves(regression, "mean squared error"),
@@ -103,9 +113,9 @@ def run(setup: Setup) -> Writeup:
 
 
 def _claims(
-    linear: Contest, encoder: Contest, sparse: Contest, classes: Contest
+    linear: Contest, encoder: Contest, sparse: Mapping[str, Contest], classes: Contest
 ) -> Iterator[Claim]:
-    late, few = range(20, linear.task.examples), range(1, sparse.task.d)
+    late = range(20, linear.task.examples)
     yield judged(
         "Linear regression: as good as the Bayes predictor",
         "Bai et al., the first experiment",
@@ -120,21 +130,23 @@ def _claims(
         encoder.loss_ratio(MODEL, BAYES, encoder.last),
         most=NEAR,
     )
-    yield judged(
-        "Sparse regression: better than the best ridge with fewer examples than dimensions",
-        f"ours, after {_SIMULATIONS}",
-        f"highest multiple of its loss, from {few[0]} to {few[-1]} examples",
-        sparse.worst_ratio(MODEL, RIDGE, few),
-        most=1,
-    )
-    every = sparse.task.predicted[1:]
-    yield judged(
-        "Sparse regression: as good as the best Lasso",
-        _SIMULATIONS,
-        f"highest multiple of its loss, from {every[0]} to {every[-1]} examples",
-        sparse.worst_ratio(MODEL, LASSO, every),
-        most=NEAR,
-    )
+    for name, found in sparse.items():
+        every = found.task.predicted[1:]
+        few = every[: found.task.d - 1]
+        yield judged(
+            f"{name}: better than the best ridge with fewer examples than dimensions",
+            f"ours, after {_SIMULATIONS}",
+            f"highest multiple of its loss, from {few[0]} to {few[-1]} examples",
+            found.worst_ratio(MODEL, RIDGE, few),
+            most=1,
+        )
+        yield judged(
+            f"{name}: as good as the best Lasso",
+            _SIMULATIONS,
+            f"highest multiple of its loss, from {every[0]} to {every[-1]} examples",
+            found.worst_ratio(MODEL, LASSO, every),
+            most=NEAR,
+        )
     yield judged(
         "Classification: as good as logistic regression",
         _SIMULATIONS,
