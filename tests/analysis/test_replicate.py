@@ -156,7 +156,7 @@ def test_every_experiment_has_its_results_pinned():
 
 
 def test_the_claims_of_the_shipped_trainings_go_as_pinned():
-    names = ["formation", "universality", "pretraining"]
+    names = ["formation", "universality", "differences", "pretraining"]
     claims = replicate(names).claims
     held.assert_pinned(claims, names)
     for changed in (claims.assign(held=~claims["held"]), claims.assign(held=None), claims[1:]):
@@ -176,5 +176,5 @@ def test_the_papers_experiments_run_in_full(tmp_path):
     page = (tmp_path / "report.html").read_text(encoding="utf-8")
     assert page.count("<img") == len(list((tmp_path / "figures").glob("*.png")))
     assert (
-        page.count("Not run here") == sum("retrain" in e.takes for e in EXPERIMENTS.values()) == 5
+        page.count("Not run here") == sum("retrain" in e.takes for e in EXPERIMENTS.values()) == 6
     )

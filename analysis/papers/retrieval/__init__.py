@@ -25,5 +25,6 @@ THEORY = Theory(
         "deflation": Experiment(f"{__name__}.deflation"),
         "formation": Experiment(f"{__name__}.formation", takes=("retrain",)),
         "universality": Experiment(f"{__name__}.universality", takes=("retrain",)),
+        "differences": Experiment(f"{__name__}.differences.experiment", takes=("retrain",)),
     },
 )

@@ -1,0 +1,1 @@
+"""One difference at a time between our training and the paper's."""
