@@ -134,12 +134,13 @@ def run(setup: Setup) -> Writeup:
     ]
     described = pd.DataFrame(changes, columns=["inputs", "arm", "change", "from"])
     overview = ["uniformity", "output_uniformity", "gaussian", *PROGRAMS[:2]]
+    evens = {"uniformity": "the head", "output_uniformity": "the output"}
     routes = summary(mixed, ["as_it_is", "made_even", *ROUTES])
     return Writeup(
         title="One difference at a time",
         method=(
             f"{len(runs)} small models: {len(SEEDS)} seeds of each arm, trained on mixed prompts "
-            "for uniformity, and on Rademacher prompts for transfer. The base trains for "
+            "as in Figure 8, or on Rademacher prompts as in Figure 6. The base trains for "
             f"{STEPS:,} steps. A run has learned if it comes {LEARNED} of the way to Bayes on "
             "Rademacher prompts. Its head is the one with the most lift for consistent-set. "
             "Layers and inputs count from 0."
@@ -154,17 +155,14 @@ def run(setup: Setup) -> Writeup:
             "by-arm": Exhibit(
                 figures.by_arm(
                     {
-                        "Uniformity, trained on mixed": (
-                            mixed,
-                            {"uniformity": "the head", "output_uniformity": "the output"},
-                            THRESHOLDS.uniform,
-                        ),
-                        "Way to Bayes, trained on Rademacher": (
+                        "Uniformity,\ntrained on mixed": (mixed, evens, THRESHOLDS.uniform),
+                        "Uniformity,\ntrained on Rademacher": (signs, evens, THRESHOLDS.uniform),
+                        "Way to Bayes,\ntrained on Rademacher": (
                             signs,
                             {"gaussian": "Gaussian prompts"},
                             LEARNED,
                         ),
-                        "Fidelity, trained on either": (
+                        "Fidelity,\ntrained on either": (
                             runs,
                             {name: name for name in PROGRAMS[:2]},
                             THRESHOLDS.faithful,

@@ -16,23 +16,23 @@ Panel = tuple[pd.DataFrame, Mapping[str, str], float]
 def by_arm(parts: Mapping[str, Panel]) -> Figure:
     """A row for each arm, and a mark for each seed. That of a run which did not learn is hollow."""
     names = list(dict.fromkeys(arm for runs, _, _ in parts.values() for arm in runs["arm"]))
-    figure, axes = panels(1, len(parts), 1.5 + 0.3 * len(names), sharey=True)
-    series = 0
+    labels = list(dict.fromkeys(label for _, own, _ in parts.values() for label in own.values()))
+    figure, axes = panels(1, len(parts), 1.7 + 0.3 * len(names), sharey=True)
     for ax, (title, (runs, columns, criterion)) in zip(axes[0], parts.items(), strict=True):
         height = runs["arm"].map(names.index) + 0.2 * (runs["seed"] - runs["seed"].mean())
         for column, label in columns.items():
+            series = labels.index(label)
             style = {"marker": MARKERS[series], "color": PALETTE[series], "ls": "", "ms": 4.5}
             kept, values = runs["has_learned"], runs[column].clip(lower=-1)
             ax.plot(values[kept], height[kept], label=label, **style)
             ax.plot(values[~kept], height[~kept], mfc="none", **style)
-            series += 1
         for row in range(1, len(names), 2):
             ax.axhspan(row - 0.5, row + 0.5, color="#f1f2f4", lw=0, zorder=0)
         ax.axvline(criterion, color=GREY, ls="--", lw=1)
         ax.set(title=title, ylim=(len(names) - 0.5, -0.5))
         ax.set_xlim(min(ax.get_xlim()[0], -0.05), 1.05)
         ax.set_yticks(range(len(names)), names)
-    shared_legend(figure, axes, columns=series)
+    shared_legend(figure, axes, columns=len(labels))
     return figure
 
 
