@@ -35,12 +35,12 @@ def arms(inputs: str) -> Iterator[Arm]:
         "training": {"steps": STEPS, "curriculum_steps": 400 * is_mixed},
     }
     yield (base := Arm("base", "4 layers of one head, width 32", start))
-    yield Arm("width", "width 64", {"model": {"d_model": 64}}, base)
     longer = {"training": {"steps": MORE_STEPS}}
     yield (length := Arm("length", f"{MORE_STEPS:,} steps", longer, base))
     # The changes that slow learning down start from the longer run.
+    yield Arm("width", "width 64", {"model": {"d_model": 64}}, length)
     plain = {"training": {"factored_positions": False}}
-    yield Arm("positions", "no position factors", plain, base if is_mixed else length)
+    yield Arm("positions", "no position factors", plain, length)
     block = {"norm_placement": "stream-before", "act_fn": "gelu_new"}
     yield Arm("block", "the paper's block", {"model": block}, length)
     apart = {"encoding": {"name": "labels-apart"}}
