@@ -9,7 +9,7 @@ from matplotlib.ticker import FixedFormatter, Formatter, FuncFormatter
 
 from .ticks import Named
 
-_REGULAR = 400
+_REGULAR = (400, "normal", "normal")
 
 
 def make_legible(figure: Figure) -> None:
@@ -37,9 +37,10 @@ def _spelt(words: str) -> str:
 def _family(character: str) -> str | None:
     """Our own font comes first. The last resort draws boxes, and TeX's fonts map other glyphs.
 
-    Matplotlib logs a complaint at each use of a family with no regular weight.
+    Matplotlib logs a complaint at each use of a family with no regular face.
     """
-    regular = (font.name for font in font_manager.fontManager.ttflist if font.weight == _REGULAR)
+    fonts = font_manager.fontManager.ttflist
+    regular = (font.name for font in fonts if (font.weight, font.style, font.stretch) == _REGULAR)
     names = {name for name in regular if not name.startswith(("Last", "cm"))}
     for name in [*rcParams["font.family"], *sorted(names)]:
         path = font_manager.findfont(font_manager.FontProperties(family=[name]))
