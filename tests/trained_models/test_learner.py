@@ -38,6 +38,7 @@ def test_soap_takes_the_librarys_steps(longest, monkeypatch):
     for _ in range(3 * soap.RENEW_EVERY + 5):
         for one, other in zip(ours, theirs, strict=True):
             one.grad = other.grad = torch.randn(one.shape, generator=generator) + 0.5
+        optimizers[0].observe()
         for optimizer in optimizers:
             optimizer.param_groups[0]["lr"] = 0.05
             optimizer.step()

@@ -2,11 +2,14 @@
 
 import re
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from typing import Literal
 
 import torch
 
 from .errors import InputError
+
+Precision = Literal["float32", "tf32"]
 
 
 def resolve_device(name: str = "auto") -> torch.device:
@@ -30,27 +33,35 @@ def resolve_device(name: str = "auto") -> torch.device:
     return device
 
 
+def own_stream(device: torch.device) -> AbstractContextManager[object]:
+    """Work on a GPU that is launched under it can be recorded, and can overlap other work."""
+    return torch.cuda.stream(torch.cuda.Stream(device)) if device.type == "cuda" else nullcontext()
+
+
 @contextmanager
 def usual_modes() -> Iterator[None]:
-    """For every public call: gradients on, and no autocast, whatever the caller has set.
+    """For every public call: gradients on, no autocast and no TF32, whatever the caller has set.
 
     The default dtype is left alone, since a user's own task may rely on it.
     """
     with ExitStack() as stack:
         stack.enter_context(torch.inference_mode(False))  # This turns gradients on too.
+        stack.enter_context(gpu_products("float32"))
         for kind in filter(torch.is_autocast_enabled, ("cpu", "cuda")):
             stack.enter_context(torch.autocast(kind, enabled=False))
         yield
 
 
 @contextmanager
-def without_tf32() -> Iterator[None]:
-    """TF32 products keep three digits, which is too few to tell whether two models are equal."""
+def gpu_products(precision: Precision) -> Iterator[None]:
+    """TF32 keeps three digits: enough to train, but not to measure an effect or check a copy."""
     matmul = torch.backends.cuda.matmul
     is_new = hasattr(matmul, "fp32_precision")  # Torch 2.9 replaced the setting.
-    setting, exact = ("fp32_precision", "ieee") if is_new else ("allow_tf32", False)
+    setting, values = (
+        ("fp32_precision", ("ieee", "tf32")) if is_new else ("allow_tf32", (False, True))
+    )
     before = getattr(matmul, setting)
-    setattr(matmul, setting, exact)
+    setattr(matmul, setting, values[precision == "tf32"])
     try:
         yield
     finally:

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..base.devices import usual_modes, without_tf32
+from ..base.devices import usual_modes
 from ..base.errors import InputError, require_known
 from ..base.seeds import stream
 from ..network.architecture import Architecture
@@ -57,7 +57,6 @@ def wrapped(live: Live, name: str, original: Any, engine: str = "auto") -> Model
     return model.against("model")
 
 
-@without_tf32()
 def _checked(live: Live, name: str, original: Any, engine: str) -> Model:
     task, module = live.task, live.module
     samples = [task.sample(_PROMPTS, stream(0, "wrap", c), c) for c in task.conditions]

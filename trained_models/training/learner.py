@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ..base.devices import gpu_products
 from ..base.errors import InputError
 from ..base.seeds import normal, stream, uniform
 from ..network.architecture import Architecture
@@ -108,12 +109,11 @@ class Learner:
         """Take one step, down the task's loss unless another is given."""
         rate = self.recipe.training.rate(self.step)
         self.adam.param_groups[0]["lr"].fill_(rate)
-        if loss is None:
-            self._learn(self.batch())
-        else:
-            self._descend([loss])
-        if self.device.type == "cpu":  # A GPU is asked only at evaluations: asking waits for it.
-            self.require_finite(self.step + 1)
+        with gpu_products(self.recipe.training.precision):
+            if loss is None:
+                self._learn(self.batch())
+            else:
+                self._descend([loss])
         if self.soap:
             self.soap.param_groups[0]["lr"] = rate
             self.soap.step()
@@ -150,7 +150,12 @@ class Learner:
         limit = self.recipe.training.clip or inf
         norm = torch.nn.utils.clip_grad_norm_(self.parameters.values(), limit, foreach=True)
         self.finite_steps += norm.isfinite()
+        # Asking a GPU waits for it, but SOAP cannot set up its bases from NaN.
+        if self.device.type == "cpu" or not self.step:
+            self.require_finite(self.step + 1)
         self.adam.step()
+        if self.soap:
+            self.soap.observe()
 
     def require_finite(self, steps: int) -> None:
         if (finite := int(self.finite_steps)) < steps:

@@ -17,6 +17,7 @@ from pydantic import (
     model_validator,
 )
 
+from ..base.devices import Precision
 from ..base.memory import require_memory
 from ..base.seeds import stream
 from ..base.settings import Settings, read_toml
@@ -52,6 +53,7 @@ class Schedule(Settings):
     evaluate_every: int = Field(250, ge=1)
     snapshot_every: int = Field(0, ge=0)
     threads: int = Field(1, ge=1, le=1024)
+    precision: Precision = "float32"
 
     @model_validator(mode="after")
     def _check(self) -> Self:

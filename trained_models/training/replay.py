@@ -12,7 +12,8 @@ _PLAIN_CALLS = 3
 class Replay:
     """Calls `step` on copies of CPU tensors of fixed sizes, and never waits for the device.
 
-    Call it under a stream other than the default, which cannot be recorded.
+    Call it under `own_stream`: the default stream cannot be recorded, and graphs that were
+    recorded on one stream share scratch memory, so they may not run at once.
     """
 
     def __init__(self, step: Callable[..., None], device: torch.device) -> None:

@@ -6,7 +6,7 @@ import re
 import time
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, nullcontext, suppress
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -14,7 +14,7 @@ from typing import Any
 import pandas as pd
 import torch
 
-from ..base.devices import resolve_device
+from ..base.devices import own_stream, resolve_device
 from ..base.errors import InputError
 from ..base.files import claimed, refuse_to_overwrite, write_atomically
 from ..loading.checkpoint import (
@@ -66,9 +66,12 @@ class _Run:
         weights = {name: weight.detach() for name, weight in learner.weights().items()}
         return Model(learner.recipe.config(record), weights)
 
-    def advance(self) -> None:
+    def advance(self, wait: bool) -> None:
+        """With `wait`, a GPU finishes the steps that it was sent, so that their time counts."""
         start, cpu_start = time.perf_counter(), time.process_time()
         self.learner.advance()
+        if wait:
+            self.learner.require_finite(self.learner.step)
         self.seconds += time.perf_counter() - start
         self.cpu_seconds += time.process_time() - cpu_start
 
@@ -129,15 +132,15 @@ def train_together(
             recipe.require_memory(on_cpu=target.type == "cpu")
             stack.enter_context(claimed(folder))
             if is_wanted(recipe, folder, resume, overwrite):
-                own = torch.cuda.Stream(target) if target.type == "cuda" else None
-                going.append((recipe, own, _steps(recipe, folder, resume, target, on_step)))
+                steps = _steps(recipe, folder, resume, target, on_step)
+                going.append((recipe, own_stream(target), steps))
         stack.callback(torch.set_num_threads, torch.get_num_threads())
         while going:
             recipe, own, steps = run = going.popleft()
             # The order of sums depends on the thread count, so the recipe fixes it.
             if torch.get_num_threads() != recipe.training.threads:
                 torch.set_num_threads(recipe.training.threads)
-            with torch.cuda.stream(own) if own else nullcontext():
+            with own:
                 if next(steps, False):
                     going.append(run)
 
@@ -191,8 +194,11 @@ def _steps(
     while run.learner.step < schedule.steps:
         if schedule.snapshot_every and run.learner.step % schedule.snapshot_every == 0:
             write_checkpoint(run.model(), folder / SNAPSHOTS / f"step-{run.learner.step:06d}")
-        run.advance()
-        if run.learner.step % schedule.evaluate_every == 0 or run.learner.step == schedule.steps:
+        taken = run.learner.step + 1
+        run.advance(
+            wait=(is_due := taken % schedule.evaluate_every == 0 or taken == schedule.steps)
+        )
+        if is_due:
             run.evaluate()
             run.save(folder / RESUME)
         on_step(run.learner.step, run.curve)

@@ -23,12 +23,23 @@ class Soap(torch.optim.Optimizer):
         self.stacks: list[_Stack] = []
 
     @torch.no_grad()
-    def step(self, closure: Any = None) -> Any:
+    def observe(self) -> None:
+        """Take in the gradients, before `step`. This part never changes, so a graph can hold it."""
         (group,) = self.param_groups
         self.stacks = self.stacks or self._stacked(group)
         if group["step"]:  # The first gradient only sets up the bases.
             for stack in self.stacks:
-                stack.update(group)
+                stack.observe(group)
+
+    @torch.no_grad()
+    def step(self, closure: Any = None) -> Any:
+        (group,) = self.param_groups
+        (first, second), step = group["betas"], group["step"]
+        for stack in self.stacks if step else ():
+            rate = group["lr"] * (1 - second**step) ** 0.5 / (1 - first**step)
+            torch._foreach_add_(stack.parameters, stack.directions, alpha=-rate)
+            if step % RENEW_EVERY == 0:
+                stack.renew_bases()
         group["step"] += 1
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
@@ -57,23 +68,24 @@ class _Stack:
             for key in ("GG", "Q")
         )
 
-    def update(self, group: dict[str, Any]) -> None:
-        (first, second), step = group["betas"], group["step"]
+    def observe(self, group: dict[str, Any]) -> None:
+        first, second = group["betas"]
         gradient = torch.stack([parameter.grad for parameter in self.parameters])  # type: ignore[misc]
         self.mean.lerp_(gradient, 1 - first)
         self.square.lerp_(self.rotated(gradient).square(), 1 - second)
         scaled = self.rotated(self.mean) / self.square.sqrt().add_(group["eps"])
-        rate = group["lr"] * (1 - second**step) ** 0.5 / (1 - first**step)
-        torch._foreach_add_(self.parameters, self.rotated(scaled, back=True).unbind(), alpha=-rate)
-
+        self.directions = self.rotated(scaled, back=True).unbind()
         for axis, spread in self.spreads.items():
             rows = gradient.movedim(axis, 1).flatten(2)
             spread.baddbmm_(rows, rows.mT, beta=second, alpha=1 - second)
-            if step % RENEW_EVERY == 0:  # One power iteration, with the largest directions first.
-                image = spread @ (basis := self.bases[axis])
-                order = (basis * image).sum(dim=1).argsort(descending=True)
-                basis.copy_(torch.linalg.qr(_reordered(image, order, 2)).Q)
-                self.square.copy_(_reordered(self.square, order, axis))
+
+    def renew_bases(self) -> None:
+        """One power iteration, with the largest directions first."""
+        for axis, basis in self.bases.items():
+            image = self.spreads[axis] @ basis
+            order = (basis * image).sum(dim=1).argsort(descending=True)
+            basis.copy_(torch.linalg.qr(_reordered(image, order, 2)).Q)
+            self.square.copy_(_reordered(self.square, order, axis))
 
     def rotated(self, stack: Tensor, back: bool = False) -> Tensor:
         shape = stack.shape
