@@ -11,7 +11,16 @@ from iclprobe import load
 from iclprobe.trained_models.base.errors import suggest
 from iclprobe.trained_models.network.model import Model
 
-from . import commands, edge_sweep, language_models, node_sweeps, release, scaling, segmenting
+from . import (
+    commands,
+    edge_sweep,
+    language_models,
+    node_sweeps,
+    release,
+    scaling,
+    segmenting,
+    training,
+)
 from .measure import Row, race
 
 MODEL = "retrieval-mixed"
@@ -28,7 +37,7 @@ def benchmarks(model: Model, prompts: int) -> dict[str, Callable[[], list[Row]]]
 
     def heads(family: str, source: str) -> dict[str, Callable[[], list[Row]]]:
         name = f"{family}-head-sweep"
-        return {name: lambda: language_models.head_sweep(name, source)}
+        return {name: lambda: language_models.head_sweep(name, source, device=str(model.device))}
 
     return {
         **nodes("residual-sweep", "resid"),
@@ -39,6 +48,9 @@ def benchmarks(model: Model, prompts: int) -> dict[str, Callable[[], list[Row]]]
         "edge-sweep": lambda: race("edge-sweep", edge_sweep.contenders(model, prompts)),
         **heads("gpt2", "openai-community/gpt2"),
         **heads("pythia", "EleutherAI/pythia-70m"),
+        "train-steps": lambda: race(
+            "train-steps", training.contenders(training.papers_recipe(), model.device)
+        ),
         "flops": lambda: scaling.flops(model, prompts),
         "scaling": lambda: scaling.scaling(model, prompts),
         "help": commands.help_text,
@@ -56,17 +68,19 @@ def main(arguments: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
     parser.add_argument("names", nargs="*", help=f"default: all but {', '.join(ONLY_WHEN_NAMED)}")
     parser.add_argument("--prompts", type=int, default=128, help="in each sweep")
+    parser.add_argument("--device", default="cpu", help="for the sweeps and train-steps")
     parser.add_argument("--out", type=Path, default=Path("reports/bench"))
     options = parser.parse_args(arguments)
     if options.prompts < 2:
         parser.error(f"--prompts is {options.prompts}; give at least 2")
-    known = benchmarks(load(MODEL), options.prompts)
+    known = benchmarks(load(MODEL, options.device), options.prompts)
     for name in options.names:
         if name not in known:
             parser.error(f"unknown benchmark {name!r}; {suggest(name, known)}")
 
     setting = {"prompts": options.prompts, "threads": torch.get_num_threads()}
-    print(f"{MODEL}, torch {torch.__version__}, {setting['threads']} threads", flush=True)
+    setting["device"] = options.device
+    print(f"{MODEL}, torch {torch.__version__}, {setting}", flush=True)
     options.out.mkdir(parents=True, exist_ok=True)
     tables: dict[str, list[pd.DataFrame]] = {"speed.csv": [], "costs.csv": []}
     for name in options.names or [name for name in known if name not in ONLY_WHEN_NAMED]:

@@ -30,10 +30,10 @@ ROWS = 24
 _WRITERS = ("attn.c_proj", "attention.dense")
 
 
-def head_sweep(benchmark: str, name: str, rows: int = ROWS) -> list[Row]:
+def head_sweep(benchmark: str, name: str, rows: int = ROWS, device: str = "cpu") -> list[Row]:
     """Pythia magnifies rounding, so answers may differ by as much as float32 moves one prompt's."""
     example = runpy.run_path(str(Path(__file__).parents[1] / "examples/ioi.py"))
-    model: Any = load(name, task=example["prompts"](rows))
+    model: Any = load(name, device, task=example["prompts"](rows))
     pair = [model.task.batch(torch.arange(rows), version) for version in (0, 1)]
     sites = [[Site("z", layer, head, "last")] for layer, head in model.shape.heads]
     _, network = read_pretrained(name, with_tokenizer=False)
@@ -43,7 +43,7 @@ def head_sweep(benchmark: str, name: str, rows: int = ROWS) -> list[Row]:
     contenders: dict[str, Callable[[], Tensor]] = {
         "ours": lambda: changes(model, pair[0], sites, pair[1]).mean(dim=0),
         "transformer-lens": partial(transformer_lens, model, model.hooked(), *pair),
-        "tuned-hooks": partial(tuned_hooks, model, network, *pair),
+        "tuned-hooks": partial(tuned_hooks, model, network.to(device), *pair),
     }
     found = race(benchmark, contenders, TOLERANCE + rounding)
     return [row | {"prompts": rows} for row in found]
@@ -73,7 +73,7 @@ def transformer_lens(model: Model, hooked: Any, base: Batch, other: Batch) -> Te
     before, heads = metric(hooked(own)), pd.DataFrame(model.shape.heads)
     with redirect_stderr(io.StringIO()):  # Its progress bar.
         patched = generic_activation_patch(hooked, own, cache, metric, setter, "z", index_df=heads)
-    return (patched - before).double()
+    return (patched - before).cpu().double()
 
 
 @torch.inference_mode()
@@ -82,7 +82,7 @@ def tuned_hooks(model: Any, network: Any, base: Batch, other: Batch) -> Tensor:
     heads = model.shape.n_heads
     writers = [module for name, module in network.named_modules() if name.endswith(_WRITERS)]
     answers = network.get_output_embeddings().weight[base.hidden["answers"]]
-    contrast = (answers * base.hidden["signs"][..., None].float()).sum(dim=1)
+    contrast = (answers * base.hidden["signs"][..., None].to(answers)).sum(dim=1)
 
     def run(batch: Batch, cache: Any = None) -> tuple[Tensor, Any]:
         padding, (start, copies) = _padding(batch), (0, 1) if cache is None else (-1, heads)
@@ -91,7 +91,7 @@ def tuned_hooks(model: Any, network: Any, base: Batch, other: Batch) -> Tensor:
             "attention_mask": (~padding.cells).long(),
             "position_ids": padding.positions[:, start:],
         }
-        repeated = {name: x.repeat_interleave(copies, dim=0) for name, x in inputs.items()}
+        repeated = {n: x.repeat_interleave(copies, 0).to(model.device) for n, x in inputs.items()}
         found = network.base_model(**repeated, past_key_values=cache, use_cache=True)
         final = found.last_hidden_state[:, -1].unflatten(0, (-1, copies))
         return (final * contrast[:, None]).sum(dim=-1).mean(dim=0), found.past_key_values
@@ -112,4 +112,4 @@ def tuned_hooks(model: Any, network: Any, base: Batch, other: Batch) -> Tensor:
         cache.crop(-1)
         with writer.register_forward_pre_hook(partial(put, donor)):
             patched.append(run(base, cache)[0])
-    return (torch.cat(patched) - before).double()
+    return (torch.cat(patched) - before).cpu().double()

@@ -97,7 +97,8 @@ def transformer_lens(sweep: Sweep, hooked: Any) -> Tensor:
     # Left to itself, it would take the last axis of the features for the positions.
     cells = pd.DataFrame(sweep.cells)
     with redirect_stderr(io.StringIO()):  # Its progress bar.
-        return function(hooked, base, cache, metric, index_axis_names=None, index_df=cells).double()
+        found = function(hooked, base, cache, metric, index_axis_names=None, index_df=cells)
+    return found.cpu().double()
 
 
 @torch.no_grad()

@@ -70,3 +70,14 @@ def test_the_release_that_is_timed_is_not_todays_code():
         assert commands["ours"]("train", "--seeds", "0", "--help")["seconds"] > 0
         with pytest.raises(RuntimeError, match="No such option"):
             commands[release.RELEASE]("train", "--seeds", "0", "--help")
+
+
+@pytest.mark.slow
+def test_both_trainers_reach_the_same_model():
+    from benchmarks import training
+
+    recipe = training.papers_recipe()
+    small = recipe.model.model_copy(update={"n_layers": 2, "d_model": 8, "d_head": 8})
+    recipe, cpu = recipe.model_copy(update={"model": small}), torch.device("cpu")
+    ours, theirs = (call() for call in training.contenders(recipe, cpu).values())
+    torch.testing.assert_close(ours, theirs, atol=1e-5, rtol=0)
