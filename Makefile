@@ -13,7 +13,7 @@ unexport PYTHONDONTWRITEBYTECODE
 OPTIONS = $${OUT:+--out "$$OUT"} $(ARGS)
 
 .PHONY: probe compare circuit train replicate notebooks install lint bench
-.PHONY: test test-slow test-oldest test-newest test-tl4
+.PHONY: test test-slow test-cuda test-oldest test-newest test-tl4
 
 probe: $(READY)
 	@$(BIN)/iclprobe probe "$$MODEL" $(OPTIONS)
@@ -37,10 +37,13 @@ install: $(READY)-dev
 	@$(BIN)/python -c "from iclprobe import probe; import transformer_lens"
 
 test: $(READY)-test
-	$(BIN)/pytest -m "not slow and not versions" -n auto --maxprocesses 4 --dist loadfile
+	$(BIN)/pytest -m "not slow and not versions and not cuda" -n auto --maxprocesses 4 --dist loadfile
 
 test-slow: $(READY)-test
 	$(BIN)/pytest -m slow -n 2 --dist worksteal
+
+test-cuda: $(READY)-test
+	$(BIN)/pytest -m cuda -n auto --maxprocesses 8 --dist worksteal
 
 # The newest versions have TransformerLens 4.
 test-newest test-tl4: .venv-newest/.installed

@@ -28,7 +28,7 @@ def save_byte_model(folder, family="gpt2", layers=1):
     sizes |= dict(max_position_embeddings=CONTEXT, vocab_size=len(tokenizer))
     sizes |= dict(intermediate_size=24) if family == "llama" else {}
     config = transformers.AutoConfig.for_model(family, **sizes, bos_token_id=0, eos_token_id=0)
-    with torch.random.fork_rng():
+    with torch.random.fork_rng(devices=[]):
         torch.manual_seed(0)
         randomised(transformers.AutoModelForCausalLM.from_config(config)).save_pretrained(folder)
     return folder

@@ -18,6 +18,12 @@ os.environ["OMP_NUM_THREADS"] = "1"
 torch.set_num_threads(1)
 
 
+def pytest_configure(config):
+    """The other tests expect the CPU's rounding, which `--device auto` would not give them."""
+    if config.getoption("markexpr") != "cuda":
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
+
+
 @pytest.fixture(scope="session")
 def random_model():
     """Builds a small float64 model whose every weight, bias and norm scale is random."""

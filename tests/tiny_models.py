@@ -47,7 +47,7 @@ def save_language_model(kind, folder):
         "opt": ("opt", {"ffn_dim": 24, "word_embed_proj_dim": 16}),
     }[kind]
     config = transformers.AutoConfig.for_model(family, **sizes | settings)
-    with torch.random.fork_rng():
+    with torch.random.fork_rng(devices=[]):
         torch.manual_seed(0)
         randomised(transformers.AutoModelForCausalLM.from_config(config)).save_pretrained(folder)
     return folder
@@ -63,6 +63,6 @@ def hooked_transformer(**settings):
     from transformer_lens import HookedTransformer, HookedTransformerConfig
 
     usual = dict(n_layers=2, d_model=16, n_heads=2, d_head=8, n_ctx=12, act_fn="relu", device="cpu")
-    with torch.random.fork_rng(), warnings.catch_warnings(action="ignore"):
+    with torch.random.fork_rng(devices=[]), warnings.catch_warnings(action="ignore"):
         torch.manual_seed(0)
         return randomised(HookedTransformer(HookedTransformerConfig(**usual | settings)))
