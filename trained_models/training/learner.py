@@ -114,6 +114,9 @@ class Learner:
                 self._learn(self.batch())
             else:
                 self._descend([loss])
+        # Asking a GPU waits for it, but SOAP cannot set up its bases from NaN.
+        if self.device.type == "cpu" or not self.step:
+            self.require_finite(self.step + 1)
         if self.soap:
             self.soap.param_groups[0]["lr"] = rate
             self.soap.step()
@@ -150,9 +153,6 @@ class Learner:
         limit = self.recipe.training.clip or inf
         norm = torch.nn.utils.clip_grad_norm_(self.parameters.values(), limit, foreach=True)
         self.finite_steps += norm.isfinite()
-        # Asking a GPU waits for it, but SOAP cannot set up its bases from NaN.
-        if self.device.type == "cpu" or not self.step:
-            self.require_finite(self.step + 1)
         self.adam.step()
         if self.soap:
             self.soap.observe()

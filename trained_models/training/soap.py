@@ -26,8 +26,8 @@ class Soap(torch.optim.Optimizer):
     def observe(self) -> None:
         """Take in the gradients, before `step`. This part never changes, so a graph can hold it."""
         (group,) = self.param_groups
-        self.stacks = self.stacks or self._stacked(group)
-        if group["step"]:  # The first gradient only sets up the bases.
+        if group["step"]:
+            self.stacks = self.stacks or self._stacked(group)
             for stack in self.stacks:
                 stack.observe(group)
 
@@ -35,7 +35,10 @@ class Soap(torch.optim.Optimizer):
     def step(self, closure: Any = None) -> Any:
         (group,) = self.param_groups
         (first, second), step = group["betas"], group["step"]
-        for stack in self.stacks if step else ():
+        if not step:  # The first gradient only sets up the bases.
+            for parameter in _with_gradients(group):
+                self.state[parameter] = _first_state(parameter.grad, second)
+        for stack in self.stacks:
             rate = group["lr"] * (1 - second**step) ** 0.5 / (1 - first**step)
             torch._foreach_add_(stack.parameters, stack.directions, alpha=-rate)
             if step % RENEW_EVERY == 0:
@@ -48,11 +51,8 @@ class Soap(torch.optim.Optimizer):
 
     def _stacked(self, group: dict[str, Any]) -> list["_Stack"]:
         alike = defaultdict(list)
-        for parameter in group["params"]:
-            if parameter.grad is not None:
-                alike[parameter.shape].append(parameter)
-                if not group["step"]:
-                    self.state[parameter] = _first_state(parameter.grad, group["betas"][1])
+        for parameter in _with_gradients(group):
+            alike[parameter.shape].append(parameter)
         return [_Stack(own, [self.state[each] for each in own]) for own in alike.values()]
 
 
@@ -96,6 +96,10 @@ class _Stack:
             else:
                 stack = turn.mT[:, None] @ stack.view(len(stack), before, shape[axis], -1)
         return stack.view(shape)
+
+
+def _with_gradients(group: dict[str, Any]) -> list[Any]:
+    return [parameter for parameter in group["params"] if parameter.grad is not None]
 
 
 def _first_state(gradient: Tensor, decay: float) -> dict[str, Any]:
