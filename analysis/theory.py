@@ -10,10 +10,11 @@ from typing import Any
 
 from iclprobe.circuits.constructions.construction import Catalogue
 from iclprobe.probes.programs import Program, check_programs
-from iclprobe.probes.roles import Role, check_roles
+from iclprobe.probes.roles import Quantities, Role, check_roles, checked_quantities
 from iclprobe.trained_models.base.errors import InputError, called
+from iclprobe.trained_models.base.seeds import stream
 from iclprobe.trained_models.loading.importing import Importer
-from iclprobe.trained_models.tasks import TASKS, Task, also_known
+from iclprobe.trained_models.tasks import TASKS, Batch, Task, also_known
 from iclprobe.trained_models.tasks.interface import name_of
 
 
@@ -50,8 +51,10 @@ class Experiment:
 class Theory:
     """A paper's parts. It applies to its `tasks` and their subclasses or, with none, to any task.
 
-    `roles(task)` gives a list of roles, and `programs(task)` one of programs. The other parts are
-    functions by name, and the first line of a function's docstring describes it:
+    `roles(task)` gives a list of roles, and `programs(task)` one of programs.
+    `quantities(task, batch)` gives by name what its algorithms compute, each [batch, query or 1,
+    key], in terms of which a head with no role may be described. The other parts are functions by
+    name, and the first line of a function's docstring describes it:
 
     - `constructions`: `f(**parameters)` gives a model, which opens as `construction:NAME`.
     - `studies`: `f(model, prompts, seed)` gives a table, which every probe adds to its report.
@@ -67,6 +70,7 @@ class Theory:
     tasks: Sequence[type[Task]] = ()
     roles: Callable[[Any], Sequence[Role]] | None = field(default=None, repr=False)
     programs: Callable[[Any], Sequence[Program]] | None = field(default=None, repr=False)
+    quantities: Callable[[Any, Batch], Mapping[str, Any]] | None = field(default=None, repr=False)
     constructions: Catalogue = field(default_factory=dict, repr=False)
     studies: Mapping[str, Study | Callable[..., Any]] = field(default_factory=dict, repr=False)
     experiments: Mapping[str, Experiment | Callable[..., Any]] = field(
@@ -82,7 +86,7 @@ class Theory:
         require(isinstance(self.tasks, list | tuple), "tasks must be a list of Task classes")
         for task in self.tasks:
             name_of(task)
-        for part in ("roles", "programs"):
+        for part in ("roles", "programs", "quantities"):
             own = getattr(self, part)
             require(own is None or callable(own), f"{part} must be a function of the task")
         for part in ("constructions", "studies", "experiments"):
@@ -165,6 +169,23 @@ def chosen_programs(task: Task, roles: Roles) -> list[Program]:
     return programs
 
 
+def chosen_quantities(task: Task, roles: Roles) -> Quantities:
+    """Likewise. A subclass of a paper's task may lack what that paper's quantities need."""
+
+    def of(theory: Theory, batch: Batch) -> dict[str, Any]:
+        source = f"{theory.name}'s quantities"
+        found = called(source, theory.quantities, task, batch) if theory.quantities else {}
+        return checked_quantities(found, batch, source)
+
+    batch = task.sample(8, stream(0), task.conditions[0])
+    own = [
+        theory
+        for theory in theories(theories_in(roles), task)
+        if (theory not in BUILT_IN.values() or _passes(of, theory, batch)) and of(theory, batch)
+    ]
+    return lambda batch: {name: one for theory in own for name, one in of(theory, batch).items()}
+
+
 def _gathered(
     task: Task, roles: Roles, part: str, key: str, check: Callable[[Task, list[Any]], None]
 ) -> list[Any]:
@@ -182,7 +203,7 @@ def _gathered(
     return [one for one in inherited if getattr(one, key) not in keys] + added
 
 
-def _passes(check: Callable[..., None], *arguments: Any) -> bool:
+def _passes(check: Callable[..., object], *arguments: Any) -> bool:
     try:
         check(*arguments)
     except InputError:

@@ -5,7 +5,7 @@ matching loss: cross-entropy for a softmax, and squared error for linear attenti
 the logits themselves would be ruled by keys that get no attention.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -26,8 +26,12 @@ _SLACK = 0.02
 """Terms are dropped while they cost this much overlap in all, and none is added this near to 1."""
 _TRIED = 4
 """How many of the terms that look best from the slopes are fitted in full, at each step."""
-_TIE = 1e-3
+_KIN = 0.95
+"""Terms that are correlated more than this are easily taken for one another."""
+_TIE = 2e-4
 """Losses this close are equal, and the earlier term is taken."""
+_CONVERGED = 1e-3
+"""A fit ends when a step would remove less than this share of its loss."""
 _ROUGH, _EXACT = 1e-4, 1e-11
 """The losses that count as 0 in the search, and in the end. A construction can feel a tiny leak."""
 _STEPS, _ENTRIES_AT_ONCE = 25, 2**18
@@ -88,7 +92,7 @@ def fit_formula(
     visible = rows.visible(config.model.causal)
     columns = torch.stack([visible.double(), *(term(rows) * visible for term in terms)])
     search = _Search(config, columns, pattern.double() * _divisor(config, visible), visible)
-    found = search.pruned(search.grown()) if choose else search.solve([*range(len(columns))])
+    found = search.chosen() if choose else search.solve([*range(len(columns))])
     found = search.descend(found.columns, found.weights, _EXACT)
     weights = (found.weights * search.unit / search.sizes[found.columns]).tolist()
     parts = {
@@ -136,30 +140,49 @@ class _Search:
         means = self.columns.sum(axes, keepdim=True) / visible.sum(axes, keepdim=True)
         centred = F.normalize(((self.columns - means) * visible).flatten(1), eps=1e-6)
         self.alike = centred @ centred.T
+        self.repeats = (self.alike > 1 - 1e-6).tril(-1).any(dim=1)
         self._solved: dict[frozenset[int], _Solution] = {}
 
     def twins(self, column: int) -> list[int]:
         same = (self.alike[column] > 1 - 1e-6).nonzero()[:, 0].tolist()
         return [other for other in same if other != column]
 
+    def chosen(self) -> _Solution:
+        return self.exchanged(self.pruned(self.exchanged(self.grown())))
+
     def grown(self) -> _Solution:
         found = self.solve([0])
         while len(found.columns) <= MAX_TERMS and found.overlap < 1 - _SLACK:
             start = F.pad(found.weights, (0, 1))
             tried = [self.solve([*found.columns, new], start) for new in self._promising(found)]
-            least = min((own.loss for own in tried), default=found.loss)
-            if least >= (1 - _LEAST_GAIN) * found.loss:
+            if (better := _improving(found, tried)) is None:
                 break
-            found = next(own for own in tried if own.loss <= least + _TIE)
+            found = better
         return found
 
-    def pruned(self, found: _Solution) -> _Solution:
-        enough = found.overlap - _SLACK
-        while fewer := [self.without(found, column) for column in found.columns[:0:-1]]:
-            if (best := max(fewer, key=lambda own: own.overlap)).overlap < enough:
-                break
-            found = best
+    def exchanged(self, found: _Solution) -> _Solution:
+        """Slopes cannot rank terms that are much alike, such as a descent's steps. Fits can."""
+        for place in range(1, len(found.columns)):
+            while better := _improving(found, list(self._with_kin(found, place))):
+                found = better
         return found
+
+    def _with_kin(self, found: _Solution, place: int) -> Iterator[_Solution]:
+        likeness = self.alike[found.columns[place]] * ~self.repeats
+        likeness[found.columns] = 0
+        nearest = likeness.topk(min(_TRIED, len(likeness)))
+        for kin in sorted(nearest.indices[nearest.values > _KIN].tolist()):
+            columns = [kin if at == place else own for at, own in enumerate(found.columns)]
+            yield self.descend(columns, found.weights, _ROUGH)
+
+    def pruned(self, found: _Solution) -> _Solution:
+        """A rough fit's overlap can be too low, so a term whose loss is not missed goes too."""
+        enough, allowed = found.overlap - _SLACK, found.loss + _TIE
+        while True:
+            fewer = [self.without(found, column) for column in found.columns[:0:-1]]
+            if not (fewer := [s for s in fewer if s.overlap >= enough or s.loss <= allowed]):
+                return found
+            found = max(fewer, key=lambda own: own.overlap)
 
     def without(self, found: _Solution, column: int) -> _Solution:
         return self.solve([own for own in found.columns if own != column])
@@ -171,13 +194,13 @@ class _Search:
         """
         gradient, curvature = self._slopes(self.columns, found.logits)
         shared = curvature[found.columns]
-        left = curvature.diag() - (shared * _divided(shared, shared[:, found.columns], _ROUGH)).sum(
-            dim=0
-        )
+        made_up = _divided(shared, shared[:, found.columns], _ROUGH)
+        left = curvature.diag() - (shared * made_up).sum(dim=0)
+        # The fit is rough, and the slope that it leaves would flatter terms that add nothing.
+        gradient = gradient - gradient[found.columns] @ made_up
         gain = gradient.square() / (left.clamp(min=0) + 1e-5)
-        repeats = (self.alike > 1 - 1e-6).tril(-1).any(dim=1)
         avoided = (self.alike < 1e-6 - 1).any(dim=1) & (gradient > 0)
-        gain[repeats | avoided | (self.alike.diag() < 0.5)] = 0
+        gain[self.repeats | avoided | (self.alike.diag() < 0.5)] = 0
         gain[found.columns] = 0
         best = gain.topk(min(_TRIED, len(gain)))
         return sorted(best.indices[best.values > 0].tolist())
@@ -196,7 +219,7 @@ class _Search:
         for _ in range(_STEPS):
             gradient, curvature = self._slopes(columns, logits)
             step = _divided(gradient, curvature, floor)
-            if gradient @ step < _TIE * loss + floor:
+            if gradient @ step < _CONVERGED * loss + floor:
                 break
             for _ in range(_STEPS):
                 moved = torch.tensordot(weights - step, columns, 1)
@@ -227,6 +250,13 @@ class _Search:
         else:
             curvature = flat * ((logits.flatten() >= 0) | self.config.is_signed) @ flat.T
         return flat @ (fitted - self.target).flatten() / len(logits), curvature / len(logits)
+
+
+def _improving(found: _Solution, tried: list[_Solution]) -> _Solution | None:
+    """The best of those tried, if it is clearly better."""
+    least = min((own.loss for own in tried), default=found.loss)
+    enough = min((1 - _LEAST_GAIN) * found.loss - _EXACT, least + _TIE)
+    return next((own for own in tried if own.loss < enough), None)
 
 
 def _row_norm(rows: Tensor) -> Tensor:

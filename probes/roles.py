@@ -14,6 +14,8 @@ from iclprobe.trained_models.base.errors import InputError, describe_exception, 
 from iclprobe.trained_models.base.seeds import stream
 from iclprobe.trained_models.tasks import Batch, Task
 
+Quantities = Callable[[Batch], Mapping[str, Tensor]]
+
 
 @dataclass(frozen=True)
 class CausalTest:
@@ -60,7 +62,7 @@ class Role:
     keeps: Callable[[Batch], Bool[Tensor, "batch query key"]] | None = None
     """For a key knockout: the few predicted keys to which the heads are confined."""
     keeps_name: str = "the kept keys"
-    follows: Callable[[Batch], Mapping[str, Tensor]] | None = None
+    follows: Quantities | None = None
     """Signed quantities by name, each [batch, query or 1, key], for a role that predicts how
     attention varies across the keys that `weights` marks. It is scored by `fit`, not by `mass`."""
     picks: bool = False
@@ -107,17 +109,27 @@ class Role:
 
     def quantities(self, batch: Batch) -> dict[str, Float[Tensor, "batch query key"]]:
         """What the attention follows, by name."""
-        found, length = self.follows(batch) if self.follows else {}, batch.values.shape[1]
-        shapes = [(len(batch), queries, length) for queries in (length, 1)]
-        values = list(found.values()) if isinstance(found, Mapping) else []
-        if not values or not all(
-            torch.is_tensor(own) and own.shape in shapes and own.isfinite().all() for own in values
-        ):
-            raise InputError(
-                f"role {self.name!r}: follows must give a dict of finite tensors, each of shape "
-                f"(batch, query, key) = {shapes[0]} or {shapes[1]}"
-            )
-        return {name: own.double().expand(shapes[0]) for name, own in found.items()}
+        found = self.follows(batch) if self.follows else None
+        is_empty = isinstance(found, Mapping) and not found
+        return checked_quantities(
+            None if is_empty else found, batch, f"role {self.name!r}: follows"
+        )
+
+
+def checked_quantities(
+    found: object, batch: Batch, source: str
+) -> dict[str, Float[Tensor, "batch query key"]]:
+    length = batch.values.shape[1]
+    shapes = [(len(batch), queries, length) for queries in (length, 1)]
+    if not isinstance(found, Mapping) or not all(
+        torch.is_tensor(own) and own.shape in shapes and own.isfinite().all()
+        for own in found.values()
+    ):
+        raise InputError(
+            f"{source} must give a dict of finite tensors, each of shape "
+            f"(batch, query, key) = {shapes[0]} or {shapes[1]}"
+        )
+    return {str(name): own.double().expand(shapes[0]) for name, own in found.items()}
 
 
 def check_roles(task: Task, roles: Sequence[Role]) -> None:

@@ -13,7 +13,7 @@ from torch import Tensor
 from iclprobe.trained_models.tasks import Batch, Task
 from iclprobe.trained_models.tasks.tokens import TokenTask
 
-from .roles import Role
+from .roles import Quantities, Role
 
 _MAX_OFFSET, _MAX_WINDOW, _MAX_SLOTS, _MAX_CHANNELS, _MAX_SWITCHES = 8, 16, 32, 32, 64
 
@@ -56,15 +56,9 @@ class Rows:
         return self.task.variables(self.batch)
 
     @cached_property
-    def quantities(self) -> Callable[[Role], dict[str, Float[Tensor, "row key"]]]:
-        """What a role follows, at its keys."""
-
-        def of(role: Role) -> dict[str, Tensor]:
-            keys, found = role.keys(self.batch), role.quantities(self.batch)
-            here = self.prompt, self.query
-            return {name: own[here] * keys[here] for name, own in found.items()}
-
-        return cache(of)
+    def quantities(self) -> Callable[[Quantities], dict[str, Float[Tensor, "row key"]]]:
+        here, batch = (self.prompt, self.query), self.batch
+        return cache(lambda source: {name: own[here] for name, own in source(batch).items()})
 
     def visible(self, causal: bool) -> Bool[Tensor, "row key"]:
         return (self.tokens_back >= 0) | (not causal)
@@ -99,8 +93,11 @@ def vocabulary(task: Task, batch: Batch) -> list[Term]:
     return [*_places(task, batch), *_matches(task), *_variables(task, batch), *_key_values(task)]
 
 
-def rare_terms(task: Task, batch: Batch, roles: Sequence[Role]) -> list[Term]:
+def rare_terms(
+    task: Task, batch: Batch, roles: Sequence[Role], quantities: Quantities
+) -> list[Term]:
     """For a head that the vocabulary misses. Offered at once, they would crowd out plainer ones."""
+    of_the_theory = {term.keys: term for term in _of_the_theory(batch[:2], roles, quantities)}
     examples = [
         Term(f"the example {back} back", f"pools example {back} back", partial(_in_example, back))
         for back in range(2, _MAX_OFFSET + 1)
@@ -109,7 +106,12 @@ def rare_terms(task: Task, batch: Batch, roles: Sequence[Role]) -> list[Term]:
         Term(f"the {size} tokens before it", f"pools last {size} tokens", partial(_within, size))
         for size in range(2, _MAX_WINDOW + 1)
     ]
-    return [*examples, *windows, *_switches(task, batch), *_of_the_theory(batch, roles)]
+    return [
+        *examples,
+        *windows,
+        *_switches(task, batch),
+        *of_the_theory.values(),
+    ]
 
 
 def _places(task: Task, batch: Batch) -> Iterator[Term]:
@@ -250,17 +252,23 @@ def _switched(slot: int, name: str, entry: int, rows: Rows) -> Tensor:
     return _in_slot(slot, 0, rows) * rows.at_query(rows.variables[name])[..., entry]
 
 
-def _of_the_theory(batch: Batch, roles: Sequence[Role]) -> Iterator[Term]:
-    """The answer, the roles' fixed keys, and their quantities, such as a descent's residuals."""
+def _of_the_theory(batch: Batch, roles: Sequence[Role], quantities: Quantities) -> Iterator[Term]:
+    """The answer, the roles' fixed keys, and quantities such as a descent's residuals.
+
+    A label has a quantity's name up to its first comma.
+    """
     keys = "itself where the ideal answer is high"
     yield Term(keys, "gives positive answers", _answer, Reads.PAIR, "gives negative answers")
     for role in roles:
         if role.depends_on == "position":
             label = f"has {_word(role.name)}'s keys"
             yield Term(f"the keys of {role.name}", label, partial(_role_keys, role))
-        for name in role.quantities(batch) if role.follows else ():
-            follows, opposes = (f"{verb} {_word(name)}" for verb in ("follows", "opposes"))
-            read = partial(_quantity, role, name)
+    sources: list[Quantities] = [partial(_followed, role) for role in roles if role.follows]
+    for source in [*sources, quantities]:
+        for name in source(batch):
+            word = _word(name.partition(",")[0])
+            follows, opposes = (f"{verb} {word}" for verb in ("follows", "opposes"))
+            read = partial(_quantity, source, name)
             yield Term(f"keys with a high {name}", follows, read, Reads.PAIR, opposes)
 
 
@@ -272,8 +280,13 @@ def _role_keys(role: Role, rows: Rows) -> Tensor:
     return role.weights(rows.batch)[rows.prompt, rows.query] > 0
 
 
-def _quantity(role: Role, name: str, rows: Rows) -> Tensor:
-    return rows.quantities(role)[name]
+def _followed(role: Role, batch: Batch) -> dict[str, Tensor]:
+    keys = role.keys(batch)
+    return {name: own * keys for name, own in role.quantities(batch).items()}
+
+
+def _quantity(source: Quantities, name: str, rows: Rows) -> Tensor:
+    return rows.quantities(source)[name]
 
 
 def _key_values(task: Task) -> Iterator[Term]:

@@ -13,6 +13,7 @@ from torch import Tensor
 from iclprobe.circuits.engine.interventions import Impose
 from iclprobe.circuits.engine.run import Intervention
 from iclprobe.probes.formula import Formula, fit_formula, overlap
+from iclprobe.probes.roles import Quantities
 from iclprobe.probes.vocabulary import Rows, Term, rare_terms, vocabulary
 from iclprobe.trained_models.base.intervals import RELIABLE_PROMPTS, Estimate, ratio_interval
 from iclprobe.trained_models.base.seeds import stream
@@ -28,8 +29,8 @@ _ENTRIES, _LEAST_ROWS = 2**13, 64
 """A fit sees about this many weights, and at least this many rows of them."""
 _ROUNDING = 1e-5
 """A change under this share of the prediction is none."""
-_RARE_GAIN = 0.05
-"""The overlap that rare terms must add."""
+_RARE_GAIN, _LEAST_RARE_GAIN = 0.05, 0.02
+"""The overlap that rare terms must add. Less will do if it is half of what is missing."""
 
 _View = tuple[Rows, Tensor]
 """Some of a head's rows, and its attention in them."""
@@ -133,13 +134,13 @@ class _Fresh(Sample):
 
 
 def describe(
-    fitting: Sample, subjects: Sequence[Subject], prompts: int, seed: int
+    fitting: Sample, subjects: Sequence[Subject], quantities: Quantities, prompts: int, seed: int
 ) -> Iterator[Description]:
     """Formulas are fitted on `fitting`, and all else is measured on `prompts` fresh prompts."""
     if not subjects:
         return
     model, terms = fitting.model, vocabulary(fitting.model.task, fitting.batch)
-    rare = rare_terms(model.task, fitting.batch, fitting.roles)
+    rare = rare_terms(model.task, fitting.batch, fitting.roles, quantities)
     fresh = _Fresh(model, (), fitting.condition, prompts, seed, "describe")
     fresh.means = fitting.means
     seen, unseen = (_attention(model, own.batch, subjects, seed) for own in (fitting, fresh))
@@ -175,7 +176,8 @@ def describe(
 
 def _best(model: Model, terms: list[Term], rare: list[Term], seen: _View) -> Formula:
     plain = fit_formula(model.config, terms, *seen)
-    needed = overlap(plain.pattern(seen[0]), seen[1]) + _RARE_GAIN
+    fit = overlap(plain.pattern(seen[0]), seen[1])
+    needed = fit + max(_LEAST_RARE_GAIN, min(_RARE_GAIN, (1 - fit) / 2))
     if needed > 1:
         return plain
     wider = fit_formula(model.config, terms + rare, *seen)

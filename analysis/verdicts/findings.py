@@ -22,7 +22,7 @@ from iclprobe.trained_models.network.sites import Site, parse_heads
 from iclprobe.trained_models.tasks import Batch, Task
 from iclprobe.trained_models.training.evaluation import behaviour
 
-from ..theory import Roles, Study, chosen_programs, named, theories_in
+from ..theory import Roles, Study, chosen_programs, chosen_quantities, named, theories_in
 from . import causal, members
 from .budget import Budget, Map
 from .evidence import Heads, Sample, joined_tables
@@ -102,7 +102,7 @@ def measure(
     if fits := fit and has_variables(task):
         model.require_fused()
     trial = Trial(model, roles, budget.prompts, seed, full=budget.is_full)
-    programs = chosen_programs(task, roles)
+    programs, quantities = chosen_programs(task, roles), chosen_quantities(task, roles)
     on_stage("Scoring attention and testing each role")
     moved = [move for move in MOVED if budget.is_full or move[0] not in _CHANGE_GROUPS]
     judgement, *others = trial.judge([THRESHOLDS, *(MOVED[move] for move in moved)])
@@ -161,7 +161,9 @@ def measure(
         name: joined_tables(part, causal.COLUMNS.get(name, ())) for name, part in parts.items()
     }
     on_stage("Describing the other heads")
-    tables |= other_heads(model, trial.roles, judgement.verdicts, tables["patching"], budget, seed)
+    tables |= other_heads(
+        model, trial.roles, quantities, judgement.verdicts, tables["patching"], budget, seed
+    )
     tables |= study_tables(model, studies, budget.prompts, seed, on_stage)
     return replace(findings, tables=findings.tables | tables, fit=fit, studies=studies)
 

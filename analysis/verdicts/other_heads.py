@@ -6,12 +6,12 @@ from typing import Any
 
 import pandas as pd
 
-from iclprobe.probes.roles import Role
+from iclprobe.probes.roles import Quantities, Role
 from iclprobe.trained_models.base.intervals import MIN_PROMPTS
 from iclprobe.trained_models.network.model import Model
 from iclprobe.trained_models.network.sites import Head, Site, name_heads, parse_heads
 
-from ..theory import roles_for
+from ..theory import Roles, chosen_quantities, chosen_roles
 from .budget import Budget
 from .descriptions import Description, Subject, describe
 from .evidence import Sample, Whole
@@ -38,6 +38,7 @@ _SCAN = ("layer", "head", "positions", "counterfactual", "effect", "low", "high"
 def other_heads(
     model: Model,
     roles: Sequence[Role],
+    quantities: Quantities,
     verdicts: pd.DataFrame,
     patching: pd.DataFrame,
     budget: Budget,
@@ -56,7 +57,7 @@ def other_heads(
         sample = Sample(model, roles, condition, budget.map_prompts, seed, "map")
         found = _strongest(sample, heads, effects)
         subjects[sample] = [subject for subject, matters in found if matters][:MAX_HEADS]
-    return _tables(subjects, budget, seed)
+    return _tables(subjects, quantities, budget, seed)
 
 
 def describe_heads(
@@ -65,14 +66,17 @@ def describe_heads(
     condition: str | None = None,
     prompts: int | None = None,
     seed: int = 0,
+    roles: Roles = None,
 ) -> dict[str, pd.DataFrame]:
     """The same tables for any heads, each at the token set where it matters most."""
     budget, subjects, heads = Budget.of(model, prompts), {}, list(dict.fromkeys(heads))
     for name in model.task.chosen_conditions(condition):
-        sample = Sample(model, roles_for(model.task), name, budget.map_prompts, seed, "map")
+        sample = Sample(
+            model, chosen_roles(model.task, roles), name, budget.map_prompts, seed, "map"
+        )
         effects = _scan(sample, heads, list(model.task.counterfactuals))
         subjects[sample] = [subject for subject, _ in _strongest(sample, heads, effects)]
-    return _tables(subjects, budget, seed)
+    return _tables(subjects, chosen_quantities(model.task, roles), budget, seed)
 
 
 def _scan(
@@ -125,12 +129,12 @@ def _strongest(
 
 
 def _tables(
-    subjects: Mapping[Sample, Sequence[Subject]], budget: Budget, seed: int
+    subjects: Mapping[Sample, Sequence[Subject]], quantities: Quantities, budget: Budget, seed: int
 ) -> dict[str, pd.DataFrame]:
     prompts = max(MIN_PROMPTS, budget.prompts // 2)
     rows: dict[str, list[dict[str, Any]]] = {name: [] for name in COLUMNS}
     for sample, own in subjects.items():
-        for found in describe(sample, sorted(own, key=lambda s: s.head), prompts, seed):
+        for found in describe(sample, sorted(own, key=lambda s: s.head), quantities, prompts, seed):
             subject = found.subject
             place = (sample.condition, *subject.head, subject.queries, subject.counterfactual)
             address = dict(zip(_ADDRESS, place, strict=True))

@@ -9,7 +9,7 @@ from functools import partial
 
 import torch
 import torch.nn.functional as F
-from jaxtyping import Bool, Float
+from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
 from iclprobe.trained_models.tasks import Batch
@@ -129,11 +129,14 @@ def _itself_and_summands(task: SparseRetrieval, batch: Batch) -> Float[Tensor, "
     return itself + own_inputs(batch, _known_at_labels(task, batch))
 
 
-def _input_by_bits(task: SparseRetrieval, batch: Batch) -> Float[Tensor, "batch query key"]:
+def index_bits(task: SparseRetrieval, batch: Batch) -> Int[Tensor, "batch example place"]:
     """A search that tries 1 first, from the top bit down, ends at the highest consistent index."""
     index = ((_known_at_labels(task, batch) > 0) * torch.arange(task.m)).amax(dim=-1)
-    bits = index[..., None] >> torch.arange(max(1, (task.m - 1).bit_length())) & 1
-    ones = bits.double().mean(dim=-1).gather(1, batch.example_of)[..., None]
+    return index[..., None] >> torch.arange(max(1, (task.m - 1).bit_length())) & 1
+
+
+def _input_by_bits(task: SparseRetrieval, batch: Batch) -> Float[Tensor, "batch query key"]:
+    ones = index_bits(task, batch).double().mean(dim=-1).gather(1, batch.example_of)[..., None]
     itself = torch.eye(task.length)
     return rows_that_matter(batch) * (ones * itself.roll(-1, dims=1) + (1 - ones) * itself)
 

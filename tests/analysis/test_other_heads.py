@@ -7,8 +7,9 @@ import pytest
 import torch
 from tiny_models import save_language_model
 
+from iclprobe import InputError, Theory, probe
 from iclprobe.analysis.loading import load
-from iclprobe.analysis.theory import named
+from iclprobe.analysis.theory import chosen_quantities, named
 from iclprobe.analysis.verdicts import causal
 from iclprobe.analysis.verdicts.budget import Budget
 from iclprobe.analysis.verdicts.descriptions import Share, served
@@ -35,7 +36,7 @@ def beside(model, verdicts, prompts=128):
     maps = (Sample(model, (), c, budget.map_prompts, 0, "map") for c in conditions)
     patching = pd.concat(map(causal.patching_map, maps), ignore_index=True)
     judged = pd.DataFrame(rows, columns=["condition", "heads", "verdict"])
-    return other_heads(model, (), judged, patching, budget, 0)
+    return other_heads(model, (), chosen_quantities(model.task, None), judged, patching, budget, 0)
 
 
 @pytest.fixture(scope="module")
@@ -62,43 +63,68 @@ def test_the_induction_circuit_is_described():
     assert list(table["label"]) == ["fetches previous token", "matches predecessor by equality"]
 
 
-def test_each_head_of_a_bit_search_fetches_for_the_indices_with_its_bit():
-    table = described(load("construction:vector"), "gaussian")
-    assert list(table["label"]) == [
-        *("fetches input", "pools labels", *["switches by hypothesis"] * 3),
+@pytest.mark.parametrize("condition", ["gaussian", "rademacher"])
+def test_each_head_of_a_bit_search_follows_its_bit(condition):
+    table = described(load("construction:vector"), condition)
+    assert list(table["label"].drop(2)) == [
+        *("fetches input", "pools labels", "follows bit-1", "follows bit-0"),
         "fetches previous label",
     ]
-    for layer, bit in ((2, 4), (3, 2), (4, 1)):
-        named = re.findall(
-            r"\+[\d.]+ \[its own input where .*? holds (\d)", table["formula"][layer]
-        )
-        assert sorted(map(int, named)) == [index for index in range(5) if index & bit]
+    assert "holds 4 (on these prompts, the same as" in table["sentence"][2]
+    assert "a high bit 2" in table["sentence"][2]
 
 
 @pytest.mark.slow
-def test_each_step_of_a_descent_follows_its_residual_with_its_own_sign():
-    """Step 5 lies between the vocabulary's, and is a blend with a weight of the other sign."""
-    heads = [(layer, head) for layer in (1, 2, 5, 8) for head in (0, 1)]
-    labels = list(described(load("construction:ridge"), heads=heads, prompts=128)["label"])
-    steps = [
-        f"{verb} residual-at-step-{step}" for step in (1, 2) for verb in ("opposes", "follows")
+@pytest.mark.parametrize(("name", "steps"), [("ridge", 8), ("lasso", 12)])
+def test_each_step_of_a_descent_follows_its_residual_with_its_own_sign(name, steps):
+    heads = [(layer, head) for layer in range(1, steps + 1) for head in (0, 1)]
+    labels = list(described(load(f"construction:{name}"), heads=heads, prompts=256)["label"])
+    assert labels[:-2] == [
+        f"{verb} residual-at-step-{step}"
+        for step in range(1, steps)
+        for verb in ("opposes", "follows")
     ]
-    assert labels[:4] == steps
-    assert [label.split()[0] for label in labels[4:6]] == ["opposes", "follows"]
-    assert labels[6:] == ["gives positive answers", "gives negative answers"]
-
-
-PARTLY_DESCRIBED = {"lasso", "select-ridge"}
-"""As docs/findings/calibration.md says."""
+    assert labels[-2:] == [f"{v} prediction-at-step-{steps}" for v in ("follows", "opposes")]
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", sorted(named("constructions").keys() - PARTLY_DESCRIBED))
+def test_validated_ridges_are_told_apart_by_penalty_and_by_what_they_hold_out():
+    model = load("construction:select-ridge,validation=4,steps=5")
+    table = described(model, "high-noise", 256, [(4, 1), (4, 4), (5, 0), (5, 2)])
+    assert [re.findall(r"high (.*? step .*?)]", formula) for formula in table["formula"]] == [
+        [f"{quantity}, of the {level}-noise fit without the last 4"]
+        for quantity in ("residual at step 4", "prediction at step 5")
+        for level in ("low", "high")
+    ]
+
+
+def test_deflation_is_followed_where_it_leaves_the_hypothesis():
+    table = described(load("construction:s-sparse"), "rademacher", heads=[(2, 0), (3, 0), (6, 0)])
+    picks, match = "follows deflation-pick", "follows deflated-match"
+    assert list(table["label"]) == [picks, match, picks]
+    assert "round 1" in table["formula"][0] and "round 2" in table["formula"][2]
+    assert table["fit"].to_numpy() == pytest.approx(1, abs=0.01)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", sorted(named("constructions")))
 def test_every_head_of_a_construction_is_described(name):
-    model = load(f"construction:{name}")
-    table = described(model, model.task.conditions[0], prompts=256)
-    working = table[table[["effect", "lost"]].abs().max(axis=1) > 0.01]
-    assert len(working) > 1 and working.query("not described")["sentence"].tolist() == []
+    """A head that sees a key in hardly any prompt leaves nothing to fit, and does nothing."""
+    table = described(load(f"construction:{name}"), prompts=256)
+    idle = table[["effect", "lost"]].abs().max(axis=1) < 0.005
+    missed = table[~table["described"] & ~(idle & (name == "select-task"))]
+    assert (~idle).sum() > 1 and missed["sentence"].tolist() == []
+
+
+def test_a_users_quantities_describe_a_head():
+    plan = Blueprint(SparseRetrieval(m=3, examples=3))
+    x = plan.token("x")
+    model = plan.assemble(plan.attend("fetch", [(3, plan.relu("bent", x))], x), "bent")
+    own = Theory("mine", quantities=lambda task, batch: {"excess": batch.values.mT.relu()})
+    table = describe_heads(model, [(1, 0)], "gaussian", 128, roles=own)["descriptions"]
+    assert table["formula"][0] == "+3 [keys with a high excess]"
+    with pytest.raises(InputError, match="mine's quantities must give a dict of finite tensors"):
+        probe(model, Theory("mine", quantities=lambda task, batch: {"x": batch.values}))
 
 
 def test_a_close_fit_that_misses_the_working_part_gets_no_story():
@@ -124,7 +150,7 @@ def test_only_heads_that_matter_and_play_no_role_are_listed():
 
 
 def test_a_large_model_gets_empty_tables_with_their_columns(built):
-    tables = other_heads(built, (), pd.DataFrame(), pd.DataFrame(), Budget(64, "coarse"), 0)
+    tables = other_heads(built, (), dict, pd.DataFrame(), pd.DataFrame(), Budget(64, "coarse"), 0)
     assert {name: tuple(table) for name, table in tables.items()} == COLUMNS
     assert all(table.empty for table in tables.values())
 

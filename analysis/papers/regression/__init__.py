@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from iclprobe.circuits.constructions.regression.named import CATALOGUE
-from iclprobe.probes.theories.regression.gradient import gradient_roles
+from iclprobe.probes.theories.regression.gradient import descent_quantities, gradient_roles
 from iclprobe.probes.theories.regression.programs import descent_programs
 from iclprobe.trained_models.tasks.regression import families
 
@@ -22,6 +22,7 @@ THEORY = Theory(
     ),
     roles=gradient_roles,
     programs=descent_programs,
+    quantities=descent_quantities,
     constructions=CATALOGUE,
     studies={
         "algorithms": Study(

@@ -3,6 +3,7 @@
 from iclprobe.circuits.constructions.retrieval.named import CATALOGUE
 from iclprobe.probes.theories.retrieval import retrieval_roles
 from iclprobe.probes.theories.retrieval_programs import retrieval_programs
+from iclprobe.probes.theories.retrieval_searches import search_quantities
 from iclprobe.trained_models.tasks.retrieval.sparse import SparseRetrieval, VectorRetrieval
 from iclprobe.trained_models.tasks.retrieval.text import TextRetrieval
 
@@ -17,6 +18,7 @@ THEORY = Theory(
     tasks=(SparseRetrieval, VectorRetrieval, TextRetrieval),
     roles=retrieval_roles,
     programs=retrieval_programs,
+    quantities=search_quantities,
     constructions=CATALOGUE,
     experiments={
         "retrieval-figures": Experiment(f"{__name__}.trained_attention"),

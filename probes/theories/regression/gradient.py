@@ -1,7 +1,8 @@
 """The roles that Bai et al. (2023) predict: a gradient step, in its primal and its dual form."""
 
+from collections.abc import Sequence
 from functools import partial
-from itertools import islice
+from itertools import islice, product
 
 import torch
 from jaxtyping import Bool, Float
@@ -16,6 +17,9 @@ from .optimisers import optimisers
 
 STEPS = (0, 1, 2, 4, 8, 16, 32)
 """A head's step and step size are unknown. Blends of these iterates come close to the others."""
+_NAMED_STEPS = (*range(1, 13), 16, 24, 32)
+"""A description names a step, so it has more to choose from."""
+_FEW = 5
 
 
 def context_labels(batch: Batch) -> Bool[Tensor, "batch query key"]:
@@ -34,7 +38,7 @@ def _residuals(task: LinearTask, batch: Batch) -> dict[str, Float[Tensor, "batch
     for component, name in enumerate(task.component_names):
         if (own := batch.hidden["component"] == component).any():
             objective = task.objective(name, task.examples - 1)
-            path = _path(objective, x[own, :-1], y[own, :-1])
+            path = _path(objective, x[own, :-1], y[own, :-1], STEPS)
             residuals[:, own] = y[own] - objective.link(torch.einsum("sbd,bnd->sbn", path, x[own]))
     return {
         f"residual at step {step}": _at_keys(batch, residual)
@@ -42,14 +46,43 @@ def _residuals(task: LinearTask, batch: Batch) -> dict[str, Float[Tensor, "batch
     }
 
 
-def _path(objective: Objective, x: Tensor, y: Tensor) -> Float[Tensor, "step batch coordinate"]:
+def _path(
+    objective: Objective, x: Tensor, y: Tensor, steps: Sequence[int]
+) -> Float[Tensor, "step batch coordinate"]:
     """At one over the largest curvature that Gaussian inputs are likely to give."""
     count, d = x.shape[1:]
     curvature = (0.25 if objective.loss == "logistic" else 1) * (1 + (d / count) ** 0.5) ** 2
     rate = x.new_tensor([1 / (curvature + objective.l2 / count)])
-    iterates = islice(optimisers(objective)[0].iterates(objective, x, y, rate), STEPS[-1])
+    iterates = islice(optimisers(objective)[0].iterates(objective, x, y, rate), steps[-1])
     path = [torch.zeros_like(x[:, 0]), *(w[:, 0] for w in iterates)]
-    return torch.stack([path[step] for step in STEPS])
+    return torch.stack([path[step] for step in steps])
+
+
+def descent_quantities(task: LinearTask, batch: Batch) -> dict[str, Float[Tensor, "batch 1 key"]]:
+    """Along the descents that the paper's algorithms run.
+
+    To choose among a mixture's objectives, they descend on each, with the last examples held out.
+    """
+    x, y, seen = batch.hidden["x"], batch.hidden["y"], task.examples - 1
+    is_mixed, found = len(task.conditions) > 1, {}
+    for condition, held in product(task.conditions, _held_out(seen) if is_mixed else [0]):
+        objective = task.objective(condition, seen - held)
+        path = _path(objective, x[:, : seen - held], y[:, : seen - held], _NAMED_STEPS)
+        fit = f", of the {condition} fit" * is_mixed + f" without the last {held}" * bool(held)
+        for step, scores in zip(_NAMED_STEPS, torch.einsum("sbd,bnd->sbn", path, x), strict=True):
+            if objective.loss == "squared":
+                own = {"prediction": (scores, "query"), "residual": (y - scores, "context-labels")}
+            else:  # Heads may make up the sigmoid from pieces.
+                own = {"predicted logit": (scores, "query"), "logit": (scores, "context-labels")}
+            for name, (values, keys) in own.items():
+                at_keys = _at_keys(batch, values) * batch.mask(keys)[:, None]
+                found[f"{name} at step {step}{fit}"] = at_keys
+    return found
+
+
+def _held_out(seen: int) -> list[int]:
+    """None, a quarter, a half, and any few."""
+    return sorted({seen // 4, seen // 2, *range(min(seen // 2, _FEW) + 1)})
 
 
 def _similarity(batch: Batch) -> dict[str, Float[Tensor, "batch 1 key"]]:
