@@ -255,7 +255,8 @@ def _switched(slot: int, name: str, entry: int, rows: Rows) -> Tensor:
 def _of_the_theory(batch: Batch, roles: Sequence[Role], quantities: Quantities) -> Iterator[Term]:
     """The answer, the roles' fixed keys, and quantities such as a descent's residuals.
 
-    A label has a quantity's name up to its first comma.
+    In "residual at step 4", what follows " at " is only the nearest on offer: a descent at another
+    rate passes for another step. So a label leaves it out, and a sentence does not assert it.
     """
     keys = "itself where the ideal answer is high"
     yield Term(keys, "gives positive answers", _answer, Reads.PAIR, "gives negative answers")
@@ -266,10 +267,10 @@ def _of_the_theory(batch: Batch, roles: Sequence[Role], quantities: Quantities) 
     sources: list[Quantities] = [partial(_followed, role) for role in roles if role.follows]
     for source in [*sources, quantities]:
         for name in source(batch):
-            word = _word(name.partition(",")[0])
-            follows, opposes = (f"{verb} {word}" for verb in ("follows", "opposes"))
-            read = partial(_quantity, source, name)
-            yield Term(f"keys with a high {name}", follows, read, Reads.PAIR, opposes)
+            kind, _, detail = name.partition(" at ")
+            keys = f"keys with a high {kind}" + f" (most like that at {detail})" * bool(detail)
+            follows, opposes = (f"{verb} {_word(kind)}" for verb in ("follows", "opposes"))
+            yield Term(keys, follows, partial(_quantity, source, name), Reads.PAIR, opposes)
 
 
 def _answer(rows: Rows) -> Tensor:

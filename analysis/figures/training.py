@@ -28,11 +28,10 @@ def along_training(
         loss.set_title(prompts_title(condition))
         _lines(lift, own.assign(value=own["lift"], low=own["lift"], high=own["lift"]), names)
         _lines(transfer, own, names)
+        _note_if_blank(transfer, own, "no role has a group of heads to test")
         for fidelity in rest:
             _lines(fidelity, told, list(programs["name"].unique()))
-            if told["value"].isna().all():
-                note = "these prompts cannot tell the programs apart"
-                fidelity.text(0.5, 0.5, note, ha="center", c=GREY, transform=fidelity.transAxes)
+            _note_if_blank(fidelity, told, "these prompts cannot tell the programs apart")
         start = curve["step"][curve["learned"] < 0.1].max()
         end = curve["step"].shift(-1).ffill()[curve["learned"] < 0.9].max()
         for ax in (loss, lift, transfer, *rest):
@@ -48,6 +47,11 @@ def along_training(
         if label != labels[2]:  # Transfers share the legend of the lifts.
             row[-1].legend(loc="upper left", bbox_to_anchor=(1, 1), fontsize="small")
     return figure
+
+
+def _note_if_blank(ax: Axes, table: pd.DataFrame, note: str) -> None:
+    if table["value"].isna().all():
+        ax.text(0.5, 0.5, note, ha="center", c=GREY, transform=ax.transAxes)
 
 
 def _lines(ax: Axes, table: pd.DataFrame, names: list[str]) -> None:

@@ -15,13 +15,15 @@ from iclprobe.trained_models.training.evaluation import share_learned
 from ..figures import attention, curves
 from ..figures.style import name_prompts
 from ..verdicts.findings import CLAIM, Lineup, Measurements
+from ..verdicts.programs import BEST
 from ..verdicts.trial import as_judged
 from . import sentences
-from .page import Page, provenance
+from .page import Page, provenance, spoken
 from .patterns import figure_name, role_patterns
 from .probe_page import describe
 from .programs import MEANINGS, fidelities, program_sentence
 
+_MAX_NAMED = 3
 _MAX_DRAWN, _MAX_HEADS = 8, 2
 _LABEL_WIDTH = 26
 
@@ -91,6 +93,7 @@ def opening(comparison: Lineup) -> str:
         if names
         else "Wherever a claim was judged on several models, they got the same verdict."
     )
+    text += _leading_programs(comparison)
     for name, found in comparison.findings.items():
         if failed := sentences.unlearned_conditions(found):
             is_ideal = found.model.reference == "ideal"
@@ -100,6 +103,20 @@ def opening(comparison: Lineup) -> str:
             text += f" {name}'s effects are measured against {found.model.reference_name}."
     fewest = min(found.prompts for found in comparison.findings.values())
     return f"{text} {sentences.preview(fewest)}".strip()
+
+
+def _leading_programs(comparison: Lineup) -> str:
+    """A sweep has too many models to name."""
+    models = defaultdict(list)
+    for name, found in comparison.findings.items():
+        for row in (row for row in fidelities(found) if row["verdict"] in BEST):
+            models[row["condition"], row["program"], row["verdict"]].append(name)
+    return "".join(
+        f" On {spoken(condition)} prompts, {program} is "
+        f"{'run by' if verdict == 'runs' else 'the closest program for'} "
+        f"{sentences.listed(names) if len(names) <= _MAX_NAMED else f'{len(names)} models'}."
+        for (condition, program, verdict), names in models.items()
+    )
 
 
 def _wrapped(name: str) -> str:

@@ -42,7 +42,7 @@ def glance(findings: Measurements, own: Theories = ()) -> dict[str, Any]:
         "observed": {role: verdicts_of(findings, role) for role in observed},
         "glossary": {name: words for name, words in _GLOSSARY.items() if name in given},
         "score": _score(findings, steps),
-        "outside": _outside(findings.tables["outside"]),
+        "outside": _outside(findings.tables["outside"], findings.tables["unexplained"]),
         "diagram": diagram(findings, construction_for(findings.model.task, own)),
     }
 
@@ -72,7 +72,7 @@ def _score(findings: Measurements, steps: list[Role]) -> str:
     return f"{always} of {len(steps)} on every kind of prompt, and {ever - always} on only some."
 
 
-def _outside(table: pd.DataFrame) -> str:
+def _outside(table: pd.DataFrame, singly: pd.DataFrame) -> str:
     """Under the counterfactual that shows the most."""
     effects = [
         f"{number(max(rows['effect'], key=abs))} {on([condition])}"
@@ -80,7 +80,9 @@ def _outside(table: pd.DataFrame) -> str:
     ]
     if not effects:
         return ""
+    by_size = singly.sort_values("effect", key=abs, ascending=False)
+    strongest = "".join(f" The strongest is {head}." for head in by_size["heads"][:1])
     return (
         f"Patching all the heads outside the supported roles has an effect of {listed(effects)}, "
-        "where 1 is the whole answer."
+        f"where 1 is the whole answer, even if they only pass it on.{strongest}"
     )

@@ -50,11 +50,11 @@ def search_quantities(task: Task, batch: Batch) -> dict[str, Float[Tensor, "batc
 
 
 def _of_bit_search(task: VectorRetrieval, batch: Batch) -> dict[str, Tensor]:
-    """At a label's own input."""
+    """Of the highest consistent index, at a label's own input."""
     own_input = batch.mask("labels")[..., None] * torch.eye(task.length).roll(-1, dims=1)
     bits = index_bits(task, batch).take_along_dim(batch.example_of[..., None], dim=1)
     return {
-        f"bit {place}, of the highest consistent index": own_input * bit[..., None]
+        f"index bit at place {place}": own_input * bit[..., None]
         for place, bit in enumerate(bits.unbind(dim=-1))
     }
 
@@ -64,6 +64,6 @@ def _of_deflation(batch: Batch, count: int) -> dict[str, Tensor]:
     found, is_label = {}, batch.mask("labels")[..., None]
     for number, (left, picked) in zip(range(1, count + 1), deflation_rounds(batch), strict=False):
         now, before = (own_inputs(batch, own) for own in (picked, picked.roll(1, dims=1)))
-        found[f"deflated match, at round {number}"] = own_inputs(batch, left) * is_label
-        found[f"deflation pick, by round {number}"] = now.where(is_label, before)
+        found[f"deflated match at round {number}"] = own_inputs(batch, left) * is_label
+        found[f"weight in deflation's set at round {number}"] = now.where(is_label, before)
     return found

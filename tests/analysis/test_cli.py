@@ -117,6 +117,7 @@ def test_a_comparison_shows_where_verdicts_differ(tmp_path, capsys):
     assert main(["compare", *models, "--out", str(tmp_path / "out"), "--prompts", "256"]) == 0
     terminal, page = capsys.readouterr().out, (tmp_path / "out/report.html").read_text()
     assert "differ on 2 of 14 claims" in terminal and AWKWARD_NAME in terminal
+    assert f"On Rademacher prompts, running-set is run by {models[0]}." in terminal
     assert page.count('class="differs"') == 2 and "<img src=x" not in page
     names = pd.read_csv(tmp_path / "out/tables/verdicts.csv")["model"]
     assert list(names.unique()) == [models[0], f"'{AWKWARD_NAME}"]

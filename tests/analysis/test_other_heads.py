@@ -67,40 +67,51 @@ def test_the_induction_circuit_is_described():
 def test_each_head_of_a_bit_search_follows_its_bit(condition):
     table = described(load("construction:vector"), condition)
     assert list(table["label"].drop(2)) == [
-        *("fetches input", "pools labels", "follows bit-1", "follows bit-0"),
+        *("fetches input", "pools labels", *["follows index-bit"] * 2),
         "fetches previous label",
     ]
     assert "holds 4 (on these prompts, the same as" in table["sentence"][2]
-    assert "a high bit 2" in table["sentence"][2]
+    assert [re.findall(r"at place (\d)", own) for own in table["sentence"][2:5]] == [
+        *map(list, "210")
+    ]
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("name", "steps"), [("ridge", 8), ("lasso", 12)])
 def test_each_step_of_a_descent_follows_its_residual_with_its_own_sign(name, steps):
     heads = [(layer, head) for layer in range(1, steps + 1) for head in (0, 1)]
-    labels = list(described(load(f"construction:{name}"), heads=heads, prompts=256)["label"])
-    assert labels[:-2] == [
-        f"{verb} residual-at-step-{step}"
-        for step in range(1, steps)
-        for verb in ("opposes", "follows")
+    table = described(load(f"construction:{name}"), heads=heads, prompts=256)
+    assert list(table["label"]) == [
+        *["opposes residual", "follows residual"] * (steps - 1),
+        *("follows prediction", "opposes prediction"),
     ]
-    assert labels[-2:] == [f"{v} prediction-at-step-{steps}" for v in ("follows", "opposes")]
+    found = [re.findall(r"at step (\d+)", formula) for formula in table["formula"]]
+    assert found == [[str(layer)] for layer, _ in heads]
+
+
+@pytest.mark.parametrize("settings", ["ridge,rate=0.1", "select-ridge,validation=7,steps=3"])
+def test_a_descent_that_no_term_has_is_not_said_to_be_its_neighbour(settings):
+    model = load(f"construction:{settings}")
+    readout = model.shape.n_layers - (1 if "rate" in settings else 3)
+    row = described(model, model.task.conditions[0], heads=[(readout, 0)]).iloc[0]
+    assert row["label"] == "follows prediction" and "step" in row["sentence"]
+    assert not re.search("step|noise|last", re.sub(r"\(most like .*?\)", "", row["sentence"]))
 
 
 @pytest.mark.slow
 def test_validated_ridges_are_told_apart_by_penalty_and_by_what_they_hold_out():
     model = load("construction:select-ridge,validation=4,steps=5")
     table = described(model, "high-noise", 256, [(4, 1), (4, 4), (5, 0), (5, 2)])
-    assert [re.findall(r"high (.*? step .*?)]", formula) for formula in table["formula"]] == [
-        [f"{quantity}, of the {level}-noise fit without the last 4"]
-        for quantity in ("residual at step 4", "prediction at step 5")
+    assert [re.findall(r"that at (.*?)\)", formula) for formula in table["formula"]] == [
+        [f"step {step} of the {level}-noise fit without the last 4"]
+        for step in (4, 5)
         for level in ("low", "high")
     ]
 
 
 def test_deflation_is_followed_where_it_leaves_the_hypothesis():
     table = described(load("construction:s-sparse"), "rademacher", heads=[(2, 0), (3, 0), (6, 0)])
-    picks, match = "follows deflation-pick", "follows deflated-match"
+    picks, match = "follows weight-in-deflation's-set", "follows deflated-match"
     assert list(table["label"]) == [picks, match, picks]
     assert "round 1" in table["formula"][0] and "round 2" in table["formula"][2]
     assert table["fit"].to_numpy() == pytest.approx(1, abs=0.01)

@@ -2,7 +2,7 @@
   const data = JSON.parse(document.getElementById("picker-data").textContent);
   const size = data.tokens.length;
   const margin = { left: 190, top: 60 };
-  const labels = { size: 24, room: 146 };
+  const labels = { size: 24, room: 138 };
   let pointed = null;
   const pick = (name) => document.getElementById(`pick-${name}`);
   const bytes = (text) => Uint8Array.from(atob(text), (c) => c.charCodeAt(0));

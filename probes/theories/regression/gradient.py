@@ -68,7 +68,7 @@ def descent_quantities(task: LinearTask, batch: Batch) -> dict[str, Float[Tensor
     for condition, held in product(task.conditions, _held_out(seen) if is_mixed else [0]):
         objective = task.objective(condition, seen - held)
         path = _path(objective, x[:, : seen - held], y[:, : seen - held], _NAMED_STEPS)
-        fit = f", of the {condition} fit" * is_mixed + f" without the last {held}" * bool(held)
+        fit = f" of the {condition} fit" * is_mixed + f" without the last {held}" * bool(held)
         for step, scores in zip(_NAMED_STEPS, torch.einsum("sbd,bnd->sbn", path, x), strict=True):
             if objective.loss == "squared":
                 own = {"prediction": (scores, "query"), "residual": (y - scores, "context-labels")}
