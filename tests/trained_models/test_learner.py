@@ -136,6 +136,15 @@ def test_a_clip_of_zero_leaves_the_gradient_alone():
     assert size(0) == size(1e9) > size(0.01) == pytest.approx(0.01, rel=1e-3)
 
 
+@pytest.mark.parametrize(("precision", "setting"), [("float32", "ieee"), ("tf32", "tf32")])
+def test_a_recipes_precision_holds_in_its_steps_alone(precision, setting):
+    learner, matmul = Learner(recipe(precision=precision), CPU), torch.backends.cuda.matmul
+    before, seen = matmul.fp32_precision, []
+    learner.parameters["embed.W_E"].register_hook(lambda _: seen.append(matmul.fp32_precision))
+    learner.advance()
+    assert seen == [setting] and matmul.fp32_precision == before
+
+
 class Calls(TorchDispatchMode):
     def __init__(self):
         super().__init__()
