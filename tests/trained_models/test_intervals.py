@@ -78,3 +78,11 @@ def test_the_closed_form_intervals_have_their_textbook_values():
 def test_an_entry_of_an_estimate_is_three_floats():
     found = mean_interval(torch.tensor([[1.0, 0.1]], dtype=torch.float64).expand(2, -1)).at(1)
     assert found == (0.1, 0.1, 0.1) and {type(part) for part in found} == {float}
+
+
+@pytest.mark.parametrize("sign", [1, -1])
+@pytest.mark.parametrize("rounding", [1e-7, 0, -1e-7])
+def test_rounding_does_not_decide_whether_an_interval_excludes_zero(rounding, sign):
+    moved = sign * torch.tensor([1.0, *[rounding] * 5])
+    found = ratio_interval(moved, torch.ones(6)).at()
+    assert found.low * found.high == 0 and abs(found.value) > 0.1

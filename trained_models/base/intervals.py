@@ -17,6 +17,7 @@ RELIABLE_PROMPTS = 256
 """With fewer, a sample too often lacks the rare prompts that carry a skewed effect, and then its
 interval is too narrow. The calibration uses this many."""
 _NUMBERS_AT_ONCE = 2**17
+_ROUNDING = 1e-4
 
 
 Number = TypeVar("Number", bound=Tensor | float)
@@ -133,4 +134,7 @@ def _jackknife(
     own = top / bottom.abs()  # A prompt with 0 / 0 bounds nothing. `abs` is for -0.0.
     least, most = own.nan_to_num(inf, inf, -inf), own.nan_to_num(-inf, inf, -inf)
     is_average = bottom.amin(dim=0) >= 0
-    return found.clamp(least.amin(dim=0), most.amax(dim=0)).where(is_average, found)
+    bounds = torch.stack([least.amin(dim=0), most.amax(dim=0)])
+    # Prompts that do not move set a bound of 0. Their rounding must not make it exclude 0.
+    bounds = bounds.where(~(bounds.abs() < _ROUNDING * value.abs()), 0.0)
+    return found.clamp(*bounds).where(is_average, found)
