@@ -81,7 +81,9 @@ def _outside(table: pd.DataFrame, singly: pd.DataFrame) -> str:
     if not effects:
         return ""
     by_size = singly.sort_values("effect", key=abs, ascending=False)
-    strongest = "".join(f" The strongest is {head}." for head in by_size["heads"][:1])
+    strongest = "".join(
+        f" The strongest unexplained head is {head}." for head in by_size["heads"][:1]
+    )
     return (
         f"Patching all the heads outside the supported roles has an effect of {listed(effects)}, "
         f"where 1 is the whole answer, even if they only pass it on.{strongest}"
