@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import KW_ONLY, dataclass, field
 from importlib import import_module
 from pathlib import Path
@@ -177,12 +177,11 @@ def chosen_quantities(task: Task, roles: Roles) -> Quantities:
         found = called(source, theory.quantities, task, batch) if theory.quantities else {}
         return checked_quantities(found, batch, source)
 
-    batch = task.sample(8, stream(0), task.conditions[0])
-    own = [
-        theory
-        for theory in theories(theories_in(roles), task)
-        if (theory not in BUILT_IN.values() or _passes(of, theory, batch)) and of(theory, batch)
-    ]
+    batch, own = task.sample(8, stream(0), task.conditions[0]), []
+    for theory in theories(theories_in(roles), task):
+        with suppress(InputError) if theory in BUILT_IN.values() else nullcontext():
+            if of(theory, batch):
+                own.append(theory)
     return lambda batch: {name: one for theory in own for name, one in of(theory, batch).items()}
 
 
@@ -203,7 +202,7 @@ def _gathered(
     return [one for one in inherited if getattr(one, key) not in keys] + added
 
 
-def _passes(check: Callable[..., object], *arguments: Any) -> bool:
+def _passes(check: Callable[..., None], *arguments: Any) -> bool:
     try:
         check(*arguments)
     except InputError:

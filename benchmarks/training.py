@@ -23,7 +23,7 @@ Trainer = Callable[[int], Tensor]
 
 def papers_recipe() -> Recipe:
     recipe = read_recipe(zoo.recipes()["retrieval-paper-literal"])
-    training = recipe.training.model_copy(update={"warmup_steps": 0, "precision": "float32"})
+    training = recipe.training.model_copy(update={"warmup_steps": 0})
     return recipe.model_copy(update={"training": training})
 
 

@@ -106,12 +106,7 @@ def rare_terms(
         Term(f"the {size} tokens before it", f"pools last {size} tokens", partial(_within, size))
         for size in range(2, _MAX_WINDOW + 1)
     ]
-    return [
-        *examples,
-        *windows,
-        *_switches(task, batch),
-        *of_the_theory.values(),
-    ]
+    return [*examples, *windows, *_switches(task, batch), *of_the_theory.values()]
 
 
 def _places(task: Task, batch: Batch) -> Iterator[Term]:

@@ -195,9 +195,8 @@ def _steps(
         if schedule.snapshot_every and run.learner.step % schedule.snapshot_every == 0:
             write_checkpoint(run.model(), folder / SNAPSHOTS / f"step-{run.learner.step:06d}")
         taken = run.learner.step + 1
-        run.advance(
-            wait=(is_due := taken % schedule.evaluate_every == 0 or taken == schedule.steps)
-        )
+        is_due = taken % schedule.evaluate_every == 0 or taken == schedule.steps
+        run.advance(wait=is_due)
         if is_due:
             run.evaluate()
             run.save(folder / RESUME)

@@ -18,7 +18,7 @@ from .optimisers import optimisers
 STEPS = (0, 1, 2, 4, 8, 16, 32)
 """A head's step and step size are unknown. Blends of these iterates come close to the others."""
 _NAMED_STEPS = (*range(1, 13), 16, 24, 32)
-"""A description names a step, so it has more to choose from."""
+"""A description says which one step a head is most like, so it has more to choose from."""
 _FEW = 5
 
 
