@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from scipy.stats import ks_2samp
 
 import iclprobe
 from iclprobe.analysis.cli import main
@@ -64,9 +65,10 @@ def test_a_replayed_step_is_the_plain_one(model, optimizer):
     torch.testing.assert_close(stepped(replayed, 25), stepped(plain, 25), atol=0, rtol=0)
 
 
+@pytest.mark.parametrize("sampling", ["cpu", "device"])
 @pytest.mark.parametrize("optimizer", ["soap", "adam"])
-def test_a_step_never_waits_for_the_gpu(optimizer):
-    stepped(learner := Learner(recipe(optimizer=optimizer), CUDA), 5)
+def test_a_step_never_waits_for_the_gpu(optimizer, sampling):
+    stepped(learner := Learner(recipe(optimizer=optimizer, sampling=sampling), CUDA), 5)
     torch.cuda.set_sync_debug_mode("error")
     try:
         for _ in range(soap.RENEW_EVERY):
@@ -88,13 +90,25 @@ def test_tf32_rounds_the_gradient_only_where_it_is_asked_for():
     assert errors[0] < 1e-5 < errors[1] < 1e-2
 
 
-@pytest.mark.parametrize("optimizer", ["soap", "adam"])
-def test_runs_side_by_side_end_as_they_do_alone_and_resumed(optimizer, tmp_path):
+@pytest.mark.parametrize("name", ["sparse-retrieval", "sparse-regression", "task-mixture"])
+def test_the_gpu_draws_the_cpus_distribution(name):
+    own = recipe({"name": name, "examples": 4}, sampling="device", targets="ideal", batch_size=8192)
+    found, expected = (Learner(own, device).batch() for device in (CUDA, torch.device("cpu")))
+    assert found.values.is_cuda
+    for part in ("values", "targets"):
+        first, second = (getattr(one, part).flatten(1).cpu() for one in (found, expected))
+        tests = ks_2samp(first.float(), second.float())
+        assert tests.pvalue.min() * len(tests.pvalue) > 1e-4
+
+
+@pytest.mark.parametrize(("optimizer", "sampling"), [("soap", "cpu"), ("adam", "device")])
+def test_runs_side_by_side_end_as_they_do_alone_and_resumed(optimizer, sampling, tmp_path):
     def stop(step, curve):
         if step == 14:
             raise KeyboardInterrupt
 
-    recipes = [recipe(seed=seed, optimizer=optimizer, evaluate_every=12) for seed in range(3)]
+    settings = {"optimizer": optimizer, "sampling": sampling, "evaluate_every": 12}
+    recipes = [recipe(seed=seed, **settings) for seed in range(3)]
     runs = {tmp_path / str(one.seed): (one, lambda step, curve: None) for one in recipes}
     run.train_together(runs, resume=False, overwrite=False, device="cuda")
     for folder, (one, _) in runs.items():

@@ -40,7 +40,7 @@ class Raw(Settings):
         self, task: Task, values: Float[Tensor, "batch pos channel"]
     ) -> Float[Tensor, "batch pos feature"]:
         if isinstance(task, TokenTask | PromptTask):
-            return (values == torch.arange(task.symbols)).double()
+            return (values == torch.arange(task.symbols, device=values.device)).double()
         return values
 
 
@@ -110,7 +110,7 @@ class Buckets(Code):
 
     def code(self, values: Float[Tensor, "..."]) -> Float[Tensor, "... code"]:
         bucket = ((values.double() + self.limit) / self.epsilon).floor().clamp(0, self.width - 1)
-        return (bucket[..., None] == torch.arange(self.width)).double()
+        return (bucket[..., None] == torch.arange(self.width, device=values.device)).double()
 
 
 class RandomVectors(Code):
@@ -124,10 +124,12 @@ class RandomVectors(Code):
         return self.dimensions
 
     def code(self, values: Float[Tensor, "..."]) -> Float[Tensor, "... code"]:
-        bucket = (values.double() / self.epsilon).floor().long()
+        bucket = (values.double() / self.epsilon).floor().long().cpu()
         counter = bucket[..., None] * MAX_CODE_WIDTH + torch.arange(self.width)
         bits = _splitmix64(counter.numpy().view(np.uint64)) >> np.uint64(63)
-        return (2 * torch.from_numpy(bits.astype(np.float64)) - 1) / self.width**0.5
+        return (
+            2 * torch.from_numpy(bits.astype(np.float64)).to(values.device) - 1
+        ) / self.width**0.5
 
 
 class Fourier(Code):
@@ -147,7 +149,7 @@ class Fourier(Code):
     def code(self, values: Float[Tensor, "..."]) -> Float[Tensor, "... code"]:
         levels = (torch.arange(self.frequencies, dtype=torch.float64) + 0.5) / self.frequencies
         frequencies = torch.special.ndtri((1 + levels) / 2) * 2.5 / self.epsilon
-        phases = values.double()[..., None] * frequencies
+        phases = values.double()[..., None] * frequencies.to(values.device)
         return torch.cat([phases.cos(), phases.sin()], dim=-1) / self.frequencies**0.5
 
 

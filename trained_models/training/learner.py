@@ -1,7 +1,6 @@
 """The trainable state of a run, and one step of it. Nothing here looks at attention."""
 
 from collections.abc import Iterable
-from dataclasses import replace
 from math import inf, prod
 from typing import Any
 
@@ -15,6 +14,7 @@ from ..base.seeds import normal, stream, uniform
 from ..network.architecture import Architecture
 from ..network.forward import Network
 from ..tasks import Batch
+from .batches import Batches, DeviceBatches
 from .recipe import Initialisation, Recipe
 from .replay import Replay
 from .soap import Soap
@@ -56,7 +56,8 @@ class Learner:
             weights[name] = 0.7 * normal(generator, factor.shape[1], recipe.model.d_model)
         self.factors = {name: factor.to(device) for name, factor in factors.items()}
         self.parameters = {name: w.to(device).requires_grad_() for name, w in weights.items()}
-        self.training_set = recipe.training_set()
+        is_drawn_there = device.type == "cuda" and schedule.sampling == "device"
+        self.batches = DeviceBatches(recipe, device) if is_drawn_there else Batches(recipe)
 
         # By name, not by rank: b_Q is 2-D and W_Q is 3-D.
         rotated = [name for name in weights if "W_" in name and schedule.optimizer == "soap"]
@@ -89,21 +90,7 @@ class Learner:
         return Network(self.recipe.model, self.weights(), self.recipe.attention)
 
     def batch(self) -> Batch:
-        """This step's. It depends on the seed and step alone, so resuming is exact."""
-        task, schedule = self.recipe.task, self.recipe.training
-        generator = stream(self.recipe.seed, "batch", self.step)
-        stage = self.step // schedule.curriculum_steps if schedule.curriculum_steps else None
-        if self.training_set is not None:
-            drawn = torch.randint(schedule.prompts, (schedule.batch_size,), generator=generator)
-            batch = self.training_set[drawn]
-        elif stage is not None:
-            batch = task.sample_stage(schedule.batch_size, generator, stage)
-        else:
-            batch = task.sample(schedule.batch_size, generator)
-        if schedule.targets == "labels":
-            return batch
-        ideal = task.ideal(batch) if stage is None else task.stage_ideal(batch, stage)
-        return replace(batch, targets=ideal)
+        return self.batches.at(self.step)
 
     def advance(self, loss: Tensor | None = None) -> None:
         """Take one step, down the task's loss unless another is given."""

@@ -54,11 +54,14 @@ class Schedule(Settings):
     snapshot_every: int = Field(0, ge=0)
     threads: int = Field(1, ge=1, le=1024)
     precision: Precision = "float32"
+    sampling: Literal["cpu", "device"] = "cpu"
 
     @model_validator(mode="after")
     def _check(self) -> Self:
         if self.prompts and self.curriculum_steps:
             raise ValueError("a fixed set of prompts has no curriculum; set curriculum_steps = 0")
+        if self.prompts and self.sampling == "device":
+            raise ValueError('a fixed set of prompts is drawn on the CPU; drop sampling = "device"')
         return self
 
     @property
@@ -123,6 +126,11 @@ class Recipe(Settings):
             raise ValueError(
                 f"{self.task.name} has a loss or read-out of its own, for which the ideal "
                 'prediction may be no stand-in for the label; drop targets = "ideal"'
+            )
+        if self.training.sampling == "device" and not self.task.has_squared_loss:
+            raise ValueError(
+                f"{self.task.name} has a loss or read-out of its own, which takes prompts on the "
+                'CPU; drop sampling = "device"'
             )
         is_staged = self.training.targets == "ideal" and self.training.curriculum_steps
         if is_staged and not self.task.knows_stage_ideal:

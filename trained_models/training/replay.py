@@ -10,7 +10,7 @@ _PLAIN_CALLS = 3
 
 
 class Replay:
-    """Calls `step` on copies of CPU tensors of fixed sizes, and never waits for the device.
+    """Calls `step` on copies of tensors of fixed sizes, and never waits for the device.
 
     Call it under `own_stream`: the default stream cannot be recorded, and graphs that were
     recorded on one stream share scratch memory, so they may not run at once.
@@ -24,7 +24,7 @@ class Replay:
     def __call__(self, *inputs: Tensor) -> None:
         self.inputs = self.inputs or [torch.empty_like(one, device=self.device) for one in inputs]
         for own, new in zip(self.inputs, inputs, strict=True):
-            own.copy_(new.pin_memory(), non_blocking=True)
+            own.copy_(new.pin_memory() if new.is_cpu else new, non_blocking=True)
         if self.calls == _PLAIN_CALLS:
             with torch.cuda.graph(self.graph, stream=torch.cuda.current_stream(self.device)):
                 self.step(*self.inputs)

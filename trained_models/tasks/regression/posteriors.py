@@ -57,7 +57,7 @@ def bernoulli(x: Inputs, y: Labels, variance: float) -> Labels:
     Not exact: after each example the posterior is replaced by the Gaussian with its mean and
     covariance. docs/reference/tasks.md gives the error.
     """
-    nodes, weights = _quadrature()
+    nodes, weights = (own.to(x.device) for own in _quadrature())
     probabilities = []
 
     def observe(mean: Tensor, spread: Tensor, label: Tensor) -> tuple[Tensor, Tensor]:

@@ -22,9 +22,9 @@ EPSILON = 1e-9
 
 @lru_cache(maxsize=8)
 def subsets(m: int, sparsity: int) -> Float[Tensor, "subset coordinate"]:
-    """Every hypothesis, as a row of zeros and ones."""
-    members = torch.tensor(list(combinations(range(m), sparsity)))
-    return torch.zeros(len(members), m, dtype=torch.float64).scatter_(1, members, 1.0)
+    """Every hypothesis, as a row of zeros and ones. On the CPU, whoever asks first."""
+    members = torch.tensor(list(combinations(range(m), sparsity)), device="cpu")
+    return members.new_zeros(len(members), m, dtype=torch.float64).scatter_(1, members, 1.0)
 
 
 def coordinate_shares(
@@ -37,7 +37,7 @@ def coordinate_shares(
 
     With `alone`, among the subsets consistent with that one example.
     """
-    hypotheses = subsets(x.shape[-1], sparsity)
+    hypotheses = subsets(x.shape[-1], sparsity).to(x.device)
     size = max(1, 2**22 // (len(hypotheses) * x.shape[1]))
     shares = []
     for x_chunk, y_chunk in zip(x.split(size), y.split(size), strict=True):
