@@ -43,6 +43,20 @@ class CausalTest:
 
 @dataclass(frozen=True)
 class Role:
+    """A claim that some heads attend as `weights` says, and the patch that tests it.
+
+    These fields are optional:
+
+    - `ignores_self` leaves out a query's attention to itself, and renormalises the rest.
+    - `claims_uniformity` also judges whether the keys get exactly their predicted shares.
+    - `keeps(batch)` is for heads that pool many keys. It marks a few, named by `keeps_name`, to
+      which a key knockout confines the heads. One key alone must then not suffice.
+    - `follows(batch)` gives signed quantities by name, each [batch, query or 1, key], with which
+      attention should vary across the keys that `weights` marks. `fit` then replaces `mass`.
+    - `picks` lets the heads pick among the keys in a way that the theory does not predict. The
+      shares are then not tested, so a role with too many keys can be supported.
+    """
+
     name: str
     queries: str
     """The token set whose attention is predicted."""
@@ -56,18 +70,11 @@ class Role:
     """Sets the null: the mass on another prompt's keys, or the mass of uniform attention."""
     _: KW_ONLY
     ignores_self: bool = False
-    """Whether a query's attention to itself is left out, and the rest renormalised."""
     claims_uniformity: bool = False
-    """Whether the theory also says that the predicted keys get exactly their predicted shares."""
     keeps: Callable[[Batch], Bool[Tensor, "batch query key"]] | None = None
-    """For a key knockout: the few predicted keys to which the heads are confined."""
     keeps_name: str = "the kept keys"
     follows: Quantities | None = None
-    """Signed quantities by name, each [batch, query or 1, key], for a role that predicts how
-    attention varies across the keys that `weights` marks. It is scored by `fit`, not by `mass`."""
     picks: bool = False
-    """Whether the heads may pick among the keys in a way that the theory does not predict. The
-    shares are then not tested, so a role with too many keys can be supported."""
     observed_only: bool = False
     """Whether the paper only saw this in a trained model, and it is no step of the construction.
     A report lists such roles apart. No verdict depends on it."""

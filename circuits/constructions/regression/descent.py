@@ -2,6 +2,7 @@
 
 Every token holds the same w. A head reads w at its query and an example at each key, weighs the
 example by one ReLU of a sum that gives the loss's derivative, and adds the weighted inputs to w.
+Unlike in the slides, a position code hides the query from those ReLUs.
 """
 
 from collections.abc import Sequence

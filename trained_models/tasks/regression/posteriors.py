@@ -55,7 +55,9 @@ def bernoulli(x: Inputs, y: Labels, variance: float) -> Labels:
     """The probability of label 1 under the logistic model, by assumed-density filtering.
 
     Not exact: after each example the posterior is replaced by the Gaussian with its mean and
-    covariance. docs/reference/tasks.md gives the error.
+    covariance. Against importance sampling, on 32 prompts with up to 40 examples, the error's root
+    mean square is 0.0015 (largest 0.008) at d = 5 with the default prior, and 0.028 (0.21) with the
+    widest prior allowed, 25 / d.
     """
     nodes, weights = (own.to(x.device) for own in _quadrature())
     probabilities = []
@@ -78,8 +80,11 @@ def halfspace(x: Inputs, y: Labels) -> Labels:
 
     Not exact: each example's constraint is replaced by a Gaussian *site* in w . x. Filtering would
     fit each site once, which is too coarse for labels without noise, so every new example refits
-    them all. The manual gives the error. Labels other than -1 and 1, which a mixture has,
-    are ignored.
+    them all. Labels other than -1 and 1, which a mixture has, are ignored.
+
+    Measured as for `bernoulli`, the error in the probability has a root mean square of 0.029
+    (largest 0.57) at d = 2, and 0.024 (0.30) at d = 5. At d = 20 it is 0.010 (0.028) against
+    elliptical slice sampling, which is within that sampling's own error.
     """
     size = max(1, _NUMBERS_AT_ONCE // (x.shape[-1] * max(x.shape[1:])))
     return torch.cat([*map(_propagated, x.split(size), y.split(size))])
