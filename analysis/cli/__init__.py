@@ -2,6 +2,7 @@
 
 import gc
 import io
+import os
 import signal
 import sys
 from collections.abc import Sequence
@@ -41,6 +42,9 @@ def _app() -> typer.Typer:
 def run() -> int:
     """The program: `main`, in a process that is ours alone."""
     collect_rarely()
+    # Torch's idle threads spin for milliseconds, which on a shared core stalls every small product.
+    if "OMP_WAIT_POLICY" not in os.environ:
+        os.environ.setdefault("GOMP_SPINCOUNT", "1000")
     status = main()
     gc.freeze()  # Exiting would collect several times more.
     return status

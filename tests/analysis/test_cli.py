@@ -1,4 +1,5 @@
 import json
+import os
 import re
 import subprocess
 import sys
@@ -206,3 +207,16 @@ def test_help_does_not_import_the_heavy_libraries():
         "assert not {'torch', 'pandas', 'matplotlib'} & set(sys.modules)"
     )
     assert "probe" in subprocess.check_output([sys.executable, "-c", script], text=True)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only there does torch use GNU's OpenMP")
+@pytest.mark.parametrize(
+    ("own", "spins"),
+    [({}, 1000), ({"GOMP_SPINCOUNT": "7"}, 7), ({"OMP_WAIT_POLICY": "passive"}, 0)],
+)
+def test_idle_threads_spin_briefly_unless_the_user_has_chosen(own, spins):
+    usual = {name: value for name, value in os.environ.items() if "OMP_" not in name}
+    command = [sys.executable, "-m", "iclprobe", "models"]
+    environment = usual | own | {"OMP_DISPLAY_ENV": "verbose"}
+    done = subprocess.run(command, env=environment, capture_output=True, text=True, check=True)
+    assert f"GOMP_SPINCOUNT = '{spins}'" in done.stderr
