@@ -73,3 +73,23 @@ def test_a_sweep_checks_its_limits_first(block, message, options, tmp_path, caps
     grid.write_text(f'base = "retrieval-mixed"\nprompts = 5000\n[[grid]]\n{block}\n')
     assert main(["sweep", str(grid), "--out", str(tmp_path / "out"), *options]) == 2
     assert message in capsys.readouterr().err and not (tmp_path / "out").exists()
+
+
+@pytest.mark.parametrize(
+    ("own", "caps"),
+    [
+        ("0::/", {"memory.max": 1000}),
+        ("0::/job/step/task", {"job/memory.max": 1000, "job/step/task/memory.max": "max"}),
+        ("0::/job", {"memory.max": 1000, "job/memory.max": 2000, "other/memory.max": 1}),
+        ("5:cpu:/a\n4:memory:/job/step", {"memory/job/memory.limit_in_bytes": 1000}),
+        ("4:memory:/as/the/host:sees/it", {"memory/memory.limit_in_bytes": 1000}),
+    ],
+)
+def test_the_lowest_cap_on_a_job_or_container_holds(own, caps, tmp_path, monkeypatch):
+    monkeypatch.setattr(memory, "_OWN_GROUPS", tmp_path / "own")
+    monkeypatch.setattr(memory, "_GROUPS", tmp_path)
+    assert memory.memory_limit() > 10**9
+    for name, content in (caps | {"own": own}).items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(f"{content}\n")
+    assert memory.memory_limit() == 1000
