@@ -100,3 +100,9 @@ def test_every_figure_names_its_conditions_and_a_comparison_draws_them_all():
             words = " ".join(text.get_text() for text in figure.findobj(Text)).lower()
             conditions = [c for c in model.task.conditions if c in name] or model.task.conditions
             assert all(f"{condition} prompts" in words for condition in conditions), name
+
+
+def test_a_panel_that_is_all_noise_says_so():
+    cells = {"condition": ["a", "b"], "positions": "labels", "layer": 0, "applied": [0, 0.02]}
+    blank, faint, _ = maps.by_layer_and_region(pd.DataFrame(cells), "applied", "applied").axes
+    assert ["noise" in "".join(t.get_text() for t in ax.texts) for ax in (blank, faint)] == [1, 0]
