@@ -122,7 +122,8 @@ def train_together(
 ) -> None:
     """The runs take their steps in turn, and each ends as it would alone.
 
-    On a GPU each has a stream of its own, so that they fill it together.
+    On a GPU each has a stream of its own, so that they fill it together. On a CPU, stacking them
+    into one batched model is no faster.
     """
     target = resolve_device(device)
     with ExitStack() as stack:
