@@ -32,6 +32,7 @@ _SPACE = r"[^\S\n]"
 _BLANKS = {
     "\n": rf"\n(?:{_SPACE}*\n)*",
     "\n\n": rf"\n(?:{_SPACE}*\n)+",
+    "\n\n\n": rf"\n(?:{_SPACE}*\n){{2,}}",
     "\t": r"\t+",
     " ": r" +",
 }
@@ -78,8 +79,7 @@ def readings(text: str, delimiter: str, symbols: Sequence[str]) -> list[Marks]:
     """
     places = find(text, delimiter).places
     if not places or not _is_symbol(delimiter):
-        ways = [places, _last_column(text, places) if delimiter == "\t" else ()]
-        return [Marks(delimiter, way) for way in ways if way]
+        return [Marks(delimiter, places)] if places else []
     longer = (s for s in symbols if delimiter in s and s != delimiter and _is_symbol(s))
     anywhere = _outside(places, (place for other in longer for place in find(text, other).places))
     before_a_space = tuple(p for p in anywhere if not text[p[1] : p[1] + 1].strip())
@@ -98,11 +98,18 @@ def full_stops(text: str) -> Marks:
     return Marks(".", _places(rf"\.(?={_SPACE}+\S|\Z)", text))
 
 
-def _last_column(text: str, places: Sequence[Place]) -> tuple[Place, ...]:
-    """The last place in each line, if the lines are rows of one table of three columns or more."""
+def last_lines(text: str, gap: str) -> tuple[Marks, Marks]:
+    """A pair for labels with no delimiter: each is the last line above a gap."""
+    ends = (text.rfind("\n", 0, start) for start, _ in find(text, gap).places)
+    return Marks("\n", tuple((at, at + 1) for at in ends if at > 0)), find(text, gap)
+
+
+def last_column(text: str, marks: Marks) -> Marks:
+    """The last place in each line, if all below a header are rows with as many as the query."""
+    places = _outside(marks.places, _places(r"\|+ *\n|<[^<>\s]*>", text))
     lines = [list(own) for _, own in groupby(places, lambda place: text.rfind("\n", 0, place[0]))]
-    is_table = len(lines) > 1 and len({*map(len, lines)}) == 1 and len(lines[0]) > 1
-    return tuple(own[-1] for own in lines) if is_table else ()
+    rows = [own[-1] for own in lines if len(own) == len(lines[-1]) > 1]
+    return Marks(marks.delimiter, tuple(rows) if len(rows) > max(1, len(lines) - 3) else ())
 
 
 def _places(pattern: str, text: str) -> tuple[Place, ...]:

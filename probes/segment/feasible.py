@@ -7,16 +7,19 @@ from typing import Literal
 
 from iclprobe.trained_models.base.errors import InputError, require_known
 
-from .delimiters import Marks, checked, default_candidates, find, full_stops, readings
+from . import delimiters
+from .delimiters import Marks, checked, default_candidates, find, readings
 from .frames import frames, label_delimiters
-from .parses import COLONS, Parse, Split, shortened
+from .parses import COLONS, Parse, Split
+from .trimming import closed
 
 MAX_CHARACTERS = 50_000
 Objective = Literal["form", "literal"]
 
 _START_TOKEN = re.compile(r"\s*(<s>|<bos>|<[|｜][^<>\s]+[|｜]>|\[(?:CLS|BOS)\])")
-_BEGUN_LABEL = re.compile(r"""(?<=[\s:：=])["'“«「]\s*\Z""")
+_BEGUN_LABEL = re.compile(r"""(?:(?<=[\s:：=])["']|[“«「])\s*\Z""")
 """The other labels keep their quotation marks, so the query's is no part of the delimiter."""
+_NAME = re.compile(r"[^\W\d].*\W")
 _LINES_ABOVE = (
     "the lines above the first field were read as an instruction, though they have the form of "
     "examples; if they are examples, pass --lsep ':'"
@@ -33,9 +36,7 @@ def feasible_parses(
     require_known("objective", objective, ("form", "literal"))
     text = _tidied(prompt)
     symbols = default_candidates(text)
-    own = [
-        way for way in label_delimiters(text) if lsep is None and _is_new(way.delimiter, symbols)
-    ]
+    own = [way for way in label_delimiters(text) if lsep is None and way.delimiter not in symbols]
     labels = symbols if lsep is None else checked(lsep, "lsep")
     examples = ["\n\n", *symbols] if esep is None else checked(esep, "esep")
     if objective == "literal":
@@ -51,16 +52,20 @@ def feasible_parses(
     lseps = [way for one in labels for way in readings(text, one, labels if lsep else symbols)]
     eseps = [way for one in examples for way in readings(text, one, examples if esep else symbols)]
     if esep is None:
-        eseps.append(full_stops(text))
-    lseps += own
+        eseps.append(delimiters.full_stops(text))
+    columns = (delimiters.last_column(text, way) for way in lseps if not way.delimiter.isalpha())
+    lseps += [way for way in columns if way.places] + own
     ways = [(a, b) for a, b in product(lseps, eseps) if lsep or _is_plausible(text, a, b)]
+    ways += [delimiters.last_lines(text, "\n" * size) for size in (3, 2) if not (lsep or esep)]
     plain = (Split(text, a, b) for a, b in ways if a.delimiter != b.delimiter)
     framed = (
         split
         for split in frames(text)
         if _is_among(split.lsep, lsep) and _is_among(split.esep, esep) and _varies(split)
     )
-    return _in_form(list(framed), plain)
+    parses, doubts = _in_form(list(framed), plain)
+    trimmed = {(one.spans, one.is_open): one for one in map(closed, reversed(parses))}
+    return parses if esep else [*trimmed.values()][::-1], doubts
 
 
 def _tidied(prompt: str) -> str:
@@ -76,7 +81,7 @@ def _tidied(prompt: str) -> str:
     text = prompt.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
     if not text.strip():
         raise InputError("the prompt is empty; give a few examples, such as 'hot -> cold'")
-    if (token := _START_TOKEN.match(text)) and text.count(token[1][1:]) == 1:
+    if (token := _START_TOKEN.match(text)) and text.count(token[1]) == 1 != text.count("</s>"):
         text = text[token.end() :]
     text = _BEGUN_LABEL.sub("", text)
     body = text.rstrip()
@@ -85,14 +90,9 @@ def _tidied(prompt: str) -> str:
 
 
 def _is_plausible(text: str, lsep: Marks, esep: Marks) -> bool:
-    """Where labels have a line of their own, the next example does not start on it."""
-    breaks = ("\n" in text[start:stop] for start, stop in esep.places)
-    return not lsep.delimiter.startswith("\n") or all(breaks)
-
-
-def _is_new(delimiter: str, usual: Sequence[str]) -> bool:
-    """Within a line, what stands beside a usual delimiter belongs to the field."""
-    return delimiter.startswith("\n") or not any(find(delimiter, one).places for one in usual)
+    """After a label on its own line, or in a phrase, the next example starts a new line."""
+    is_phrase = re.search(r"\A[\n ]|\A[^\w<\[]+[^\W\d][\w ]*\Z", lsep.delimiter)
+    return not is_phrase or all("\n" in text[start:stop] for start, stop in esep.places)
 
 
 def _is_among(delimiter: str, given: Sequence[str] | None) -> bool:
@@ -111,9 +111,9 @@ def _in_form(framed: list[Split], plain: Iterable[Split]) -> tuple[list[Parse], 
     for parse in filter(None, (split.in_form() for split in framed)):
         if any(_is_plainer(own, parse) for own in parses):
             continue
-        all_fit = any(own.lsep in COLONS and not own.instruction for own in parses)
-        return [parse], [_LINES_ABOVE] * bool(parse.instruction and all_fit) + _run_on(parse)
-    _, broken = _fitting(split for split in framed if re.search(r"[^\W\d].*\W", split.lsep))
+        colons = (own.lsep for own in parses if own.lsep in COLONS and not own.instruction)
+        return [parse], [_LINES_ABOVE] * any(one in (parse.instruction or "") for one in colons)
+    _, broken = _fitting(split for split in framed if _NAME.search(split.lsep))
     doubts = [f"the prompt seems to have fields: {broken.describe_fault()}"] if broken else []
     if not parses:
         cause = nearest.describe_fault() if nearest else "none cuts it into two or more examples"
@@ -125,35 +125,29 @@ def _in_form(framed: list[Split], plain: Iterable[Split]) -> tuple[list[Parse], 
     # their format in context. That would make it likelier than the right pair.
     most = max(parse.size for parse in parses)
     parses = [parse for parse in parses if 2 * parse.size > most]
-    if nearest and nearest.fitting >= 1.5 * most:
+    names = [p.lsep for p in parses if p.is_open and _NAME.search(p.lsep)]
+    doubts = [] if names and broken and most > broken.fitting else doubts
+    if nearest and nearest.fitting >= 1.5 * most and nearest.lsep not in "".join(names):
         doubts.append(nearest.describe_fault())
     parses = [parse for parse in parses if parse.is_open] or parses
     return [one for one in parses if not any(_takes_in(other, one) for other in parses)], doubts
 
 
-def _run_on(parse: Parse) -> list[str]:
-    """A warning, if a label may have taken in the start of the next example."""
-    gap = parse.esep if "\n" in parse.esep and parse.esep.isspace() else "\n\n"
-    labels = [label or "" for _, label in parse.examples]
-    doubtful = [label for label in labels if re.search(rf"{gap}\w+(?: \w+)?[:：]", label)]
-    if parse.instruction and all(gap in label or "\n\n" in label for label in labels):
-        doubtful = labels
-    return [
-        f"the label {shortened(label)!r} may run on into the next example; start every example "
-        "with the same field, and give that field a name"
-        for label in doubtful[:1]
-    ]
-
-
 def _is_plainer(pair: Parse, frame: Parse) -> bool:
     """Whether the frame may be an accident: the pair is more like equation 1 than it is."""
-    if pair.is_open > frame.is_open or frame.esep == " " or frame.lsep == "\n":
+    if pair.is_open > frame.is_open or frame.esep == " ":
         return True
+    if frame.lsep == "\n":  # A pair that only cuts at the frame's opener must find more than it.
+        runs_on = all(re.search(r"\n\s*\n", f"{y}") for _, y in frame.examples)
+        found = len(frame.examples) + bool(frame.query)
+        is_opener = any(pair.lsep.strip() in x.partition("\n")[0] for x, _ in frame.examples)
+        is_opener &= pair.lsep[0] != "\n" or pair.esep == "\n" != frame.esep
+        return pair.size >= found + is_opener or (runs_on and pair.lsep == "\n")
     leaves_less = pair.is_open and bool(frame.instruction) and not pair.instruction
-    if leaves_less and pair.size > frame.size and pair.lsep not in COLONS:
+    if leaves_less and pair.size > frame.size and not re.fullmatch(".*[:：]", pair.lsep):
         return True
     # An opener may be the second field's name, as `A.` is in a question with options.
-    opens_late = frame.instruction is not None and frame.esep == "\n" != pair.esep
+    opens_late = bool(frame.instruction) and not frame.aside and frame.esep == "\n" != pair.esep
     return pair.lsep == frame.lsep and pair.size + opens_late > frame.size
 
 
@@ -161,8 +155,11 @@ def _takes_in(whole: Parse, part: Parse) -> bool:
     """Whether `part` passes off examples as its instruction, or cuts at a piece of a name."""
     if (whole.lsep, whole.esep) == (part.lsep, part.esep):
         return whole.size > part.size and part.lsep in (part.instruction or "")
-    is_piece = part.lsep in whole.lsep and part.lsep != whole.lsep
-    return is_piece and whole.lsep.startswith("\n") and whole.size >= part.size
+    if whole.lsep.startswith("\n"):
+        is_piece = part.lsep in whole.lsep
+    else:  # Within a line, what stands beside an open delimiter belongs to the field.
+        is_piece = whole.is_open and whole.lsep in part.lsep and "\n" not in part.lsep
+    return is_piece and part.lsep != whole.lsep and whole.size >= part.size
 
 
 def _fitting(splits: Iterable[Split]) -> tuple[list[Parse], Split | None]:
@@ -170,7 +167,7 @@ def _fitting(splits: Iterable[Split]) -> tuple[list[Parse], Split | None]:
     distinct: dict[object, Parse] = {}
     nearest: Split | None = None
     for split in splits:
-        if parse := split.in_form():
+        if (parse := split.in_form()) and (parse.is_open or not parse.straddles):
             distinct.setdefault((parse.spans, parse.is_open), parse)
         elif 0 < len(split.faults) <= split.fitting and split.fitting >= 2:
             nearest = max(nearest or split, split, key=lambda s: s.fitting - len(s.faults))

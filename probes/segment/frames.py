@@ -59,10 +59,13 @@ def frames(text: str) -> Iterator[Split]:
     endings = sorted(_endings(text, has_opener=True), key=lambda own: own.delimiter[0] != "\n")
     lseps = dict.fromkeys([*endings, *_as_lseps(text, by_last)])
     pairs = [(lsep, name) for lsep in lseps for name in names if _opens(name, lsep.places)]
-    for name in names:  # With no delimiter, the label may be what follows the opener's line.
+    # With no delimiter, a label may start after as many lines as the query has, or after one.
+    for name in sorted(names, key=lambda name: -len(name.places)):
         if all(_opens_a_line(text, start) for start in name.starts):
-            ends = (match.span() for at in name.starts if (match := _LINE_END.search(text, at)))
-            pairs.append((Marks("\n", tuple(ends)), name))
+            for skipped in dict.fromkeys([len(_LINE_END.findall(text, name.starts[-1])), 0]):
+                line = re.compile(rf"(?:.*\n\s*+){{{skipped}}}.*(\n\s*)")
+                ends = (match.span(1) for at in name.starts if (match := line.match(text, at)))
+                pairs.append((Marks("\n", tuple(ends)), name))
     for lsep, name in pairs:
         yield Split(text, lsep, example_delimiter(text, name.starts, lsep.places), name.starts[0])
 
@@ -77,7 +80,7 @@ def _names(text: str) -> list[Name]:
             is_word = name[-1].isalnum() or name[-1] in STOPS  # As in `Answer` or `Q.`
             if len(name.split()) > (2 if is_word else 4):
                 break
-            if LETTER.search(name) and (not is_word or _opens_a_line(text, start)):
+            if (LETTER.search(name) and not is_word) or _opens_a_line(text, start):
                 for spelling in {name, re.sub(r"\d+", NUMBER, name)}:
                     for is_strict in {False, is_set_off(text, start)}:
                         found[spelling, is_strict].append((start, start + len(name)))
@@ -91,14 +94,15 @@ def _names(text: str) -> list[Name]:
 
 def _as_lseps(text: str, names: Sequence[Name]) -> Iterator[Marks]:
     for stops in ([stop for _, stop in name.places] for name in names):
-        if text[stops[0] - 1] != "(" and (marks := label_delimiter(text, stops)).delimiter:
+        marks = label_delimiter(text, stops)
+        if text[stops[0] - 1] != "(" and LETTER.search(marks.delimiter):
             yield marks
 
 
 def _endings(text: str, has_opener: bool) -> Iterator[Marks]:
     """What the prompt ends with, at each length that recurs elsewhere, the commonest first."""
     tokens = list(TOKEN.finditer(text))
-    exact = ["\n" if "\n" in token[0] else token[0] for token in tokens]
+    exact = [re.sub(r"(?s).*\n", "\n", token[0]) for token in tokens]  # Indents count.
     found: set[tuple[int, ...]] = set()
     for keys in (exact, [*map(key, exact)]):
         ends = tuple(range(len(keys)))
@@ -109,9 +113,12 @@ def _endings(text: str, has_opener: bool) -> Iterator[Marks]:
             if 1 < len(ends) <= _MOST_EXAMPLES and is_named:
                 found.add(ends)
     for ends in sorted(found, key=lambda own: (-len(own), own))[:_MOST_ENDINGS]:
-        marks = label_delimiter(text, [tokens[end].end() for end in ends], has_opener)
+        stops = [tokens[end].end() for end in ends]
+        marks = label_delimiter(text, stops, has_opener)
         if marks.delimiter.startswith("\n") or marks.delimiter[-1:] not in f"{STOPS})}}":
             yield marks
+        elif all(re.match(r"\?(?: +\S|\Z)", text[at - 1 : at + 9]) for at in stops):
+            yield Marks(" ", tuple((at, at) for at in stops))  # A question keeps its mark.
 
 
 def _opens(name: Name, cuts: Sequence[Place]) -> bool:

@@ -3,12 +3,19 @@
 import re
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from itertools import chain
+from os.path import commonprefix
 
-from .delimiters import Marks, Place
+from .delimiters import DEFAULTS, Marks, Place
 
 _BLANK_LINE = re.compile(r"\n[^\S\n]*\n")
 COLONS = (":", "：")
-_HEADINGS = ("task", "instruction", "instructions")
+_COLUMN = "answer|category|class|gold|label|output|response|result|sentiment|target|translation"
+_HEADING = re.compile(rf"(?i)(task|instructions?) *[:：].*|.*[,;|\t][ \"]*(\w+[ _])?({_COLUMN})\W*")
+RULE = re.compile(r"(?m)^(?=.*-)(?=.*\|)[-:+| ]+$")  # Under a table's header.
+_CUE = r"\b(?i:now|new|your|next|here|this|below|above|following|examples?)\b"
+_LINE = rf"(?!.*: \S)(?=.*{_CUE})[A-Z(*].*+|[A-Z].*:|#+ [^\W\d].*+|[-=]{{3,}}|</\w+s>"
+_ASIDE = re.compile(rf"(?<=\S)\s*\n((?:(?:{_LINE}) *+(?:\n\s*+|\Z)){{1,4}})\Z")
 
 
 @dataclass(frozen=True)
@@ -30,10 +37,12 @@ class Parse:
     instruction: str | None = None
     is_open: bool = False
     """Whether the prompt ends in the label delimiter, as in equation 1."""
+    aside: str = ""
+    """What stands between the examples and the query."""
 
     @property
     def spans(self) -> tuple[Span, ...]:
-        closed = [self.instruction, *(part for example in self.examples for part in example)]
+        closed = [self.instruction, *chain(*self.examples), self.aside or None]
         query = [] if self.query is None else [Span(self.query, ends=False)]
         return (*(Span(text, ends=True) for text in closed if text is not None), *query)
 
@@ -41,6 +50,17 @@ class Parse:
     def size(self) -> int:
         """How often the label delimiter cuts."""
         return len(self.examples) + self.is_open
+
+    @property
+    def straddles(self) -> bool:
+        """Whether fields run over the ends of lines, though a mere sign or word ends examples."""
+        is_inline = self.esep not in ("\n", "\t") and self.esep in (*DEFAULTS, *"+*. ")
+        return is_inline and any("\n" in f"{x}{y}" for x, y in self.examples)
+
+    @property
+    def tail(self) -> str:
+        """The text that ends every label, short of the whole of any."""
+        return commonprefix([f"{y}"[:0:-1] for _, y in self.examples])[::-1]  # noqa: RUF071
 
 
 @dataclass(frozen=True)
@@ -82,7 +102,7 @@ class Split:
             for own in (lsep, esep)
             for start, stop in own.places
         )
-        self.chunks: list[Chunk] = []
+        self.chunks, self._aside = list[Chunk](), ""
         start, reached, cuts = first or 0, 0, list[Place]()
         for left, right, _, ends_example in marks:
             if left < reached:
@@ -107,9 +127,11 @@ class Split:
             instruction = self.text[: self.first].strip() or None
             return None if self.faults else self._parse(self._filled, instruction)
         start = self._end_of_instruction(self._filled.index(self.faults[-1])) if self.faults else 0
-        if start is None or not self._may_be_an_instruction(start):
+        if (rule := RULE.search(self.text)) and self.lsep in rule[0] and self.esep == "\n":
+            start = rule.end() + 1 if all(c.start < rule.end() for c in self.faults) else None
+        elif start and not self._may_be_an_instruction(start):
             return None
-        if len(chunks := self._below(start)) < 2:
+        if start is None or len(chunks := self._below(start)) < 2 or not chunks[0].is_example:
             return None
         start = self._end_of_heading(chunks) or start
         above = [chunk for chunk in self._filled if chunk.start < start]
@@ -126,9 +148,7 @@ class Split:
     @cached_property
     def fitting(self) -> int:
         """How many chunks are examples, or the open query."""
-        return sum(map(bool, (c.cuts for c in self._filled))) - sum(
-            bool(c.cuts) for c in self.faults
-        )
+        return sum(bool(c.cuts) for c in self._filled) - sum(bool(c.cuts) for c in self.faults)
 
     def describe_fault(self) -> str:
         """Why the pair does not fit. The first line is blamed last, as it may be an instruction."""
@@ -147,9 +167,14 @@ class Split:
 
     @cached_property
     def _filled(self) -> list[Chunk]:
-        """An example delimiter may close the last example too."""
-        is_closed = len(self.chunks) > 1 and self.chunks[-1].parts == [""]
-        return self.chunks[:-1] if is_closed else self.chunks
+        """A delimiter may close the last example too. This sets aside what introduces the query."""
+        *above, last = self.chunks
+        label = next((c.cuts[0][1] + 1 for c in reversed(above) if c.is_example), len(self.text))
+        aside = last.cuts and last.is_query and _ASIDE.search(self.text, label, last.start)
+        if not aside or self.text.count(aside[1].split("\n")[0]) > 1:  # What recurs is the frame's.
+            return above if above and last.parts == [""] else self.chunks
+        self._aside, end = aside[1].strip(), aside.start()
+        return [*(replace(c, stop=min(c.stop, end)) for c in above if c.start < end), last]
 
     def _parse(self, chunks: list[Chunk], instruction: str | None) -> Parse:
         last = chunks[-1]
@@ -158,7 +183,8 @@ class Split:
             (c.parts[0], c.parts[1] if c.cuts else None) for c in chunks[: -asks or None]
         )
         query = last.parts[0] if asks else None
-        return Parse(self.lsep, self.esep, examples, query, instruction, asks and bool(last.cuts))
+        is_open = asks and bool(last.cuts)
+        return Parse(self.lsep, self.esep, examples, query, instruction, is_open, self._aside)
 
     def _end_of_instruction(self, faulty: int) -> int | None:
         """The first line break that leaves only examples below it, in or after a faulty chunk."""
@@ -189,7 +215,7 @@ class Split:
             return None
         alone = len(_BLANK_LINE.findall(self.text, begin)) == 1
         is_set_apart = alone and self._follows_a_blank_line(second)
-        is_headed = self.lsep in COLONS and first.parts[0].casefold() in _HEADINGS
+        is_headed = _HEADING.fullmatch(self.text[first.start : first.stop].strip())
         return second if is_set_apart or is_headed else None
 
     def _starts_a_line(self, start: int) -> bool:

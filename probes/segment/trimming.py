@@ -7,9 +7,11 @@ import re
 import unicodedata
 from bisect import bisect
 from collections.abc import Sequence
+from dataclasses import replace
 from itertools import pairwise, takewhile
 
-from .delimiters import NUMBER, Marks, Place
+from .delimiters import DEFAULTS, NUMBER, Marks, Place
+from .parses import Parse
 
 # `\w` leaves out combining marks, such as the vowels of Hindi, and the joiners of Persian.
 _MARKS = "".join(c for c in map(chr, range(0x10000)) if unicodedata.category(c)[0] == "M")
@@ -21,6 +23,8 @@ _MARKUP = re.compile(r"<[^<>\n]*>|\[/?[A-Z_]+\]")
 _SIGNS = re.compile(rf"(?:{_MARKUP.pattern}|\}}\$|[\s!-#&-/:-@\[-`{{-~—–•─、，；])*+\Z")
 """Punctuation and markup, but no bare word, and no unit such as `%`."""
 _OPENING = dict(zip(")]}", "([{", strict=True))
+_QUOTED, _PHRASE = re.compile(r""""[^"]*"|'.*'|“.*”|「.*」"""), re.compile(r"(?:\A| )[a-z]+\Z")
+_END_MARK = re.compile(r"\s+(?:[-=|\\]+\Z|END\b|STOP\Z)|##+\Z|<[/|]")
 
 
 def key(token: str) -> str:
@@ -39,6 +43,7 @@ def label_delimiter(text: str, stops: Sequence[int], has_opener: bool = True) ->
     pieces = [text[start:stop] for start, stop in pairwise([0, *stops])]
     tails = [[*map(key, TOKEN.findall(piece[-_NEAR:]))] for piece in pieces]
     fixed = _last_tokens(pieces[-1], min(_shared_ending(tails), MAX_TOKENS))
+    fixed = re.sub(r"\A(?:[^\w\n]|\d)*\d", "", fixed) or fixed  # Such a number is the input's.
     core = _core(pieces[-1], len(pieces[-1]) - len(fixed), has_opener)
     cores = [_last_tokens(piece, len(TOKEN.findall(core))) for piece in pieces]
     shown = re.sub(r"[^\S\n\t]", " ", re.sub(r"\s*\n\s*", "\n", cores[0]))
@@ -54,7 +59,7 @@ def example_delimiter(text: str, starts: Sequence[int], cuts: Sequence[Place]) -
     for earlier, start in pairwise(starts):
         label = text[max([earlier, *stops[: bisect(stops, start)][-1:]]) : start]
         gaps.append(_closing(label.lstrip()))
-    shared = _shared_ending([[unit for unit in gap if not unit.isspace()] for gap in gaps])
+    shared = _shared_ending([[re.sub(r"\d", "", u) for u in gap if u.strip()] for gap in gaps])
     for gap in gaps:
         while len(signs := [unit for unit in gap if not unit.isspace()]) > shared:
             del gap[: gap.index(signs[0]) + 1]
@@ -62,6 +67,26 @@ def example_delimiter(text: str, starts: Sequence[int], cuts: Sequence[Place]) -
     blank = "\n" * min(2, *(gap.count("\n") for gap in texts)) or texts[0][:1]
     places = tuple((start - len(gap), start) for start, gap in zip(starts[1:], texts, strict=True))
     return Marks(texts[0].strip() or blank, places)
+
+
+def closed(parse: Parse) -> Parse:
+    """The labels' shared end is the frame's from where it closes a bracket, row or sentence."""
+    labels, tail = [f"{y}" for _, y in parse.examples], parse.tail
+    in_a_sentence = _PHRASE.search(parse.lsep) and parse.lsep not in DEFAULTS and len({*labels}) > 1
+    for at, sign in enumerate(tail[-_NEAR:], max(-len(tail), -_NEAR)):
+        fields, rest = [label[:at] for label in labels], tail[at:]
+        if (len(labels) > 1 or "\n" not in rest) and (
+            (sign in _OPENING and all(f.count(_OPENING[sign]) <= f.count(sign) for f in fields))
+            or (sign in "*_`$|/\"'" and parse.lsep.endswith(sign))
+            or (rest != "." and all(map(_QUOTED.fullmatch, fields)))
+            or (in_a_sentence and sign in " .," and LETTER.search(rest))
+            or (_END_MARK.match(rest) and not any("<" in field for field in fields))
+        ):
+            examples = tuple(
+                (x, y.strip()) for (x, _), y in zip(parse.examples, fields, strict=True)
+            )
+            return replace(parse, esep=rest.strip() + parse.esep, examples=examples)
+    return parse
 
 
 def _closing(label: str) -> list[str]:

@@ -1,5 +1,6 @@
 import random
 import re
+from contextlib import suppress
 from itertools import product
 from math import fsum
 
@@ -7,6 +8,7 @@ import held_out_templates
 import more_templates
 import pytest
 import templates
+import wild_templates
 from byte_model import save_byte_model
 from written_prompts import HELD_OUT, VARIED, unmarked
 
@@ -272,7 +274,7 @@ def gpt2():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("marked", "expected"), [(VARIED, 56), (HELD_OUT, 27)])
+@pytest.mark.parametrize(("marked", "expected"), [(VARIED, 57), (HELD_OUT, 27)])
 def test_written_prompts_are_read_right_or_with_a_message(marked, expected, gpt2):
     right = 0
     for prompt, examples, query in map(unmarked, marked):
@@ -296,8 +298,8 @@ def test_the_true_reading_of_a_generated_template_is_feasible(seed):
 @pytest.mark.parametrize(
     ("kinds", "missed"),
     [
-        (more_templates, {"csv", "tsv", "markdown table"}),
-        (held_out_templates, {"promptsource reading"}),
+        (more_templates, set()),
+        (held_out_templates, set()),
     ],
 )
 def test_templates_of_other_kinds_are_read_right(kinds, missed, gpt2):
@@ -321,3 +323,100 @@ def test_the_literal_objective_prefers_delimiters_that_do_not_occur(gpt2):
     candidates = list("\n:;,/|-=")
     found = segment(PLAYS, gpt2, lsep=candidates, esep=candidates, objective="literal")
     assert (found.examples, found.query, found.ambiguous) == ([], PLAYS, True)
+
+
+@pytest.mark.parametrize("first", [0, len(wild_templates.STYLES)])
+def test_a_template_with_one_reading_is_read_right_or_with_a_warning(first):
+    drawn = [*map(wild_templates.drawn, range(first, first + len(wild_templates.STYLES)))]
+    found_right = 0
+    for _, prompt, examples, query in drawn:
+        try:
+            parses, doubts = feasible_parses(prompt)
+        except InputError:
+            continue
+        readings = [conclude([(parse, 0.0)], doubts) for parse in parses]
+        right = [templates.is_right(one, examples, query) for one in readings]
+        found_right += any(right)
+        if right == [False]:
+            assert any("no open query" not in one for one in readings[0].warnings), prompt
+    assert found_right >= 0.93 * len(drawn)
+
+
+@pytest.mark.parametrize(
+    ("above", "form"),
+    [
+        ("", "{} ({})"),
+        ("", "{} — **{}**"),
+        ("", "- {} - {}"),
+        ("", "maps({}, {})."),
+        ("", "{}? {}"),
+        ("", ">>> {}\n{}"),
+        ("", "The word {} becomes {} in English."),
+        ("", "If it says {}, then the output is {}."),
+        ("", "{} => {} END"),
+        ("word,label\n", "{},{}"),
+        ("id\tword\ttarget\n", "7\t{}\t{}"),
+        ("Fill it in.\n| Dish | Kind |\n| --- | :-: |\n", "| {} | {} |"),
+        ("Dish | Kind\n--- | ---\n", "{} | {}"),
+    ],
+)
+def test_the_frame_around_a_label_and_a_header_are_in_no_example(above, form):
+    rows = [form.format(*pair) for pair in [*PAIRS, ("tea", "$")]]
+    found = read(above + "\n".join(rows).partition("$")[0])
+    assert templates.is_right(found, PAIRS, "tea")
+    assert found.instruction == (above.strip() or None)
+
+
+def test_a_named_example_delimiter_leaves_the_labels_whole():
+    prompt = "maps(a, b).\nmaps(c, d).\nmaps(e,"
+    assert only(prompt).examples[0] == ("maps(a", "b")
+    for esep, label in (("\n", "b)."), (only(prompt).esep, "b")):
+        assert only(prompt, esep=[esep]).examples[0] == ("maps(a", label)
+
+
+@pytest.mark.parametrize("aside", ["Now it is your turn.\n\n", "### Test\n", "Last one:\n"])
+@pytest.mark.parametrize("form", ["{} -> {}\n", "Q: {}\nA: {}\n\n", "<q>{}</q><a>{}</a>\n"])
+def test_what_introduces_the_query_is_an_instruction(form, aside):
+    examples = "".join(form.format(*pair) for pair in PAIRS)
+    found = read(f"Name it.\n\n{examples}{aside}" + form.format("tea", "$").partition("$")[0])
+    assert templates.is_right(found, PAIRS, "tea")
+    assert found.instruction == f"Name it.\n{aside.strip()}"
+    assert "above the query" in found.warnings[0]
+
+
+@pytest.mark.parametrize(
+    ("prompt", "warning"),
+    [
+        ("Q: a\nA: 1 stars\n\nQ: b\nA: 2 stars\n\nQ: c\nA:", "every label ends with ' stars'"),
+        ("Q: a\nA: b\nWhy: c\n\nQ: d\nA: e\nWhy: f\n\nQ: g\nA:", "may run on"),
+        ("Q: a\nA: b\n\nQ: c\nA: d\n\nthat is all\n\nQ: e\nA:", "may run on"),
+        ("country,capital\nPeru,Lima\nCuba,Havana\nChad,", "name the columns"),
+        ('d = {}\nd["a"] = 1\nd["b"] = 2\nd["c"] =', "opens otherwise"),
+        ("a\nb\n\n\nc\nd\ne\n\n\nf\ng\n\n\nh\n", "its example's last line"),
+    ],
+)
+def test_a_field_that_may_hold_the_frame_gets_a_warning(prompt, warning):
+    assert warning in "\n".join(read(prompt).warnings)
+
+
+@pytest.mark.parametrize(
+    "form",
+    [
+        "{} → {}",
+        "{} // {}",
+        "{}\nAnswer: {}",
+        "{}\n\nAnswer: {}\n",
+        "{}\nAnswer: {}\n",
+        "Q: {}\nA: {}\n###",
+    ],
+)
+def test_a_last_label_that_recurs_is_no_delimiter(form):
+    rows = [form.format(*row) for row in [("ice", "B"), ("fire", "C"), ("snow", "B")]]
+    found = read("\n".join(rows).removesuffix("\n###"))
+    assert ([y for _, y in found.examples], found.query) == (["B", "C", "B"], None)
+
+
+def test_rules_with_no_table_give_a_reading_or_an_error():
+    for prompt in ("|---|\n|---|\n-y-y-y|---|\ny", "::xyyy|---|\n|---|\ny\nQ: |---|\n"):
+        with suppress(InputError):
+            assert all(all(map(all, parse.examples)) for parse in feasible_parses(prompt)[0])
