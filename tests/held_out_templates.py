@@ -1,4 +1,4 @@
-"""Seeded few-shot prompts with model-written contents; these kinds were held out."""
+"""Seeded few-shot prompts with model-written contents, in the styles of common harnesses."""
 
 import random
 from string import Template

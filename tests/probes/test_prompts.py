@@ -8,6 +8,7 @@ import held_out_templates
 import more_templates
 import pytest
 import templates
+import unseen_templates
 import wild_templates
 from byte_model import save_byte_model
 from written_prompts import HELD_OUT, VARIED, unmarked
@@ -300,14 +301,16 @@ def test_the_true_reading_of_a_generated_template_is_feasible(seed):
     [
         (more_templates, set()),
         (held_out_templates, set()),
+        (unseen_templates, {"anli", "bare lines", "react", "harmony", "chatglm", "latex"}),
     ],
 )
-def test_templates_of_other_kinds_are_read_right(kinds, missed, gpt2):
+def test_templates_of_other_kinds_are_read_right_or_with_a_warning(kinds, missed, gpt2):
     for style, prompt, examples, query in map(kinds.drawn, range(3 * len(kinds.STYLES))):
-        if style not in missed:
-            parses, _ = feasible_parses(prompt)
-            found = parses[0] if len(parses) == 1 else segment(prompt, gpt2)
-            assert templates.is_right(found, examples, query), prompt
+        parses, doubts = feasible_parses(prompt)
+        found = conclude([(parses[0], 0.0)], doubts) if len(parses) == 1 else segment(prompt, gpt2)
+        if not templates.is_right(found, examples, query):
+            assert style in missed, prompt
+            assert any("no open query" not in one for one in found.warnings), prompt
 
 
 def test_a_first_field_with_no_name_is_not_taken_for_the_label_before_it():
