@@ -16,15 +16,21 @@ DEFAULTS = (
     *("：", "；", "，", "、", "؛", "،"),
     *("is not", "is", "but", "and", "means"),
 )
+COLONS = (":", "：")
+LINE_BREAK = re.compile(r"\n\s*")
+"""With any blank lines and indent after it."""
 MAX_CANDIDATES = 64
 NUMBER = "{n}"
 """In a delimiter it stands for any number, as in the `A{n}:` of numbered examples."""
 _MAX_OWN_SYMBOLS = 16
 _SIGN = re.compile(
-    r"""<[^<>\s]*\w[^<>\s]*>|\[[A-Z]+\]|(?<!\S)[^\w\s.!?'"]+(?!\S)"""
-    r"|<?(?<![-=])[-=]+>+|([|&@#~;%^])\1+"
+    r"<[^<>\s]*\w[^<>\s]*>|\[[A-Z]+\]"  # Markup: <sep>, [SEP]
+    r"""|(?<!\S)[^\w\s.!?'"]+(?!\S)"""  # Symbols that stand alone
+    r"|<?(?<![-=])[-=]+>+"  # A whole arrow: -->
+    r"|([|&@#~;%^])\1+"  # A doubled symbol: ||
 )
-"""Markup, or symbols that stand alone, a whole arrow, or a doubled symbol."""
+_IN_QUOTES = r'"[^"\n]*"'
+_ROW_END_OR_TAG = r"\|+ *\n|<[^<>\s]*>"
 
 # Combining accents belong to their word too.
 _IN_A_WORD = r"[\w'’\-\u0300-\u036f]"
@@ -83,13 +89,12 @@ def readings(text: str, delimiter: str, symbols: Sequence[str]) -> list[Marks]:
     longer = (s for s in symbols if delimiter in s and s != delimiter and _is_symbol(s))
     anywhere = _outside(places, (place for other in longer for place in find(text, other).places))
     before_a_space = tuple(p for p in anywhere if not text[p[1] : p[1] + 1].strip())
-    ways = [
-        _places(rf"(?<!\s)\s*\n{_SPACE}*{re.escape(delimiter)}{_SPACE}*(?:\n\s*|\Z)", text),
-        tuple(p for p in before_a_space if not text[p[0] - 1 : p[0]].strip()),
-        before_a_space,
-        _outside(anywhere, _places(r'"[^"\n]*"', text)),
-        anywhere,
-    ]
+    between_spaces = tuple(p for p in before_a_space if not text[p[0] - 1 : p[0]].strip())
+    on_its_own_line = _places(
+        rf"(?<!\s)\s*\n{_SPACE}*{re.escape(delimiter)}{_SPACE}*(?:\n\s*|\Z)", text
+    )
+    outside_quotes = _outside(anywhere, _places(_IN_QUOTES, text))
+    ways = [on_its_own_line, between_spaces, before_a_space, outside_quotes, anywhere]
     return [Marks(delimiter, way) for way in dict.fromkeys(ways) if way]
 
 
@@ -106,10 +111,12 @@ def last_lines(text: str, gap: str) -> tuple[Marks, Marks]:
 
 def last_column(text: str, marks: Marks) -> Marks:
     """The last place in each line, if all below a header are rows with as many as the query."""
-    places = _outside(marks.places, _places(r"\|+ *\n|<[^<>\s]*>", text))
+    places = _outside(marks.places, _places(_ROW_END_OR_TAG, text))
     lines = [list(own) for _, own in groupby(places, lambda place: text.rfind("\n", 0, place[0]))]
-    rows = [own[-1] for own in lines if len(own) == len(lines[-1]) > 1]
-    return Marks(marks.delimiter, tuple(rows) if len(rows) > max(1, len(lines) - 3) else ())
+    last_places = [own[-1] for own in lines if len(own) > 1 and len(own) == len(lines[-1])]
+    # Two lines may differ: a header and its rule.
+    is_a_table = len(last_places) >= max(2, len(lines) - 2)
+    return Marks(marks.delimiter, tuple(last_places) if is_a_table else ())
 
 
 def _places(pattern: str, text: str) -> tuple[Place, ...]:
@@ -131,8 +138,9 @@ def _pattern(delimiter: str) -> str:
     pieces = {" ": f"{_SPACE}+", "\n": r"\n\s*"}
     body = "".join(pieces.get(character, re.escape(character)) for character in delimiter)
     body = body.replace(re.escape(NUMBER), r"\d+")
-    opens, closes = (_needs_a_boundary(delimiter[end]) for end in (0, -1))
-    return f"(?<!{_IN_A_WORD})" * opens + body + f"(?!{_IN_A_WORD})" * closes
+    before = f"(?<!{_IN_A_WORD})" if _needs_a_boundary(delimiter[0]) else ""
+    after = f"(?!{_IN_A_WORD})" if _needs_a_boundary(delimiter[-1]) else ""
+    return before + body + after
 
 
 def _needs_a_boundary(character: str) -> bool:

@@ -1,17 +1,19 @@
 """The parses of a prompt among which the likelihood decides. This needs no model."""
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterator, Sequence
 from itertools import product
 from typing import Literal
 
 from iclprobe.trained_models.base.errors import InputError, require_known
 
 from . import delimiters
+from .choosing import contenders
 from .delimiters import Marks, checked, default_candidates, find, readings
 from .frames import frames, label_delimiters
-from .parses import COLONS, Parse, Split
-from .trimming import closed
+from .parses import Parse
+from .splits import Split
+from .tails import without_frame_in_labels
 
 MAX_CHARACTERS = 50_000
 Objective = Literal["form", "literal"]
@@ -19,11 +21,8 @@ Objective = Literal["form", "literal"]
 _START_TOKEN = re.compile(r"\s*(<s>|<bos>|<[|｜][^<>\s]+[|｜]>|\[(?:CLS|BOS)\])")
 _BEGUN_LABEL = re.compile(r"""(?:(?<=[\s:：=])["']|[“«「])\s*\Z""")
 """The other labels keep their quotation marks, so the query's is no part of the delimiter."""
-_NAME = re.compile(r"[^\W\d].*\W")
-_LINES_ABOVE = (
-    "the lines above the first field were read as an instruction, though they have the form of "
-    "examples; if they are examples, pass --lsep ':'"
-)
+_PHRASE = re.compile(r"\A[\n ]|\A[^\w<\[]+[^\W\d][\w ]*\Z")
+"""A label delimiter that opens with a line break or space, or is signs and then words: `" is`."""
 
 
 def feasible_parses(
@@ -40,32 +39,53 @@ def feasible_parses(
     labels = symbols if lsep is None else checked(lsep, "lsep")
     examples = ["\n\n", *symbols] if esep is None else checked(esep, "esep")
     if objective == "literal":
-        labels = [way.delimiter for way in own[:1]] + labels
-        marks = {one: find(text, one) for one in (*labels, *examples)}
-        pairs = ((a, b) for a, b in product(labels, examples) if a != b)
-        if found := [p for a, b in pairs if (p := Split(text, marks[a], marks[b]).literal())]:
-            return found, []
-        raise InputError(
-            "no pair of delimiters is feasible: each leaves two label delimiters in one example; "
-            "name others with --lsep and --esep"
-        )
+        commonest_own = [way.delimiter for way in own[:1]]
+        return _literal_parses(text, commonest_own + labels, examples), []
+
     lseps = [way for one in labels for way in readings(text, one, labels if lsep else symbols)]
     eseps = [way for one in examples for way in readings(text, one, examples if esep else symbols)]
+    lseps += _last_columns(text, lseps) + own
     if esep is None:
         eseps.append(delimiters.full_stops(text))
-    columns = (delimiters.last_column(text, way) for way in lseps if not way.delimiter.isalpha())
-    lseps += [way for way in columns if way.places] + own
-    ways = [(a, b) for a, b in product(lseps, eseps) if lsep or _is_plausible(text, a, b)]
-    ways += [delimiters.last_lines(text, "\n" * size) for size in (3, 2) if not (lsep or esep)]
-    plain = (Split(text, a, b) for a, b in ways if a.delimiter != b.delimiter)
-    framed = (
-        split
-        for split in frames(text)
-        if _is_among(split.lsep, lsep) and _is_among(split.esep, esep) and _varies(split)
+    pairs = [(a, b) for a, b in product(lseps, eseps) if lsep or _is_plausible(text, a, b)]
+    if lsep is None and esep is None:
+        pairs += [delimiters.last_lines(text, gap) for gap in ("\n\n\n", "\n\n")]
+    plain = (Split(text, a, b) for a, b in pairs if a.delimiter != b.delimiter)
+    parses, doubts = contenders(list(_framed_splits(text, lsep, esep)), plain)
+    # A user's own example delimiter is taken as it is.
+    return (parses if esep else _trimmed(parses)), doubts
+
+
+def _literal_parses(text: str, lseps: Sequence[str], eseps: Sequence[str]) -> list[Parse]:
+    marks = {one: find(text, one) for one in (*lseps, *eseps)}
+    splits = (Split(text, marks[a], marks[b]) for a, b in product(lseps, eseps) if a != b)
+    if parses := [parse for split in splits if (parse := split.literal())]:
+        return parses
+    raise InputError(
+        "no pair of delimiters is feasible: each leaves two label delimiters in one example; "
+        "name others with --lsep and --esep"
     )
-    parses, doubts = _in_form(list(framed), plain)
-    trimmed = {(one.spans, one.is_open): one for one in map(closed, reversed(parses))}
-    return parses if esep else [*trimmed.values()][::-1], doubts
+
+
+def _last_columns(text: str, lseps: Sequence[Marks]) -> list[Marks]:
+    """Any symbol may part the columns of a table, of which the last holds the labels."""
+    columns = (delimiters.last_column(text, way) for way in lseps if not way.delimiter.isalpha())
+    return [way for way in columns if way.places]
+
+
+def _framed_splits(
+    text: str, lsep: Sequence[str] | None, esep: Sequence[str] | None
+) -> Iterator[Split]:
+    for split in frames(text):
+        if _is_among(split.lsep, lsep) and _is_among(split.esep, esep) and _varies(split):
+            yield split
+
+
+def _trimmed(parses: Sequence[Parse]) -> list[Parse]:
+    """Without the frame in their labels. Of those that are then alike, the first is kept."""
+    backwards = map(without_frame_in_labels, reversed(parses))
+    distinct = {(parse.spans, parse.is_open): parse for parse in backwards}
+    return list(reversed(distinct.values()))
 
 
 def _tidied(prompt: str) -> str:
@@ -81,17 +101,24 @@ def _tidied(prompt: str) -> str:
     text = prompt.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
     if not text.strip():
         raise InputError("the prompt is empty; give a few examples, such as 'hot -> cold'")
-    if (token := _START_TOKEN.match(text)) and text.count(token[1]) == 1 != text.count("</s>"):
-        text = text[token.end() :]
-    text = _BEGUN_LABEL.sub("", text)
+    text = _BEGUN_LABEL.sub("", _without_start_token(text))
     body = text.rstrip()
     # A tab after the query may be its label delimiter.
-    return body + "\t" * text[len(body) :].lstrip(" ").startswith("\t")
+    ends_with_a_tab = text[len(body) :].lstrip(" ").startswith("\t")
+    return body + "\t" if ends_with_a_tab else body
+
+
+def _without_start_token(text: str) -> str:
+    """A token that recurs is the frame's, and so is the `<s>` of a prompt with one `</s>`."""
+    token = _START_TOKEN.match(text)
+    if token and text.count(token[1]) == 1 and text.count("</s>") != 1:
+        return text[token.end() :]
+    return text
 
 
 def _is_plausible(text: str, lsep: Marks, esep: Marks) -> bool:
     """After a label on its own line, or in a phrase, the next example starts a new line."""
-    is_phrase = re.search(r"\A[\n ]|\A[^\w<\[]+[^\W\d][\w ]*\Z", lsep.delimiter)
+    is_phrase = _PHRASE.search(lsep.delimiter)
     return not is_phrase or all("\n" in text[start:stop] for start, stop in esep.places)
 
 
@@ -101,74 +128,5 @@ def _is_among(delimiter: str, given: Sequence[str] | None) -> bool:
 
 
 def _varies(split: Split) -> bool:
-    """Or the frame has taken a name, or a pair that comes again, for a field."""
+    """Whether most inputs differ. If not, the frame has taken text that recurs for a field."""
     return len({chunk.parts[0] for chunk in split.chunks}) > max(1, len(split.chunks) / 2)
-
-
-def _in_form(framed: list[Split], plain: Iterable[Split]) -> tuple[list[Parse], list[str]]:
-    """A frame with an opener explains more of a prompt than a pair of delimiters can."""
-    parses, nearest = _fitting(plain)
-    for parse in filter(None, (split.in_form() for split in framed)):
-        if any(_is_plainer(own, parse) for own in parses):
-            continue
-        colons = (own.lsep for own in parses if own.lsep in COLONS and not own.instruction)
-        return [parse], [_LINES_ABOVE] * any(one in (parse.instruction or "") for one in colons)
-    _, broken = _fitting(split for split in framed if _NAME.search(split.lsep))
-    doubts = [f"the prompt seems to have fields: {broken.describe_fault()}"] if broken else []
-    if not parses:
-        cause = nearest.describe_fault() if nearest else "none cuts it into two or more examples"
-        raise InputError(
-            f"no pair of delimiters fits the prompt: {doubts[0] if doubts else cause}; "
-            "mend the prompt, or name its delimiters with --lsep and --esep"
-        )
-    # A pair that fits by accident leaves examples together in a span, where the model learns
-    # their format in context. That would make it likelier than the right pair.
-    most = max(parse.size for parse in parses)
-    parses = [parse for parse in parses if 2 * parse.size > most]
-    names = [p.lsep for p in parses if p.is_open and _NAME.search(p.lsep)]
-    doubts = [] if names and broken and most > broken.fitting else doubts
-    if nearest and nearest.fitting >= 1.5 * most and nearest.lsep not in "".join(names):
-        doubts.append(nearest.describe_fault())
-    parses = [parse for parse in parses if parse.is_open] or parses
-    return [one for one in parses if not any(_takes_in(other, one) for other in parses)], doubts
-
-
-def _is_plainer(pair: Parse, frame: Parse) -> bool:
-    """Whether the frame may be an accident: the pair is more like equation 1 than it is."""
-    if pair.is_open > frame.is_open or frame.esep == " ":
-        return True
-    if frame.lsep == "\n":  # A pair that only cuts at the frame's opener must find more than it.
-        runs_on = all(re.search(r"\n\s*\n", f"{y}") for _, y in frame.examples)
-        found = len(frame.examples) + bool(frame.query)
-        is_opener = any(pair.lsep.strip() in x.partition("\n")[0] for x, _ in frame.examples)
-        is_opener &= pair.lsep[0] != "\n" or pair.esep == "\n" != frame.esep
-        return pair.size >= found + is_opener or (runs_on and pair.lsep == "\n")
-    leaves_less = pair.is_open and bool(frame.instruction) and not pair.instruction
-    if leaves_less and pair.size > frame.size and not re.fullmatch(".*[:：]", pair.lsep):
-        return True
-    # An opener may be the second field's name, as `A.` is in a question with options.
-    opens_late = bool(frame.instruction) and not frame.aside and frame.esep == "\n" != pair.esep
-    return pair.lsep == frame.lsep and pair.size + opens_late > frame.size
-
-
-def _takes_in(whole: Parse, part: Parse) -> bool:
-    """Whether `part` passes off examples as its instruction, or cuts at a piece of a name."""
-    if (whole.lsep, whole.esep) == (part.lsep, part.esep):
-        return whole.size > part.size and part.lsep in (part.instruction or "")
-    if whole.lsep.startswith("\n"):
-        is_piece = part.lsep in whole.lsep
-    else:  # Within a line, what stands beside an open delimiter belongs to the field.
-        is_piece = whole.is_open and whole.lsep in part.lsep and "\n" not in part.lsep
-    return is_piece and part.lsep != whole.lsep and whole.size >= part.size
-
-
-def _fitting(splits: Iterable[Split]) -> tuple[list[Parse], Split | None]:
-    """The different parses, and of the splits that give none, the one that nearly does."""
-    distinct: dict[object, Parse] = {}
-    nearest: Split | None = None
-    for split in splits:
-        if (parse := split.in_form()) and (parse.is_open or not parse.straddles):
-            distinct.setdefault((parse.spans, parse.is_open), parse)
-        elif 0 < len(split.faults) <= split.fitting and split.fitting >= 2:
-            nearest = max(nearest or split, split, key=lambda s: s.fitting - len(s.faults))
-    return list(distinct.values()), nearest

@@ -12,8 +12,8 @@ from collections.abc import Iterator, Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
-from .delimiters import NUMBER, Marks, Place
-from .parses import Split
+from .delimiters import LINE_BREAK, NUMBER, Marks, Place
+from .splits import Split
 from .trimming import (
     LETTER,
     MAX_TOKENS,
@@ -26,10 +26,19 @@ from .trimming import (
     label_delimiter,
 )
 
-_MAX_NAME, _MOST_NAMES, _MOST_ENDINGS, _MOST_EXAMPLES = 60, 32, 12, 1000
+_MAX_NAME = 60
+_MOST_NAMES = 32
+_MOST_ENDINGS = 12
+_MOST_EXAMPLES = 1000
 _NAME_STARTS = re.compile(rf"(?:^|(?<=[\s{SEPARATORS}]))(?<!<\|)(?!(?<=\|)>)\S", re.MULTILINE)
-_NAME_ENDS = re.compile(r"[:：>\]】=](?![*_\]>:=])|\((?![^\W\d])|[^\w\s,;](?!\S)|\S(?=\s*$)")
-_LINE_END = re.compile(r"\n\s*")
+"""At the start of a line, or after a space or separator, but not at the bars of `<|user|>`."""
+_NAME_ENDS = re.compile(
+    r"[:：>\]】=](?![*_\]>:=])"  # The last of its closing signs: `A:`, `<a>`
+    r"|\((?![^\W\d])"  # A bracket that no letter follows: `f("`
+    r"|[^\w\s,;](?!\S)"  # A sign before a space: `Q.`
+    r"|\S(?=\s*$)"  # The end of the line
+)
+_INLINE_QUESTION_MARK = re.compile(r"\?(?: +\S|\Z)")
 
 
 class Name(NamedTuple):
@@ -59,15 +68,20 @@ def frames(text: str) -> Iterator[Split]:
     endings = sorted(_endings(text, has_opener=True), key=lambda own: own.delimiter[0] != "\n")
     lseps = dict.fromkeys([*endings, *_as_lseps(text, by_last)])
     pairs = [(lsep, name) for lsep in lseps for name in names if _opens(name, lsep.places)]
-    # With no delimiter, a label may start after as many lines as the query has, or after one.
-    for name in sorted(names, key=lambda name: -len(name.places)):
-        if all(_opens_a_line(text, start) for start in name.starts):
-            for skipped in dict.fromkeys([len(_LINE_END.findall(text, name.starts[-1])), 0]):
-                line = re.compile(rf"(?:.*\n\s*+){{{skipped}}}.*(\n\s*)")
-                ends = (match.span(1) for at in name.starts if (match := line.match(text, at)))
-                pairs.append((Marks("\n", tuple(ends)), name))
+    pairs += _unmarked_labels(text, names)
     for lsep, name in pairs:
         yield Split(text, lsep, example_delimiter(text, name.starts, lsep.places), name.starts[0])
+
+
+def _unmarked_labels(text: str, names: Sequence[Name]) -> Iterator[tuple[Marks, Name]]:
+    """With no delimiter, a label may start after as many lines as the query has, or after one."""
+    for name in sorted(names, key=lambda name: -len(name.places)):
+        if all(_opens_a_line(text, start) for start in name.starts):
+            breaks_in_query = len(LINE_BREAK.findall(text, name.starts[-1]))
+            for skipped in dict.fromkeys([breaks_in_query, 0]):
+                next_break = re.compile(rf"(?:.*\n\s*+){{{skipped}}}.*(\n\s*)")
+                matches = (next_break.match(text, start) for start in name.starts)
+                yield Marks("\n", tuple(match.span(1) for match in matches if match)), name
 
 
 @lru_cache(maxsize=1)
@@ -117,7 +131,7 @@ def _endings(text: str, has_opener: bool) -> Iterator[Marks]:
         marks = label_delimiter(text, stops, has_opener)
         if marks.delimiter.startswith("\n") or marks.delimiter[-1:] not in f"{STOPS})}}":
             yield marks
-        elif all(re.match(r"\?(?: +\S|\Z)", text[at - 1 : at + 9]) for at in stops):
+        elif all(_INLINE_QUESTION_MARK.match(text[at - 1 : at + 9]) for at in stops):
             yield Marks(" ", tuple((at, at) for at in stops))  # A question keeps its mark.
 
 
@@ -131,4 +145,5 @@ def _opens(name: Name, cuts: Sequence[Place]) -> bool:
 
 
 def _opens_a_line(text: str, start: int) -> bool:
-    return text[max(0, start - _MAX_NAME) : start].rstrip(" \t")[-1:] in "\n"
+    before = text[max(0, start - _MAX_NAME) : start].rstrip(" \t")
+    return not before or before.endswith("\n")

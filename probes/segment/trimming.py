@@ -7,24 +7,26 @@ import re
 import unicodedata
 from bisect import bisect
 from collections.abc import Sequence
-from dataclasses import replace
 from itertools import pairwise, takewhile
 
-from .delimiters import DEFAULTS, NUMBER, Marks, Place
-from .parses import Parse
+from .delimiters import NUMBER, Marks, Place
 
 # `\w` leaves out combining marks, such as the vowels of Hindi, and the joiners of Persian.
 _MARKS = "".join(c for c in map(chr, range(0x10000)) if unicodedata.category(c)[0] == "M")
 TOKEN = re.compile(rf"\d+|(?:[^\W\d]|[{_MARKS}\u200c\u200d])+|(?:(?<!\s)\s*)?\n\s*|[^ \xa0\u202f]")
-LETTER, STOPS, SEPARATORS = re.compile(r"[^\W\d]"), ".?!。？！…", "|;,/>"
-MAX_TOKENS, _NEAR = 40, 200
+"""A number, a word, a line break with the blanks around it, or one sign."""
+LETTER = re.compile(r"[^\W\d]")
+STOPS = ".?!。？！…"
+SEPARATORS = "|;,/>"
+MAX_TOKENS = 40
+NEAR = 200
+"""How many characters back from a field's end the frame is looked for."""
 
 _MARKUP = re.compile(r"<[^<>\n]*>|\[/?[A-Z_]+\]")
 _SIGNS = re.compile(rf"(?:{_MARKUP.pattern}|\}}\$|[\s!-#&-/:-@\[-`{{-~—–•─、，；])*+\Z")
 """Punctuation and markup, but no bare word, and no unit such as `%`."""
-_OPENING = dict(zip(")]}", "([{", strict=True))
-_QUOTED, _PHRASE = re.compile(r""""[^"]*"|'.*'|“.*”|「.*」"""), re.compile(r"(?:\A| )[a-z]+\Z")
-_END_MARK = re.compile(r"\s+(?:[-=|\\]+\Z|END\b|STOP\Z)|##+\Z|<[/|]")
+_OPENING = {")": "(", "]": "[", "}": "{"}
+_LEADING_NUMBER = re.compile(r"\A(?:[^\w\n]|\d)*\d")
 
 
 def key(token: str) -> str:
@@ -34,16 +36,16 @@ def key(token: str) -> str:
 
 def is_set_off(text: str, start: int) -> bool:
     """Whether a line break or a separator comes before `start`, and not only a space."""
-    before = text[max(0, start - _NEAR) : start].rstrip(" ")
+    before = text[max(0, start - NEAR) : start].rstrip(" ")
     return before[-1:] in f"\n\t{SEPARATORS}" and not before.endswith(("->", "=>"))
 
 
 def label_delimiter(text: str, stops: Sequence[int], has_opener: bool = True) -> Marks:
     """The one that ends at each of `stops`."""
     pieces = [text[start:stop] for start, stop in pairwise([0, *stops])]
-    tails = [[*map(key, TOKEN.findall(piece[-_NEAR:]))] for piece in pieces]
+    tails = [[*map(key, TOKEN.findall(piece[-NEAR:]))] for piece in pieces]
     fixed = _last_tokens(pieces[-1], min(_shared_ending(tails), MAX_TOKENS))
-    fixed = re.sub(r"\A(?:[^\w\n]|\d)*\d", "", fixed) or fixed  # Such a number is the input's.
+    fixed = _LEADING_NUMBER.sub("", fixed) or fixed  # Such a number is the input's.
     core = _core(pieces[-1], len(pieces[-1]) - len(fixed), has_opener)
     cores = [_last_tokens(piece, len(TOKEN.findall(core))) for piece in pieces]
     shown = re.sub(r"[^\S\n\t]", " ", re.sub(r"\s*\n\s*", "\n", cores[0]))
@@ -69,24 +71,9 @@ def example_delimiter(text: str, starts: Sequence[int], cuts: Sequence[Place]) -
     return Marks(texts[0].strip() or blank, places)
 
 
-def closed(parse: Parse) -> Parse:
-    """The labels' shared end is the frame's from where it closes a bracket, row or sentence."""
-    labels, tail = [f"{y}" for _, y in parse.examples], parse.tail
-    in_a_sentence = _PHRASE.search(parse.lsep) and parse.lsep not in DEFAULTS and len({*labels}) > 1
-    for at, sign in enumerate(tail[-_NEAR:], max(-len(tail), -_NEAR)):
-        fields, rest = [label[:at] for label in labels], tail[at:]
-        if (len(labels) > 1 or "\n" not in rest) and (
-            (sign in _OPENING and all(f.count(_OPENING[sign]) <= f.count(sign) for f in fields))
-            or (sign in "*_`$|/\"'" and parse.lsep.endswith(sign))
-            or (rest != "." and all(map(_QUOTED.fullmatch, fields)))
-            or (in_a_sentence and sign in " .," and LETTER.search(rest))
-            or (_END_MARK.match(rest) and not any("<" in field for field in fields))
-        ):
-            examples = tuple(
-                (x, y.strip()) for (x, _), y in zip(parse.examples, fields, strict=True)
-            )
-            return replace(parse, esep=rest.strip() + parse.esep, examples=examples)
-    return parse
+def closes_outer_bracket(sign: str, field: str) -> bool:
+    """Whether `sign`, after `field`, closes a bracket that the field has not opened."""
+    return sign in _OPENING and field.count(_OPENING[sign]) <= field.count(sign)
 
 
 def _closing(label: str) -> list[str]:
@@ -96,7 +83,7 @@ def _closing(label: str) -> list[str]:
     for index, unit in enumerate(units):
         field, sign = label[: unit.start()], unit[0]
         if sign in _OPENING:
-            is_frame = field.count(_OPENING[sign]) <= field.count(sign)
+            is_frame = closes_outer_bracket(sign, field)
         elif len(sign) > 1:
             is_frame = sign.replace("/", "") not in field
         else:
@@ -112,7 +99,7 @@ def _shared_ending(sequences: Sequence[Sequence[str]]) -> int:
 
 
 def _last_tokens(text: str, count: int) -> str:
-    tail = text[-_NEAR:]
+    tail = text[-NEAR:]
     return tail[[token.start() for token in TOKEN.finditer(tail)][-count:][0] :] if count else ""
 
 
@@ -136,14 +123,15 @@ def _start_of_name(text: str, fixed: int, has_opener: bool) -> int:
     if not (words := [one for one in TOKEN.finditer(text, fixed) if LETTER.match(one[0])]):
         return len(text)
     name, after = words[-1], text[words[-1].end()]
-    if not name[0].istitle() and words[-2:][0][0].istitle() and text[name.start() - 1] == " ":
+    is_second_word = len(words) > 1 and not name[0].istitle() and text[name.start() - 1] == " "
+    if is_second_word and words[-2][0].istitle():
         name = words[-2]
     is_name = after not in STOPS and (not after.isspace() or text[-1] in ":：" or name[0].istitle())
     return name.start() if is_name and (has_opener or is_set_off(text, name.start())) else len(text)
 
 
 def _signs(text: str) -> str:
-    match = _SIGNS.search(text[-_NEAR:])
+    match = _SIGNS.search(text[-NEAR:])
     return match[0] if match else ""
 
 
@@ -152,11 +140,13 @@ def _end_of_field(text: str, end: int) -> int:
     for at in range(end, len(text)):
         sign, field = text[at], text[:at]
         if sign in _OPENING:
-            is_own = field.count(_OPENING[sign]) > field.count(sign)
+            is_own = not closes_outer_bracket(sign, field)
         elif sign == "`":  # Alone, or in a fence of three.
             is_own = field.count(sign) % 6 in (1, 3, 4, 5)
+        elif sign in "\"'":
+            is_own = field.count(sign) % 2 == 1
         else:
-            is_own = bool(field.count(sign) % 2) if sign in "\"'" else sign in STOPS and at == end
+            is_own = sign in STOPS and at == end
         if is_own:
             end = at + 1
         elif not sign.isspace():
