@@ -1,9 +1,6 @@
 """Seeded few-shot prompts with model-written contents, in the styles of common harnesses."""
 
-import random
-from string import Template
-
-from more_templates import ALL, LINES, NUMBERS, PASSAGES, SENTENCES, WORDS, WORKED
+from more_templates import ALL, LINES, NUMBERS, PASSAGES, SENTENCES, WORDS, WORKED, drawn_from
 
 # Each row is a question, its four options and the letter of the right one.
 CHOICES = [
@@ -121,19 +118,4 @@ STYLES = {
 
 
 def drawn(seed):
-    """A style's name, a prompt in that style, its examples and its query."""
-    draw = random.Random(seed)
-    name = list(STYLES)[seed % len(STYLES)]
-    example, separator, pools, above = STYLES[name]
-    rows = draw.sample(draw.choice(pools), draw.randint(3, 6))
-    opened = example.partition("$y")[0]
-    if draw.random() < 0.7:  # Most harnesses leave the space before a label to the model.
-        opened = opened.rstrip(" ")
-    written = [
-        Template(example if n < len(rows) else opened).substitute(
-            dict(zip("abcd", z.split("|"), strict=False)), x=x, z=z, y=y, n=n
-        )
-        for n, (x, z, y) in enumerate(rows, 1)
-    ]
-    prompt = draw.choice(above) + separator.join(written)
-    return name, prompt, [(x, y) for x, _, y in rows[:-1]], rows[-1][0]
+    return drawn_from(STYLES, seed, unspaced=0.7)

@@ -125,18 +125,29 @@ STYLES = {
 }
 
 
-def drawn(seed):
-    """A style's name, a prompt in that style, its examples and its query."""
+def drawn_from(styles, seed, unspaced=0.5, line_ends=()):
+    """A style's name, a prompt in that style, its examples and its query.
+
+    The share `unspaced` of prompts leave the space before the last label to the model.
+    """
     draw = random.Random(seed)
-    name = list(STYLES)[seed % len(STYLES)]
-    example, separator, pools, above = STYLES[name]
+    name = list(styles)[seed % len(styles)]
+    example, separator, pools, above, *before_query = styles[name]
     rows = draw.sample(draw.choice(pools), draw.randint(3, 6))
-    opened = example.partition("$y")[0]
-    if draw.random() < 0.5:  # Many prompts leave the space before a label to the model.
+    opened = "".join(before_query) + example.partition("$y")[0]
+    if draw.random() < unspaced:
         opened = opened.rstrip(" ")
+    end = draw.choice(line_ends) if line_ends else "\n"
+    separator, example, opened = (s.replace("\n", end) for s in (separator, example, opened))
     written = [
-        Template(example if n < len(rows) else opened).substitute(x=x, z=z, y=y, n=n)
+        Template(example if n < len(rows) else opened).substitute(
+            dict(zip("abcd", z.split("|"), strict=False)), x=x, z=z, y=y, n=n
+        )
         for n, (x, z, y) in enumerate(rows, 1)
     ]
     prompt = draw.choice(above) + separator.join(written)
     return name, prompt, [(x, y) for x, _, y in rows[:-1]], rows[-1][0]
+
+
+def drawn(seed):
+    return drawn_from(STYLES, seed)

@@ -1,10 +1,17 @@
 """Seeded few-shot prompts with model-written contents, in the styles that shaped the warnings."""
 
-import random
-from string import Template
-
 from held_out_templates import CHOICES, EXAM
-from more_templates import ALL, LINES, NUMBERS, PASSAGES, SENTENCES, SHORT, WORDS, WORKED
+from more_templates import (
+    ALL,
+    LINES,
+    NUMBERS,
+    PASSAGES,
+    SENTENCES,
+    SHORT,
+    WORDS,
+    WORKED,
+    drawn_from,
+)
 
 REVIEWS = [
     ("A slow start, but the last hour is superb.", "The film ends well.", "positive"),
@@ -230,21 +237,4 @@ STYLES = {
 
 
 def drawn(seed):
-    """A style's name, a prompt in that style, its examples and its query."""
-    draw = random.Random(seed)
-    name = list(STYLES)[seed % len(STYLES)]
-    example, separator, pools, above, before_query = STYLES[name]
-    rows = draw.sample(draw.choice(pools), draw.randint(3, 6))
-    opened = before_query + example.partition("$y")[0]
-    if draw.random() < 0.5:
-        opened = opened.rstrip(" ")
-    line_end = draw.choice(["\n"] * 6 + ["\r\n", " \n"])
-    separator, example, opened = (s.replace("\n", line_end) for s in (separator, example, opened))
-    written = [
-        Template(example if n < len(rows) else opened).substitute(
-            dict(zip("abcd", z.split("|"), strict=False)), x=x, z=z, y=y, n=n
-        )
-        for n, (x, z, y) in enumerate(rows, 1)
-    ]
-    prompt = draw.choice(above) + separator.join(written)
-    return name, prompt, [(x, y) for x, _, y in rows[:-1]], rows[-1][0]
+    return drawn_from(STYLES, seed, line_ends=["\n"] * 6 + ["\r\n", " \n"])

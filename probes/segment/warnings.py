@@ -92,7 +92,7 @@ def _ends_with_lsep(parse: Parse) -> str | None:
     if parse.query:
         return None
     end = TOKEN.findall("-" + parse.labels[-1])[-1]  # The dash gives an empty label a token.
-    others = ((x, str(y)) for x, y in parse.examples[:-1])
+    others = zip(parse.inputs[:-1], parse.labels[:-1], strict=True)
     if all(end in f"{x} {y}" and not y.endswith(end) for x, y in others):
         return f"the prompt ends with {end!r}, which every example holds; it may be the --lsep"
     return None
@@ -119,7 +119,7 @@ def _header_as_example(parse: Parse) -> str | None:
     rows = zip(parse.inputs, parse.labels, strict=True)
     could_be_header = [not _NOT_IN_A_HEADER.search(x + y) for x, y in rows]
     # Plain words on both sides of every tab are a list of pairs, which seldom has a header.
-    separators = ",;|" if all(could_be_header) else ",;|\t"
+    separators = {*",;|"} if all(could_be_header) else {*",;|\t"}
     is_a_table = parse.esep == "\n" and parse.lsep in separators
     has_a_header = parse.lsep in (parse.instruction or "").split("\n")[-1]
     if is_a_table and could_be_header[0] and not has_a_header:

@@ -423,3 +423,8 @@ def test_rules_with_no_table_give_a_reading_or_an_error():
     for prompt in ("|---|\n|---|\n-y-y-y|---|\ny", "::xyyy|---|\n|---|\ny\nQ: |---|\n"):
         with suppress(InputError):
             assert all(all(map(all, parse.examples)) for parse in feasible_parses(prompt)[0])
+
+
+def test_a_missing_label_holds_no_text():
+    parses, _ = feasible_parses("a\nb\nc: No", lsep=[":"], esep=["\n"], objective="literal")
+    assert "'No'" not in "".join(conclude([(parses[0], 0.0)], []).warnings)
