@@ -6,7 +6,7 @@ from math import nan
 
 import pytest
 import torch
-from sklearn.linear_model import Ridge
+from sklearn.linear_model import Lasso, Ridge
 from sklearn.metrics import r2_score
 from tiny_models import bridge, save_language_model
 
@@ -17,7 +17,7 @@ from iclprobe.analysis.verdicts.budget import Budget
 from iclprobe.analysis.verdicts.programs import fidelities, fidelity, verdict
 from iclprobe.analysis.verdicts.swaps import Swaps
 from iclprobe.probes.linear import untrained_twin
-from iclprobe.tasks import LinearRegression, SparseRetrieval, VectorRetrieval
+from iclprobe.tasks import LinearRegression, SparseRegression, SparseRetrieval, VectorRetrieval
 from iclprobe.trained_models.base.intervals import Estimate
 from iclprobe.trained_models.base.seeds import stream
 
@@ -143,6 +143,42 @@ def test_each_construction_runs_its_own_program_alone(construction, true, size):
 def test_primal_and_dual_descent_are_told_apart(true):
     is_primal = true == "primal-descent"
     model = load("construction:ridge") if is_primal else SETTLING["preconditioned"].build(0).model
+    verdicts = table(model, prompts=1024).loc["regression", "verdict"]
+    assert verdicts.pop(true) in ("runs", "closest") and list(verdicts) == ["beaten"]
+
+
+def test_the_sparse_programs_are_scikit_learns_lasso_and_ridge():
+    task = SparseRegression(d=4, examples=9, layout="encoder")
+    programs, base = chosen_programs(task, None), task.sample(4, stream(0))
+    donor, l1 = programs[0].donors(base, stream(1)), task.objective("regression", 8).l1
+    xs, y = base.hidden["x"].numpy(), base.hidden["y"].numpy()
+    spliced = y.copy()
+    spliced[:, 2] = donor.hidden["y"][:, 2].numpy()
+    for program, fitter in zip(
+        programs, (Lasso(l1 / 8, tol=1e-10), Ridge(task.penalty)), strict=True
+    ):
+        fit = fitter.set_params(fit_intercept=False, max_iter=100_000).fit
+        after, before = (
+            torch.tensor(
+                [
+                    fit(x[:-1], own[:-1]).predict(x[-1:])[0]
+                    for x, own in zip(xs, labels, strict=True)
+                ]
+            )
+            for labels in (spliced, y)
+        )
+        moved = program.change(base, donor, at(base, "context", 2))
+        torch.testing.assert_close(moved, after - before, atol=1e-4, rtol=0)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("true", ["primal-descent", "ridge-descent"])
+def test_the_lasso_and_ridge_are_told_apart(true):
+    model = load("construction:lasso")
+    if true == "ridge-descent":  # Its penalty is the one that suits the sparse task.
+        dense = load("construction:ridge,d=10,noise=0.1,steps=12")
+        task = model.task.model_copy(update={"examples": dense.task.examples})
+        model = replace(dense, config=dense.config.model_copy(update={"task": task}))
     verdicts = table(model, prompts=1024).loc["regression", "verdict"]
     assert verdicts.pop(true) in ("runs", "closest") and list(verdicts) == ["beaten"]
 
