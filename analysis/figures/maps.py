@@ -7,7 +7,7 @@ import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from .style import GREY, WIDTH, colour_bar, grid, heatmap, panels, prompts_title, styled
+from .style import WIDTH, colour_bar, explain_blank, grid, heatmap, panels, prompts_title, styled
 
 _COLUMNS = 2
 
@@ -103,8 +103,7 @@ def by_layer_and_region(table: pd.DataFrame, value: str, label: str) -> Figure:
         heatmap(ax, cells, ticks="xy" if ax is axes[0, 0] else "x")
         ax.set(title=prompts_title(condition), xlabel="residual stream entering layer")
         if cells.eq(0).all(axis=None):
-            note = "no cell stands out from the noise"
-            ax.text(0.5, 0.5, note, ha="center", va="center", c=GREY, transform=ax.transAxes)
+            explain_blank(ax, "no cell stands out from the noise")
     colour_bar(figure, axes, label, pad=0.02)
     return figure
 

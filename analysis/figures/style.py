@@ -64,6 +64,10 @@ def plain_log_labels(axis: Axis, dense: bool = True) -> None:
     axis.set_minor_formatter(NullFormatter())
 
 
+def explain_blank(ax: Axes, why: str) -> None:
+    ax.text(0.5, 0.5, why, ha="center", va="center", c=GREY, transform=ax.transAxes)
+
+
 def prompts_title(condition: str) -> str:
     return f"{condition.capitalize()} prompts"
 

@@ -4,7 +4,7 @@ import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from .style import GREY, MARKERS, PALETTE, panels, prompts_title, styled
+from .style import GREY, MARKERS, PALETTE, explain_blank, panels, prompts_title, styled
 
 
 @styled
@@ -51,7 +51,7 @@ def along_training(
 
 def _note_if_blank(ax: Axes, table: pd.DataFrame, note: str) -> None:
     if table["value"].isna().all():
-        ax.text(0.5, 0.5, note, ha="center", c=GREY, transform=ax.transAxes)
+        explain_blank(ax, note)
 
 
 def _lines(ax: Axes, table: pd.DataFrame, names: list[str]) -> None:

@@ -9,14 +9,13 @@ from collections.abc import Iterable, Sequence
 
 from iclprobe.trained_models.base.errors import InputError
 
-from .delimiters import COLONS
+from .delimiters import BLANK_LINE, COLONS
 from .parses import Parse
 from .splits import Split
 
 _NAME = re.compile(r"[^\W\d].*\W")
 """A letter and then a sign, as in `Answer:`."""
 _ENDS_WITH_A_COLON = re.compile(".*[:：]")
-_BLANK_LINE = re.compile(r"\n\s*\n")
 _LINES_ABOVE = (
     "the lines above the first field were read as an instruction, though they have the form of "
     "examples; if they are examples, pass --lsep ':'"
@@ -108,7 +107,7 @@ def _is_plainer(pair: Parse, frame: Parse) -> bool:
 
 def _beats_unmarked_labels(pair: Parse, frame: Parse) -> bool:
     """Against a frame whose labels follow a mere line break, a pair need only find as much."""
-    labels_run_on = all(map(_BLANK_LINE.search, frame.labels))
+    labels_run_on = all(map(BLANK_LINE.search, frame.labels))
     if labels_run_on and pair.lsep == "\n":
         return True
     found = len(frame.examples) + (1 if frame.query else 0)

@@ -17,6 +17,7 @@ DEFAULTS = (
     *("is not", "is", "but", "and", "means"),
 )
 COLONS = (":", "：")
+BLANK_LINE = re.compile(r"\n[^\S\n]*\n")
 LINE_BREAK = re.compile(r"\n\s*")
 """With any blank lines and indent after it."""
 MAX_CANDIDATES = 64
@@ -105,8 +106,9 @@ def full_stops(text: str) -> Marks:
 
 def last_lines(text: str, gap: str) -> tuple[Marks, Marks]:
     """A pair for labels with no delimiter: each is the last line above a gap."""
-    ends = (text.rfind("\n", 0, start) for start, _ in find(text, gap).places)
-    return Marks("\n", tuple((at, at + 1) for at in ends if at > 0)), find(text, gap)
+    gaps = find(text, gap)
+    ends = (text.rfind("\n", 0, start) for start, _ in gaps.places)
+    return Marks("\n", tuple((at, at + 1) for at in ends if at > 0)), gaps
 
 
 def last_column(text: str, marks: Marks) -> Marks:

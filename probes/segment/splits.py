@@ -4,11 +4,9 @@ import re
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
-from .delimiters import LINE_BREAK, Marks, Place
+from .delimiters import BLANK_LINE, LINE_BREAK, Marks, Place
 from .parses import Parse, shortened
 from .surroundings import ASIDE, HEADING, TABLE_RULE
-
-_BLANK_LINE = re.compile(r"\n[^\S\n]*\n")
 
 
 @dataclass(frozen=True)
@@ -187,7 +185,7 @@ class Split:
         second = chunks[1].start
         if len(chunks) == 2 or not self._starts_a_line(second):
             return None
-        has_one_blank_line = len(_BLANK_LINE.findall(self.text, begin)) == 1
+        has_one_blank_line = len(BLANK_LINE.findall(self.text, begin)) == 1
         is_set_apart = has_one_blank_line and self._follows_a_blank_line(second)
         is_a_heading = HEADING.fullmatch(self.text[first.start : first.stop].strip())
         return second if is_set_apart or is_a_heading else None
@@ -201,7 +199,7 @@ class Split:
         if len(usual) == 1 and len(breaks) > (count := usual.pop()):
             return breaks[-1 - count]
         blanks = [start for start in breaks if self._follows_a_blank_line(start)]
-        if blanks and not any(map(_BLANK_LINE.search, others)):
+        if blanks and not any(map(BLANK_LINE.search, others)):
             return blanks[-1]
         return None
 

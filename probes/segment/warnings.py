@@ -4,12 +4,11 @@ import re
 from collections import Counter
 from os.path import commonprefix
 
-from .delimiters import COLONS, find
+from .delimiters import BLANK_LINE, COLONS, find
 from .parses import Parse, shortened
 from .surroundings import TABLE_RULE
 from .trimming import TOKEN
 
-_BLANK_LINE = re.compile(r"\n\s*\n")
 _NAMED_LINE = re.compile(r"\n\w+(?: \w+)?[:：]")
 """A line that opens with the name of a field, such as `Final answer:`."""
 _WORDS_OR_BAR = re.compile(r"\W.*\w|\|")
@@ -52,7 +51,7 @@ def _label_runs_on(parse: Parse) -> str | None:
     if parse.esep == "\n":
         all_have_a_gap = all("\n" in label for label in labels)
     else:
-        all_have_a_gap = all(map(_BLANK_LINE.search, labels))
+        all_have_a_gap = all(map(BLANK_LINE.search, labels))
     is_shifted = bool(parse.instruction) and all_have_a_gap
     holds_a_field = any(map(_NAMED_LINE.search, labels))
     with_breaks = [label for label in labels if "\n" in label]

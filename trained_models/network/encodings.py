@@ -127,9 +127,8 @@ class RandomVectors(Code):
         bucket = (values.double() / self.epsilon).floor().long().cpu()
         counter = bucket[..., None] * MAX_CODE_WIDTH + torch.arange(self.width)
         bits = _splitmix64(counter.numpy().view(np.uint64)) >> np.uint64(63)
-        return (
-            2 * torch.from_numpy(bits.astype(np.float64)).to(values.device) - 1
-        ) / self.width**0.5
+        signs = 2 * torch.from_numpy(bits.astype(np.float64)) - 1
+        return signs.to(values.device) / self.width**0.5
 
 
 class Fourier(Code):
