@@ -11,6 +11,7 @@ from torch import Tensor
 
 from iclprobe.circuits.engine import Remembering, ablated, changes_under
 from iclprobe.circuits.engine.interventions import Along, FromKeys, Impose, Patch, Together
+from iclprobe.circuits.engine.native import for_predictions
 from iclprobe.circuits.engine.run import Intervention, Source
 from iclprobe.circuits.pairs import Pairs
 from iclprobe.probes.attention import RoleScores, output_uniformity, score_heads
@@ -114,6 +115,7 @@ class Sample:
         purpose: str,
     ) -> None:
         self.model, self.roles, self.condition = model, roles, condition
+        self.predictor = for_predictions(model)
         task, generator = model.task.kept_apart(purpose == "test"), stream(seed, purpose, condition)
         self.batch = task.sample(prompts, generator, condition)
         self.pairs = {
@@ -128,7 +130,7 @@ class Sample:
         # Judging under other thresholds asks for the same intervals again.
         self.effect, self.transfers = cache(self._effect), cache(self._transfers)
         self.kept, self.head_uniformity = cache(self._kept), cache(self._head_uniformity)
-        self.output_uniformity = cache(partial(output_uniformity, model, self.batch))
+        self.output_uniformity = cache(partial(output_uniformity, self.predictor, self.batch))
         self._components = cache(self._claimed_components)
 
     @cached_property
@@ -166,7 +168,7 @@ class Sample:
     @cached_property
     def intact(self) -> Float[Tensor, "batch 1"]:
         """The last prediction, with nothing patched."""
-        return self.model.predict(self.batch)[:, -1:]
+        return self.predictor.predict(self.batch)[:, -1:]
 
     def prepare(self, runs: Iterable[Edits]) -> None:
         """Make many runs at once, which shares the unpatched ones among them."""
@@ -254,7 +256,7 @@ class Sample:
     def whole_prompt_effects(self) -> pd.DataFrame:
         """The effect of running each counterfactual prompt itself."""
         return pd.concat(
-            pairs.whole_effect(self.model, self.intact) for pairs in self.pairs.values()
+            pairs.whole_effect(self.predictor, self.intact) for pairs in self.pairs.values()
         )
 
     @cached_property

@@ -57,7 +57,8 @@ class FastRun(Run):
         super().__init__(model, batch, prompts)
         self.depth = model.shape.n_layers
         keys = [*keys_of(model.shape), (self.depth, "resid")]
-        self.cache = self.network.read(model.encode(self.batch), keys)
+        self.native = accelerator(model) if self.batch.padding is None else None
+        self.cache = (self.native or self.network).read(model.encode(self.batch), keys)
         readout = model.task.readout_positions[-1]
         self.readout = slice(readout, readout + 1)
         # The last prediction depends on no position from here on.
@@ -75,16 +76,15 @@ class FastRun(Run):
     def under(self, interventions: Sequence[Intervention]) -> Float[Tensor, "batch intervention"]:
         predictions = self.prediction[:, None].repeat(1, len(interventions))
         plans = filter(None, map(self._plan, range(len(interventions)), interventions))
-        native = accelerator(self.model) if self.batch.padding is None else None
-        past = past_of(self.model, self.cache)
-        memories = native.memories(past, self.stop) if native else torch.empty(0)
+        past = self.cache if self.native else past_of(self.model, self.cache)
 
         @torch.inference_mode()
         def finish(stack: Sequence[_Plan]) -> None:
             first = stack[0]
-            if native and first.plain < self.depth:
-                final = native.finish(
-                    self._edited(first), first.plain, memories, self.readout.start
+            if self.native:
+                layers, resid = range(first.plain, self.depth), self._edited(first)
+                final = self.native.run(
+                    resid, layers=layers, start=first.start, rows=self.readout, past=past
                 )
             else:
                 final = self._stacked(stack, past)
@@ -92,7 +92,7 @@ class FastRun(Run):
             predictions[:, [plan.column for plan in stack]] = found.T
 
         # Planning holds the interpreter and the native layers do not, so they overlap well.
-        stacks = ([plan] for plan in plans) if native else self._stacks(list(plans))
+        stacks = ([plan] for plan in plans) if self.native else self._stacks(list(plans))
         spread(finish, stacks, self.model.device)
         return predictions
 
@@ -143,7 +143,7 @@ class FastRun(Run):
         keys = [(layer, own) for own, order in COMPONENTS.items() if order <= COMPONENTS[name]]
         known = {key: self.cache[key] for key in keys}
         start = plan.start if layer < self.depth else self.readout.start
-        return self.network.run(
+        return (self.native or self.network).run(
             resid, edits, layers=layers, start=start, rows=rows, past=self.cache, known=known
         )
 

@@ -1,5 +1,5 @@
-/* The plain layers after the last edit, fused. Each SIMD lane holds one prompt, so norms,
- * softmax and short dot products vectorise at any width, and a token never leaves the cache. */
+/* Plain layers, fused. Each SIMD lane holds one prompt, so norms, softmax and short dot products
+ * vectorise at any width, and a token never leaves the cache. */
 
 #include <stdlib.h>
 #include <string.h>
@@ -20,7 +20,13 @@ typedef struct { const float *weights; int inputs, outputs; } Linear;
 /* A map with no outputs is absent: without `memory`, keys and values are the normed stream.
  * A norm's one input row is its scale. */
 typedef struct { Linear norm1, norm2, memory, query, attn_out, mlp_in, mlp_out; } Layer;
-typedef struct { int width, heads, norm, activation, causal; float eps; } Shape;
+typedef struct { int width, heads, norm, activation, causal; float eps, scale; } Shape;
+
+/* A tensor of torch's, or none. Each prompt's numbers lie together, `step` after the last's. */
+typedef struct { float *data; long step; } Tap;
+/* A layer reads the memory of the positions before its own from `past`, and skips its attention if
+ * the heads' outputs are `given`. It writes to the others. */
+typedef struct { Tap past, given, memory, normed, q, pattern, z, mlp_in, mlp, out; } Taps;
 
 static const vec ZERO;
 
@@ -121,70 +127,158 @@ static inline void contract(const vec *a, const vec *b, vec *restrict out, int c
     }
 }
 
-static void softmax(vec *scores, int count) {
+static void softmax(vec *scores, int count, float scale) {
     vec top = scores[0], total = ZERO;
     for (int i = 1; i < count; i++) top = larger(top, scores[i]);
-    for (int i = 0; i < count; i++) total += scores[i] = exp_negative(scores[i] - top);
+    for (int i = 0; i < count; i++) total += scores[i] = exp_negative((scores[i] - top) * scale);
     total = 1 / total;
     for (int i = 0; i < count; i++) scores[i] *= total;
 }
 
 static inline int fewer(int a, int b) { return a < b ? a : b; }
 
-/* Runs `depth` layers on `entering` [prompts][stop - start][width], and writes the stream at
- * `readout` to `final` [prompts][width]. `cached` [depth][tiles][stop][kept] has the memory of the
- * positions before `start`. Returns 0, or 1 if it cannot allocate its scratch space. */
-int run(const Shape *shape, const Layer *layers, int depth, const float *entering, float *final,
-        const vec *cached, int prompts, int start, int stop, int readout) {
-    const long width = shape->width, mixing = layers->query.outputs, size = mixing / shape->heads;
-    const long own_memory = layers->memory.outputs, kept = own_memory ? own_memory : width;
-    const long units = layers->mlp_in.outputs, tiles = (prompts + LANES - 1) / LANES;
-    const long total = stop * (kept + 2 * width + 1) + ROWS * (2 * mixing + units);
-    vec *memory = aligned_alloc(sizeof(vec), total * sizeof(vec));
-    if (!memory) return 1;
-    vec *spare = memory + stop * kept, *scores = spare + stop * width, *query = scores + stop;
-    vec *mixed = query + ROWS * mixing, *hidden = mixed + ROWS * mixing;
-    vec *stream = hidden + ROWS * units, *normed = own_memory ? spare : memory;
-
-    for (long tile = 0; tile < tiles; tile++) {
-        const long count = (stop - start) * width, live = fewer(LANES, prompts - tile * LANES);
-        for (int lane = 0; lane < LANES; lane++) { /* Spare lanes repeat a prompt. */
-            const float *own = entering + (tile * LANES + lane % live) * count;
-            for (long i = 0; i < count; i++) stream[i][lane] = own[i];
+/* By perfect shuffles, of which compilers make vector instructions. */
+static inline void transpose(vec square[LANES]) {
+#pragma GCC unroll 4
+    for (int round = 1; round < LANES; round *= 2) {
+        float before[2][LANES * LANES / 2], after[LANES * LANES / 2][2];
+        memcpy(before, square, sizeof before);
+        for (int i = 0; i < LANES * LANES / 2; i++) {
+            after[i][0] = before[0][i];
+            after[i][1] = before[1][i];
         }
-        for (long index = 0; index < depth; index++) {
-            const Layer *layer = layers + index;
-            memcpy(memory, cached + (index * tiles + tile) * stop * kept, start * kept * sizeof(vec));
-            for (int pos = start; pos < stop; pos++)
-                norm(shape, &layer->norm1, stream + (pos - start) * width, normed + pos * width);
-            for (int pos = start; pos < stop; pos += ROWS)
-                linear(&layer->memory, normed + pos * width, memory + pos * kept,
-                       fewer(ROWS, stop - pos), 0);
-
-            const int last = index == depth - 1, end = last ? readout + 1 : stop;
-            for (int pos = last ? readout : start; pos < end; pos += ROWS) {
-                const int rows = fewer(ROWS, end - pos);
-                vec *resid = stream + (pos - start) * width, *before_mlp = spare + pos * width;
-                linear(&layer->query, normed + pos * width, query, rows, 0);
-                for (int at = 0; at < rows * mixing; at += size) {
-                    const int keys = shape->causal ? pos + at / mixing + 1 : stop;
-                    const vec *key = own_memory ? memory + at % mixing : memory;
-                    const vec *value = own_memory ? key + mixing : memory;
-                    contract(query + at, key, scores, size, 1, keys, kept);
-                    softmax(scores, keys);
-                    contract(scores, value, mixed + at, keys, kept, size, 1);
-                }
-                linear(&layer->attn_out, mixed, resid, rows, 1);
-                for (int row = 0; row < rows; row++)
-                    norm(shape, &layer->norm2, resid + row * width, before_mlp + row * width);
-                linear(&layer->mlp_in, before_mlp, hidden, rows, 0);
-                activate(shape->activation, hidden, rows * units);
-                linear(&layer->mlp_out, hidden, resid, rows, 1);
-            }
-        }
-        for (int lane = 0; lane < live; lane++)
-            for (int i = 0; i < width; i++) *final++ = stream[(readout - start) * width + i][lane];
+        memcpy(square, after, sizeof after);
     }
-    free(memory);
+}
+
+/* The prompts that share the lanes. Spare lanes repeat the last one. */
+typedef struct { long first, live; } Tile;
+
+/* Copies `count` of each prompt's numbers, from `offset` on, into the lanes or out of them. */
+static inline __attribute__((always_inline)) void
+exchange(Tile tile, Tap tap, long offset, vec *lanes, long count, const int inward) {
+    if (!tap.data) return;
+    float *own[LANES];
+    for (int lane = 0; lane < LANES; lane++)
+        own[lane] = tap.data + (tile.first + fewer(lane, tile.live - 1)) * tap.step + offset;
+    long i = 0;
+    for (; i + LANES <= count; i += LANES) {
+        vec square[LANES];
+        for (int j = 0; j < LANES; j++) square[j] = inward ? *(vec *)(own[j] + i) : lanes[i + j];
+        transpose(square);
+        for (int j = 0; j < LANES; j++) *(inward ? lanes + i + j : (vec *)(own[j] + i)) = square[j];
+    }
+    for (; i < count; i++)
+        for (int lane = 0; lane < LANES; lane++)
+            if (inward) lanes[i][lane] = own[lane][i];
+            else own[lane][i] = lanes[i][lane];
+}
+
+static void load(Tile tile, Tap tap, long offset, vec *lanes, long count) {
+    exchange(tile, tap, offset, lanes, count, 1);
+}
+
+static void store(Tile tile, Tap tap, long offset, vec *lanes, long count) {
+    exchange(tile, tap, offset, lanes, count, 0);
+}
+
+/* The positions from `start` to `stop` run, and the last layer's output is wanted at those from
+ * `first` to `last`. */
+typedef struct { int start, stop, first, last; } Span;
+/* One tile's activations. Those after `memory` hold ROWS tokens. */
+typedef struct { vec *stream, *normed, *memory, *query, *scores, *mixed, *spare, *hidden; } Scratch;
+
+static long memory_size(const Shape *shape, const Layer *layer) {
+    return layer->memory.outputs ? layer->memory.outputs : shape->width;
+}
+
+/* The keys and values at every position. */
+static void remember(const Shape *shape, const Layer *layer, const Taps *taps, Tile tile, Span span,
+                     Scratch *at) {
+    const long width = shape->width, kept = memory_size(shape, layer);
+    load(tile, taps->past, 0, at->memory, span.start * kept);
+    for (int pos = span.start; pos < span.stop; pos++)
+        norm(shape, &layer->norm1, at->stream + pos * width, at->normed + pos * width);
+    for (int pos = span.start; pos < span.stop; pos += ROWS)
+        linear(&layer->memory, at->normed + pos * width, at->memory + pos * kept,
+               fewer(ROWS, span.stop - pos), 0);
+    store(tile, taps->normed, 0, at->normed, span.stop * width);
+    store(tile, taps->memory, 0, at->memory, span.stop * kept);
+}
+
+/* The queries, patterns and outputs of the heads, at `rows` tokens from `pos` on. */
+static void attend(const Shape *shape, const Layer *layer, int pos, int rows, int stop, Scratch *at) {
+    const long mixing = layer->query.outputs, size = mixing / shape->heads;
+    const long kept = memory_size(shape, layer);
+    linear(&layer->query, at->normed + pos * shape->width, at->query, rows, 0);
+    for (int head = 0; head < rows * shape->heads; head++) {
+        const int keys = shape->causal ? pos + head / shape->heads + 1 : stop;
+        const vec *key = at->memory + (layer->memory.outputs ? head % shape->heads * size : 0);
+        const vec *value = layer->memory.outputs ? key + mixing : key;
+        vec *scores = at->scores + head * stop;
+        contract(at->query + head * size, key, scores, size, 1, keys, kept);
+        softmax(scores, keys, shape->scale);
+        contract(scores, value, at->mixed + head * size, keys, kept, size, 1);
+        for (int hidden = keys; hidden < stop; hidden++) scores[hidden] = ZERO;
+    }
+}
+
+/* One layer, at the positions from `span.first` to `span.last`. Unless `whole`, only its heads. */
+static void step(const Shape *shape, const Layer *layer, const Taps *taps, Tile tile, Span span,
+                 int whole, Scratch *at) {
+    const long width = shape->width, mixing = layer->query.outputs;
+    const long weights = shape->heads * span.stop;
+    if (!taps->given.data) remember(shape, layer, taps, tile, span, at);
+    for (int pos = span.first; pos < span.last; pos += ROWS) {
+        const int rows = fewer(ROWS, span.last - pos), row = pos - span.first;
+        vec *resid = at->stream + pos * width;
+        load(tile, taps->given, row * mixing, at->mixed, rows * mixing);
+        if (!taps->given.data) attend(shape, layer, pos, rows, span.stop, at);
+        store(tile, taps->q, row * mixing, at->query, rows * mixing);
+        store(tile, taps->pattern, row * weights, at->scores, rows * weights);
+        store(tile, taps->z, row * mixing, at->mixed, rows * mixing);
+        if (!whole) continue;
+        linear(&layer->attn_out, at->mixed, resid, rows, 1);
+        if (layer->mlp_in.outputs) {
+            store(tile, taps->mlp_in, row * width, resid, rows * width);
+            for (int i = 0; i < rows * width; i += width)
+                norm(shape, &layer->norm2, resid + i, at->spare + i);
+            linear(&layer->mlp_in, at->spare, at->hidden, rows, 0);
+            activate(shape->activation, at->hidden, rows * layer->mlp_in.outputs);
+            linear(&layer->mlp_out, at->hidden, at->spare, rows, 0);
+            store(tile, taps->mlp, row * width, at->spare, rows * width);
+            for (int i = 0; i < rows * width; i++) resid[i] += at->spare[i];
+        }
+        store(tile, taps->out, row * width, resid, rows * width);
+    }
+}
+
+/* Runs `depth` layers on the stream `entering`. The last stops after its heads, unless it has an
+ * `out`. Returns 0, or 1 if it cannot allocate its scratch space. */
+int run(const Shape *shape, const Layer *layers, const Taps *taps, int depth, Tap entering,
+        int prompts, Span span) {
+    const long width = shape->width, mixing = layers->query.outputs, stop = span.stop;
+    const long kept = layers->memory.outputs, weights = shape->heads * stop;
+    const long each_row = 2 * mixing + weights + width + layers->mlp_in.outputs;
+    Scratch at;
+    at.stream = aligned_alloc(sizeof(vec), (stop * (2 * width + kept) + ROWS * each_row) * sizeof(vec));
+    if (!at.stream) return 1;
+    at.normed = at.stream + stop * width;
+    at.memory = kept ? at.normed + stop * width : at.normed;
+    at.query = at.normed + stop * (width + kept);
+    at.scores = at.query + ROWS * mixing;
+    at.mixed = at.scores + ROWS * weights;
+    at.spare = at.mixed + ROWS * mixing;
+    at.hidden = at.spare + ROWS * width;
+
+    const Span every = {span.start, span.stop, span.start, span.stop};
+    const int last = depth - 1;
+    for (long first = 0; first < prompts; first += LANES) {
+        const Tile tile = {first, fewer(LANES, prompts - first)};
+        load(tile, entering, 0, at.stream + span.start * width, (stop - span.start) * width);
+        for (int i = 0; i < last; i++) step(shape, layers + i, taps + i, tile, every, 1, &at);
+        step(shape, layers + last, taps + last, tile, span, !!taps[last].out.data, &at);
+    }
+    free(at.stream);
     return 0;
 }

@@ -7,6 +7,7 @@ import torch
 
 from iclprobe.analysis.loading import construct
 from iclprobe.circuits.engine import native
+from iclprobe.circuits.engine.kernel import Kernel
 from iclprobe.circuits.engine.run import HookedRun
 from iclprobe.circuits.pairs import Pairs
 from iclprobe.circuits.patching import changes
@@ -31,8 +32,8 @@ def native_calls(monkeypatch):
     if isinstance(native.library(), str):
         assert not shutil.which("cc"), "there is a compiler, but the build failed"
         pytest.skip("needs a C compiler")
-    calls, finish = [], native.Accelerator.finish
-    monkeypatch.setattr(native.Accelerator, "finish", lambda *a: calls.append(1) or finish(*a))
+    calls, run = [], Kernel.run
+    monkeypatch.setattr(Kernel, "run", lambda *a: calls.append(1) or run(*a))
     return calls
 
 

@@ -28,7 +28,7 @@ COMPONENTS = {"resid": 0, "q": 1, "k": 1, "v": 1, "pattern": 2, "z": 3, "mlp_in"
 """Each with its order in a layer. `q`, `k`, `v` and `z` are [batch, head, pos, d_head], `pattern`
 is [batch, head, query, key], and the others are [batch, pos, d_model]."""
 
-_NOTHING: Mapping[Any, Any] = MappingProxyType({})
+NOTHING: Mapping[Any, Any] = MappingProxyType({})
 _NORM_PLACES = {
     "input": ("attn", "mlp"),
     "stream-before": ("entry", "middle"),
@@ -52,6 +52,8 @@ class Layer:
     past: Cache = field(default_factory=dict)
     """Holds the keys and values of the positions before `span`."""
     values: dict[str, Tensor] = field(default_factory=dict)
+    unedited: Mapping[str, Tensor] = field(default_factory=dict)
+    """For a block that computes several activations at once."""
 
     def __getitem__(self, name: str) -> Tensor:
         if name not in self.values:
@@ -169,13 +171,13 @@ class Network:
     def run(
         self,
         resid: Float[Tensor, "... pos model"],
-        edits: Edits = _NOTHING,
+        edits: Edits = NOTHING,
         *,
         layers: range | None = None,
         start: int = 0,
         rows: Rows | None = None,
-        past: Cache = _NOTHING,
-        known: Cache = _NOTHING,
+        past: Cache = NOTHING,
+        known: Cache = NOTHING,
     ) -> Float[Tensor, "... row model"]:
         """The stream that leaves `layers` (by default all), at `rows` (by default all).
 
@@ -196,7 +198,7 @@ class Network:
         self,
         features: Float[Tensor, "batch pos feature"],
         positions: Sequence[int],
-        edits: Edits = _NOTHING,
+        edits: Edits = NOTHING,
     ) -> Float[Tensor, "batch read output"]:
         """The outputs at `positions`. The last layer is computed there alone."""
         return self.unembed(self.run(self.embed(features), edits, rows=list(positions)))
