@@ -92,27 +92,31 @@ class Role:
 
     def predicted(self, batch: Batch) -> Float[Tensor, "batch query key"]:
         """Rows that sum to 1 at the scored queries, and to 0 elsewhere."""
-        weights, length = self.weights(batch).double(), batch.values.shape[1]
-        if weights.shape != (len(batch), length, length) or not (weights >= 0).all():
+        weights = self._scored(batch).double()
+        total = weights.sum(dim=-1, keepdim=True)
+        return weights / total.where(total > 0, 1.0)
+
+    def keys(self, batch: Batch) -> Bool[Tensor, "batch query key"]:
+        return self._scored(batch).bool()
+
+    def _scored(self, batch: Batch) -> Tensor:
+        """In the weights' own type, which is often the quick `bool`."""
+        weights, length = self.weights(batch), batch.values.shape[1]
+        if weights.shape != (len(batch), length, length) or not weights.min() >= 0:
             raise InputError(
                 "weights must be non-negative, and of shape (batch, query, key) "
                 f"= {(len(batch), length, length)}, got shape {tuple(weights.shape)}"
             )
         weights = weights * batch.mask(self.queries)[..., None]
-        weights = weights if batch.padding is None else weights * ~batch.padding[:, None]
-        total = weights.sum(dim=-1, keepdim=True)
-        return weights / total.where(total > 0, 1.0)
-
-    def keys(self, batch: Batch) -> Bool[Tensor, "batch query key"]:
-        return self.predicted(batch) > 0
+        return weights if batch.padding is None else weights * ~batch.padding[:, None]
 
     @cached_property
     def as_patched(self) -> "Role":
         """The role on those of its rows that its test patches. A verdict rests on these alone."""
         return replace(self, weights=self._patched_weights)
 
-    def _patched_weights(self, batch: Batch) -> Float[Tensor, "batch query key"]:
-        return self.predicted(batch) * batch.mask(self.test.positions)[..., None]
+    def _patched_weights(self, batch: Batch) -> Tensor:
+        return self._scored(batch) * batch.mask(self.test.positions)[..., None]
 
     def quantities(self, batch: Batch) -> dict[str, Float[Tensor, "batch query key"]]:
         """What the attention follows, by name."""

@@ -64,7 +64,8 @@ def predicted_and_observed(patterns: Mapping[str, MeanPattern]) -> Figure:
         ax.set_visible(drawn is not None)
         if drawn:
             prompts, title, cells = drawn
-            _token_map(ax, cells, f"{prompts}\n{title}", title == _DIFFERENCE, not index % 3)
+            names = {"name_rows": not index % 3, "name_keys": not any(maps[index + 3 :: 3])}
+            _token_map(ax, cells, f"{prompts}\n{title}", title == _DIFFERENCE, **names)
             scales["difference" if title == _DIFFERENCE else "attention"] = ax
     for (name, ax), columns in zip(scales.items(), (axes[:, :2], axes[:, 2:]), strict=False):
         place = {"location": "bottom", "pad": 0.02, "shrink": 0.6 / columns.shape[1], "aspect": 25}
@@ -114,13 +115,19 @@ def side_by_side(patterns: Mapping[str, Mapping[str, pd.DataFrame]]) -> Figure:
 
 
 def _token_map(
-    ax: Axes, cells: pd.DataFrame, title: str, signed: bool = False, name_rows: bool = True
+    ax: Axes,
+    cells: pd.DataFrame,
+    title: str,
+    signed: bool = False,
+    name_rows: bool = True,
+    name_keys: bool = True,
 ) -> None:
     """Rows that are labelled by prompt and query are single prompts, with lines between them."""
     heatmap(ax, cells, signed=signed, numbers=False, ticks="")
     ax.set_title(title, fontsize=9.5)
-    ax.set_xlabel("key", fontsize=8, labelpad=1)
-    label_cells(ax.xaxis, list(cells.columns), _TOKEN_SIZE)
+    if name_keys:
+        ax.set_xlabel("key", fontsize=8, labelpad=1)
+        label_cells(ax.xaxis, list(cells.columns), _TOKEN_SIZE)
     queries = "query"
     if cells.index.nlevels > 1:
         starts = np.flatnonzero(np.diff(cells.index.get_level_values(0))) + 1

@@ -291,4 +291,4 @@ def _pairs(keys: Keys, run: Run) -> Bool[Tensor, "batch 1 query key"]:
 
 
 def _differs(values: Tensor, run: Run, key: Key) -> Tensor:
-    return (values != run.activation(key)).any(dim=-1)
+    return (values - run.activation(key)).abs_().sum(dim=-1) != 0  # Quicker than `any`.

@@ -207,7 +207,8 @@ static void remember(const Shape *shape, const Layer *layer, const Taps *taps, T
 }
 
 /* The queries, patterns and outputs of the heads, at `rows` tokens from `pos` on. */
-static void attend(const Shape *shape, const Layer *layer, int pos, int rows, int stop, Scratch *at) {
+static void attend(const Shape *shape, const Layer *layer, int pos, int rows, int stop,
+                   Scratch *at) {
     const long mixing = layer->query.outputs, size = mixing / shape->heads;
     const long kept = memory_size(shape, layer);
     linear(&layer->query, at->normed + pos * shape->width, at->query, rows, 0);
@@ -260,8 +261,8 @@ int run(const Shape *shape, const Layer *layers, const Taps *taps, int depth, Ta
     const long width = shape->width, mixing = layers->query.outputs, stop = span.stop;
     const long kept = layers->memory.outputs, weights = shape->heads * stop;
     const long each_row = 2 * mixing + weights + width + layers->mlp_in.outputs;
-    Scratch at;
-    at.stream = aligned_alloc(sizeof(vec), (stop * (2 * width + kept) + ROWS * each_row) * sizeof(vec));
+    const long total = stop * (2 * width + kept) + ROWS * each_row;
+    Scratch at = {aligned_alloc(sizeof(vec), total * sizeof(vec))};
     if (!at.stream) return 1;
     at.normed = at.stream + stop * width;
     at.memory = kept ? at.normed + stop * width : at.normed;

@@ -7,16 +7,20 @@ import ctypes
 import hashlib
 import os
 import platform
+from collections.abc import Callable
 from copy import copy
-from functools import cache
+from functools import cache, partial
+from math import ceil
 from pathlib import Path
 from weakref import WeakKeyDictionary
 
 import torch
+from torch import Tensor
 
 from iclprobe.trained_models.network.model import Model
 
 from .accelerator import Accelerator
+from .threads import spread
 
 _SOURCE = Path(__file__).with_suffix(".c")
 _LANES = 16 if torch.backends.cpu.get_cpu_capability() == "AVX512" else 8
@@ -38,15 +42,23 @@ def accelerator(model: Model) -> Accelerator | None:
 def for_predictions(model: Model) -> Model:
     """The same model, only for `predict`, which is then as quick as it can be."""
     if native := accelerator(model):
-        model = copy(model)
-        vars(model)["network"] = native
+        quick = copy(model)
+        vars(quick).update(network=native, in_chunks=partial(in_native_chunks, model))
+        return quick
     return model
 
 
-def in_whole_vectors(model: Model, prompts: int) -> int:
-    """The nearest count of prompts that leaves none of the accelerator's lanes idle."""
-    lanes = _LANES if accelerator(model) else 1
-    return (prompts + lanes // 2) // lanes * lanes or prompts
+def in_native_chunks(model: Model, prompts: int, compute: Callable[[slice], Tensor]) -> Tensor:
+    """`Model.in_chunks`, with a thread for each chunk, as the accelerator has none of its own.
+
+    The chunks come in pairs and leave no lane idle. They do not depend on the number of threads.
+    """
+    if not _LANES <= model.chunk_size < prompts:
+        return model.in_chunks(prompts, compute)
+    count = 2 * ceil(prompts / (2 * model.chunk_size))
+    size = _LANES * ceil(prompts / (count * _LANES))
+    chunks = (slice(start, start + size) for start in range(0, prompts, size))
+    return torch.cat(spread(compute, chunks, model.device))
 
 
 def accelerator_record(model: Model) -> dict[str, object]:

@@ -5,13 +5,18 @@ import shutil
 import pytest
 import torch
 
+import iclprobe
 from iclprobe.analysis.loading import construct
-from iclprobe.circuits.engine import native
+from iclprobe.circuits.engine import changes_under, native
+from iclprobe.circuits.engine.fast import FastRun
+from iclprobe.circuits.engine.interventions import FromKeys, Impose, Patch, SeenFrom
 from iclprobe.circuits.engine.kernel import Kernel
 from iclprobe.circuits.engine.run import HookedRun
 from iclprobe.circuits.pairs import Pairs
 from iclprobe.circuits.patching import changes
 from iclprobe.trained_models.base.seeds import stream
+from iclprobe.trained_models.network.forward import keys_of
+from iclprobe.trained_models.network.hooks import HOOKS
 from iclprobe.trained_models.network.sites import Site
 
 pytestmark = pytest.mark.lens
@@ -46,15 +51,17 @@ def assert_equals_exact_hooks(model, prompts):
     torch.testing.assert_close(found, expected, atol=1e-4, rtol=1e-4)
 
 
-@pytest.mark.parametrize("seed", range(20))
-def test_the_native_layers_equal_float64_hooks(random_model, native_calls, seed):
+@pytest.fixture(params=range(20))
+def drawn(request, random_model):
+    """A model of any kind that the accelerator covers, and a number of prompts."""
+    seed = request.param
     draw = random.Random(seed)
     model = random_model(
         seed,
         dtype=torch.float32,
-        n_layers=draw.randint(2, 3),
+        n_layers=draw.randint(2, 4),
         n_heads=draw.randint(1, 3),
-        d_model=draw.choice([7, 8, 10]),
+        d_model=draw.choice([7, 8, 10, 19]),
         d_head=(1, 3, 9)[seed % 3],
         attn_scale=draw.choice([None, 0.7]),
         d_mlp=draw.choice([1, 6, 16]),
@@ -63,8 +70,87 @@ def test_the_native_layers_equal_float64_hooks(random_model, native_calls, seed)
         attn_only=seed in (3, 10, 17),
         attention_dir="bidirectional" if seed in (2, 9, 16) else "causal",
     )
-    assert_equals_exact_hooks(model, prompts=draw.choice([1, 8, 19, 35]))
+    return model, draw.choice([1, 8, 19, 35])
+
+
+def assert_near(found, expected):
+    """Without a norm, random weights make the activations large."""
+    atol = 2e-4 * max(1, float(expected.abs().max()))
+    torch.testing.assert_close(found.double(), expected, atol=atol, rtol=0)
+
+
+def test_single_patches_equal_float64_hooks(drawn, native_calls):
+    assert_equals_exact_hooks(*drawn)
     assert native_calls
+
+
+def test_every_activation_and_prediction_equals_float64_hooks(drawn, native_calls):
+    model, prompts = drawn
+    batch, exact = model.task.sample(prompts, stream(0)), model.to(dtype=torch.float64)
+    run, hooked = FastRun(model, batch), HookedRun(exact, batch)
+    for key in keys_of(model.shape, [*HOOKS, *"qkv"]):
+        assert_near(run.activation(key), hooked.activation(key))
+    native_calls.clear()
+    assert_near(native.for_predictions(model).predict(batch), exact.predict(batch))
+    assert native_calls
+
+
+def test_edits_in_several_layers_equal_float64_hooks(drawn, native_calls):
+    model, prompts = drawn
+    base, donor = (model.task.sample(prompts, stream(seed)) for seed in (0, 1))
+    last = model.shape.n_layers - 1
+
+    def positive(batch):
+        return (batch.values[:, None, :, 0] > 0).expand(-1, batch.values.shape[1], -1)
+
+    def ends(component, positions):
+        return [Site(component, layer, 0, positions) for layer in (0, last)]
+
+    tried = [
+        intervention
+        for positions in (None, (3, 4), "query-inputs")
+        for intervention in (
+            Patch(ends("z", positions), donor),
+            Patch([*ends("pattern", positions), Site("resid", 1, None, (5,))], donor),
+            Patch([Site("z", 0, 0), Site("z" if model.shape.attn_only else "mlp", last)], donor),
+            FromKeys(ends("z", positions), positive, donor),
+            SeenFrom(ends("z", positions), positive, donor),
+            Impose(ends("pattern", positions), lambda batch, patterns: patterns.sqrt()),
+        )
+    ]
+    expected = changes_under(model.to(dtype=torch.float64), base, tried, HookedRun)
+    assert expected.abs().max() > 1e-3
+    assert_near(changes_under(model, base, tried), expected)
+
+
+def test_edges_equal_those_in_float64(drawn, native_calls):
+    model, _ = drawn
+    found, expected = (
+        iclprobe.patch_edges(own, condition="gaussian", counterfactual="move", prompts=32)["effect"]
+        for own in (model, model.to(dtype=torch.float64))
+    )
+    assert_near(torch.tensor(found.values), torch.tensor(expected.values))
+    assert native_calls
+
+
+@pytest.mark.parametrize("prompts", [33, 64, 150])
+def test_threads_and_chunks_change_nothing(random_model, native_calls, monkeypatch, prompts):
+    model = random_model(dtype=torch.float32)
+    pairs = Pairs.sample(model.task, "gaussian", "move", prompts, stream(0))
+
+    def results():
+        moved = changes(model, pairs.base, single_sites(model), pairs.other)
+        return torch.cat([moved, native.for_predictions(model).predict(pairs.base)], dim=1)
+
+    whole = results()
+    monkeypatch.setattr(type(model), "chunk_size", 32)
+    alone = results()
+    torch.set_num_threads(3)
+    try:
+        assert torch.equal(results(), alone) and torch.get_num_threads() == 3
+    finally:
+        torch.set_num_threads(1)
+    assert_near(alone, whole)
 
 
 def test_they_follow_a_sharp_construction(native_calls):
