@@ -105,6 +105,8 @@ def heatmap(
         yticklabels=False,
         rasterized=cells.size > _MAX_VECTOR_CELLS,
     )
+    for blank in [text for text in ax.texts if not text.get_text()]:
+        blank.remove()
     ax.set(xlabel="", ylabel="", facecolor="#eceef1")
     for name, axis, names in (("x", ax.xaxis, cells.columns), ("y", ax.yaxis, cells.index)):
         if name in ticks:

@@ -8,7 +8,6 @@ import hashlib
 import os
 import platform
 from collections.abc import Callable
-from copy import copy
 from functools import cache, partial
 from math import ceil
 from pathlib import Path
@@ -42,9 +41,7 @@ def accelerator(model: Model) -> Accelerator | None:
 def for_predictions(model: Model) -> Model:
     """The same model, only for `predict`, which is then as quick as it can be."""
     if native := accelerator(model):
-        quick = copy(model)
-        vars(quick).update(network=native, in_chunks=partial(in_native_chunks, model))
-        return quick
+        return model._sharing(network=native, in_chunks=partial(in_native_chunks, model))
     return model
 
 

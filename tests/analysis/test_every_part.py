@@ -1,6 +1,7 @@
 """Whole reports on the optional parts, and what they record."""
 
 import json
+import pickle
 
 import pandas as pd
 import pytest
@@ -22,6 +23,13 @@ def test_every_architecture_gets_a_whole_probe(any_model):
     tables = iclprobe.probe(any_model, prompts=16).tables
     assert tables["patching"]["effect"].abs().max() > 0
     assert tables["attention"]["mass"].dropna().between(0, 1 + 1e-9).all()
+
+
+def test_findings_can_be_pickled_with_their_model(random_model):
+    found = iclprobe.probe(random_model(dtype=torch.float32), prompts=32)
+    again, batch = pickle.loads(pickle.dumps(found)), found.model.task.sample(4, stream(0))
+    pd.testing.assert_frame_equal(again.verdicts, found.verdicts)
+    assert torch.equal(again.model.predict(batch), found.model.predict(batch))
 
 
 def test_signed_attention_is_scored_by_size_whatever_its_sign(random_model):

@@ -122,9 +122,17 @@ class Model:
                     "the reference must give a tensor of shape (batch, example) = "
                     f"{tuple(batch.targets.shape)}"
                 )
-        model = copy(self)  # It shares what has been built from the weights.
-        object.__setattr__(model, "reference", reference)
+        return self._sharing(reference=reference)
+
+    def _sharing(self, **changes: Any) -> Self:
+        """A copy that shares what has been built from the weights."""
+        model = copy(self)
+        vars(model).update(vars(self), **changes)
         return model
+
+    def __getstate__(self) -> dict[str, Any]:
+        """What has been built from the weights cannot be pickled, and is built again."""
+        return {name: own for name, own in vars(self).items() if name not in ("network", "_hooked")}
 
     @property
     def reference_name(self) -> str:
