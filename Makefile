@@ -71,6 +71,8 @@ $(READY): $(BUILD_INPUTS)
 	@echo "Installing into .venv; this takes a minute or two, once."
 	@./install.sh .venv locked
 	@touch $@
+	@# The slowest import is compiled on another core, while the command starts.
+	@$(BIN)/python -c "import transformer_lens" >/dev/null 2>&1 &
 
 $(READY)-%: $(BUILD_INPUTS)
 	./install.sh .venv locked $*
