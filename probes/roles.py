@@ -15,6 +15,7 @@ from iclprobe.trained_models.base.seeds import stream
 from iclprobe.trained_models.tasks import Batch, Task
 
 Quantities = Callable[[Batch], Mapping[str, Tensor]]
+_LARGEST = torch.finfo(torch.float64).max
 
 
 @dataclass(frozen=True)
@@ -100,11 +101,13 @@ class Role:
         return self._scored(batch).bool()
 
     def _scored(self, batch: Batch) -> Tensor:
-        """In the weights' own type, which is often the quick `bool`."""
+        """The weights at the scored queries. If they are `bool` they stay so, which is quicker."""
         weights, length = self.weights(batch), batch.values.shape[1]
-        if weights.shape != (len(batch), length, length) or not weights.min() >= 0:
+        weights = weights if weights.dtype == torch.bool else weights.double()
+        is_sound = weights.dtype == torch.bool or torch.equal(weights, weights.clamp(0, _LARGEST))
+        if weights.shape != (len(batch), length, length) or not is_sound:
             raise InputError(
-                "weights must be non-negative, and of shape (batch, query, key) "
+                "weights must be non-negative and finite, and of shape (batch, query, key) "
                 f"= {(len(batch), length, length)}, got shape {tuple(weights.shape)}"
             )
         weights = weights * batch.mask(self.queries)[..., None]

@@ -12,7 +12,6 @@ from torch import Tensor
 
 from iclprobe.circuits.engine.interventions import Impose
 from iclprobe.circuits.engine.run import Intervention
-from iclprobe.circuits.engine.threads import spread
 from iclprobe.probes.formula import Formula, fit_formula, overlap
 from iclprobe.probes.roles import Quantities
 from iclprobe.probes.vocabulary import Rows, Term, rare_terms, vocabulary
@@ -145,14 +144,10 @@ def describe(
     fresh = _Fresh(model, (), fitting.condition, prompts, seed, "describe")
     fresh.means = fitting.means
     seen, unseen = (_attention(model, own.batch, subjects, seed) for own in (fitting, fresh))
-
-    def ladder_of(index: int) -> list[_Replaced]:
-        best = _best(model, terms, rare, seen[index])
-        return _ladder(model, best, subjects[index], seen[index], unseen[index])
-
-    ladders = dict(
-        zip(subjects, spread(ladder_of, range(len(subjects)), model.device), strict=True)
-    )
+    ladders = {
+        subject: _ladder(model, _best(model, terms, rare, old), subject, old, new)
+        for subject, old, new in zip(subjects, seen, unseen, strict=True)
+    }
     fresh.prepare(
         (edit,)
         for own, ladder in ladders.items()

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from iclprobe.circuits.engine import Remembering, ablated, changes_under
 from iclprobe.circuits.engine.interventions import Along, FromKeys, Impose, Patch, Together
-from iclprobe.circuits.engine.native import for_predictions
+from iclprobe.circuits.engine.native import accelerated
 from iclprobe.circuits.engine.run import Intervention, Source
 from iclprobe.circuits.pairs import Pairs
 from iclprobe.probes.attention import RoleScores, output_uniformity, score_heads
@@ -115,7 +115,7 @@ class Sample:
         purpose: str,
     ) -> None:
         self.model, self.roles, self.condition = model, roles, condition
-        self.predictor = for_predictions(model)
+        self.predictor = accelerated(model)
         task, generator = model.task.kept_apart(purpose == "test"), stream(seed, purpose, condition)
         self.batch = task.sample(prompts, generator, condition)
         self.pairs = {

@@ -9,7 +9,7 @@ from typing import Any
 
 import pandas as pd
 
-from iclprobe.circuits.engine.native import for_predictions
+from iclprobe.circuits.engine.native import accelerated
 from iclprobe.circuits.interchange import interchange
 from iclprobe.circuits.subspace import subspace_interchange
 from iclprobe.probes.linear import linear_probes
@@ -229,7 +229,7 @@ def _assessment(
         "verdicts": judgement.verdicts,
         "gate": judgement.gates,
         "programs": fidelities(trial.model, programs, budget, seed),
-        "behaviour": behaviour(for_predictions(trial.model), budget.behaviour_prompts, seed),
+        "behaviour": behaviour(accelerated(trial.model), budget.behaviour_prompts, seed),
         "attention": by_condition(lambda _, scores: scores.table()),
         "attention_by_example": by_condition(lambda _, scores: scores.table_by_example()),
     }

@@ -15,7 +15,7 @@ from iclprobe.trained_models.network.model import Model
 from iclprobe.trained_models.tasks import Batch
 
 from .fast import FastRun
-from .native import accelerator, in_native_chunks
+from .native import accelerated
 from .run import HookedRun, Intervention, Run, Source
 
 Engine = Callable[[Model, Batch, slice], Run]
@@ -89,9 +89,8 @@ def changes_under(
         others = [] if beside is None else [run.donor(beside).prediction[:, None]]
         return torch.cat([run.under(interventions), *others], dim=1) - run.prediction[:, None]
 
-    if size is None and engine is not HookedRun and accelerator(model):
-        return in_native_chunks(model, len(batch), moved)
-    return model.in_chunks(len(batch), moved, size)
+    chunked = model if engine is HookedRun else accelerated(model)
+    return chunked.in_chunks(len(batch), moved, size)
 
 
 def ablated(model: Model, reference: Batch, ablation: str) -> Source:

@@ -93,7 +93,7 @@ class FastRun(Run):
 
         # Planning holds the interpreter and the native layers do not, so they overlap well.
         stacks = ([plan] for plan in plans) if self.native else self._stacks(list(plans))
-        spread(finish, stacks, self.model.device, least=2)
+        spread(finish, stacks, self.model.device)
         return predictions
 
     def _plan(self, column: int, intervention: Intervention) -> _Plan | None:

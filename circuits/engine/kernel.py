@@ -10,6 +10,8 @@ from torch import Tensor
 
 from iclprobe.trained_models.network.forward import Network
 
+from .threads import out_of_turn
+
 Taps = Mapping[str, Tensor]
 """What one layer reads and writes, by the names in the C source's `Taps`. Each is
 [batch, pos, size]."""
@@ -77,17 +79,20 @@ class Kernel:
         The last is computed at `rows`, and ends after its heads unless it has an `out`.
         """
         maps = [linear for own in self.layers[layer : layer + len(taps)] for linear in own]
-        pointers = [_Taps(**{name: _tap(x) for name, x in own.items()}) for own in taps]
-        if self.library.run(
+        resid = by_prompt(resid)
+        pointers = [_Taps(**{n: _tap(x, len(resid)) for n, x in own.items()}) for own in taps]
+        arguments = (
             ctypes.byref(self.settings),
             (_Linear * len(maps))(*maps),
             (_Taps * len(taps))(*pointers),
             len(taps),
-            _tap(resid := by_prompt(resid)),
+            _tap(resid, len(resid)),
             len(resid),
             _Span(start, start + resid.shape[1], rows.start, rows.stop),
-        ):
-            raise MemoryError
+        )
+        with out_of_turn():
+            if self.library.run(*arguments):
+                raise MemoryError
 
 
 def by_prompt(tensor: Float[Tensor, "batch pos size"]) -> Float[Tensor, "batch pos size"]:
@@ -95,9 +100,9 @@ def by_prompt(tensor: Float[Tensor, "batch pos size"]) -> Float[Tensor, "batch p
     return tensor if tensor[0].is_contiguous() else tensor.contiguous()
 
 
-def _tap(tensor: Tensor) -> _Tap:
-    if tensor.dtype != torch.float32:
-        raise TypeError("the native layers read float32 alone")
+def _tap(tensor: Tensor, prompts: int) -> _Tap:
+    if tensor.dtype != torch.float32 or len(tensor) != prompts:
+        raise TypeError("the native layers read float32 alone, for every prompt")
     return _Tap(tensor.data_ptr(), tensor.stride(0))
 
 

@@ -8,10 +8,10 @@ import hashlib
 import os
 import platform
 from collections.abc import Callable
+from dataclasses import dataclass, field
 from functools import cache, partial
 from math import ceil
 from pathlib import Path
-from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
@@ -19,48 +19,52 @@ from torch import Tensor
 from iclprobe.trained_models.network.model import Model
 
 from .accelerator import Accelerator
-from .threads import spread
+from .threads import in_turns
 
 _SOURCE = Path(__file__).with_suffix(".c")
 _LANES = 16 if torch.backends.cpu.get_cpu_capability() == "AVX512" else 8
 # Every token reads all of a layer's weights, so they have to stay in the cache.
 _MAX_LAYER_BYTES = 2**19
 
-_packed: WeakKeyDictionary[Model, Accelerator] = WeakKeyDictionary()
 
-
-@torch.no_grad()
 def accelerator(model: Model) -> Accelerator | None:
     if _obstacle(model) or isinstance(found := library(), str):
         return None
-    if model not in _packed:
-        _packed[model] = Accelerator(model, found)
-    return _packed[model]
+    return model.derived("accelerator", partial(Accelerator, model, found))
 
 
-def for_predictions(model: Model) -> Model:
-    """The same model, only for `predict`, which is then as quick as it can be."""
-    if native := accelerator(model):
-        return model._sharing(network=native, in_chunks=partial(in_native_chunks, model))
-    return model
+@dataclass(frozen=True, eq=False, repr=False)
+class _Accelerated(Model):
+    native: Accelerator = field(kw_only=True)
+
+    @property
+    def network(self) -> Accelerator:
+        return self.native
+
+    def in_chunks(
+        self, prompts: int, compute: Callable[[slice], Tensor], size: int | None = None
+    ) -> Tensor:
+        """The chunks come in pairs, and leave no lane idle. No number of threads changes them."""
+        if size or not _LANES <= self.chunk_size < prompts:
+            return super().in_chunks(prompts, compute, size)
+        count = 2 * ceil(prompts / (2 * self.chunk_size))
+        size = _LANES * ceil(prompts / (count * _LANES))
+        return torch.cat(
+            in_turns(compute, [slice(at, at + size) for at in range(0, prompts, size)])
+        )
 
 
-def in_native_chunks(model: Model, prompts: int, compute: Callable[[slice], Tensor]) -> Tensor:
-    """`Model.in_chunks`, with a thread for each chunk, as the accelerator has none of its own.
-
-    The chunks come in pairs and leave no lane idle. They do not depend on the number of threads.
-    """
-    if not _LANES <= model.chunk_size < prompts:
-        return model.in_chunks(prompts, compute)
-    count = 2 * ceil(prompts / (2 * model.chunk_size))
-    size = _LANES * ceil(prompts / (count * _LANES))
-    chunks = (slice(start, start + size) for start in range(0, prompts, size))
-    return torch.cat(spread(compute, chunks, model.device))
+def accelerated(model: Model) -> Model:
+    """The same model, for quick predictions with no gradients. Its chunks share the cores."""
+    if type(model) is not Model or not (native := accelerator(model)):
+        return model
+    own = model.config, model.weights, model.name
+    return model.derived("accelerated", lambda: _Accelerated(*own, native=native))
 
 
 def accelerator_record(model: Model) -> dict[str, object]:
     """For `run.json`: whether it has run this model in this process, and if not, why."""
-    if model in _packed and _packed[model].has_run:
+    if (native := accelerator(model)) and native.has_run:
         return {"ran": True}
     found = _obstacle(model) or library()
     return {"ran": False, "reason": found if isinstance(found, str) else "nothing needed it"}

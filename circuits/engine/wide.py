@@ -2,9 +2,7 @@
 
 from collections.abc import Mapping
 from copy import copy
-from weakref import WeakKeyDictionary
 
-import torch
 import torch.nn.functional as F
 from jaxtyping import Float
 from torch import Tensor
@@ -58,18 +56,15 @@ def is_wide(model: Model) -> bool:
     )
 
 
-_networks: WeakKeyDictionary[Model, Network] = WeakKeyDictionary()
-
-
-@torch.no_grad()
 def cheapest(model: Model) -> Network:
     """The same function as `model.network`. Its keys and values are those of `past_of`."""
-    if not is_wide(model):
-        return model.network
-    if model not in _networks:
-        _networks[model] = copy(model.network)
-        _networks[model].blocks = [WideBlock(block) for block in model.network.blocks]
-    return _networks[model]
+
+    def widened() -> Network:
+        network = copy(model.network)
+        network.blocks = [WideBlock(block) for block in network.blocks]
+        return network
+
+    return model.derived("wide", widened) if is_wide(model) else model.network
 
 
 def past_of(model: Model, cache: Cache) -> Cache:

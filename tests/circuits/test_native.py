@@ -1,6 +1,9 @@
 import os
 import random
 import shutil
+import threading
+import time
+from functools import partial
 
 import pytest
 import torch
@@ -12,6 +15,7 @@ from iclprobe.circuits.engine.fast import FastRun
 from iclprobe.circuits.engine.interventions import FromKeys, Impose, Patch, SeenFrom
 from iclprobe.circuits.engine.kernel import Kernel
 from iclprobe.circuits.engine.run import HookedRun
+from iclprobe.circuits.engine.threads import in_turns, out_of_turn
 from iclprobe.circuits.pairs import Pairs
 from iclprobe.circuits.patching import changes
 from iclprobe.trained_models.base.seeds import stream
@@ -91,7 +95,7 @@ def test_every_activation_and_prediction_equals_float64_hooks(drawn, native_call
     for key in keys_of(model.shape, [*HOOKS, *"qkv"]):
         assert_near(run.activation(key), hooked.activation(key))
     native_calls.clear()
-    assert_near(native.for_predictions(model).predict(batch), exact.predict(batch))
+    assert_near(native.accelerated(model).predict(batch), exact.predict(batch))
     assert native_calls
 
 
@@ -140,7 +144,7 @@ def test_threads_and_chunks_change_nothing(random_model, native_calls, monkeypat
 
     def results():
         moved = changes(model, pairs.base, single_sites(model), pairs.other)
-        return torch.cat([moved, native.for_predictions(model).predict(pairs.base)], dim=1)
+        return torch.cat([moved, native.accelerated(model).predict(pairs.base)], dim=1)
 
     whole = results()
     monkeypatch.setattr(type(model), "chunk_size", 32)
@@ -151,6 +155,68 @@ def test_threads_and_chunks_change_nothing(random_model, native_calls, monkeypat
     finally:
         torch.set_num_threads(1)
     assert_near(alone, whole)
+
+
+@pytest.fixture
+def in_two_threads(random_model, native_calls, monkeypatch):
+    """Runs some interventions on four chunks of prompts."""
+    model = random_model(dtype=torch.float32)
+    base, donor = (model.task.sample(128, stream(seed)) for seed in (0, 1))
+    monkeypatch.setattr(type(model), "chunk_size", 32)
+    torch.set_num_threads(2)
+    yield lambda keys: changes_under(
+        model, base, [FromKeys([Site("z", 0, 0)], partial(keys), donor) for _ in range(20)]
+    )
+    assert torch.get_num_threads() == 2
+    torch.set_num_threads(1)
+
+
+def every_key(batch):
+    return torch.ones(len(batch), 1, 1, dtype=torch.bool).expand(-1, *[batch.values.shape[1]] * 2)
+
+
+def test_a_users_function_never_runs_in_two_threads_at_once(in_two_threads):
+    inside, threads = threading.Lock(), set()
+
+    def keys(batch):
+        assert inside.acquire(blocking=False)
+        threads.add(threading.get_ident())
+        time.sleep(0.001)
+        inside.release()
+        return every_key(batch)
+
+    in_two_threads(keys)
+    assert len(threads) == 2
+
+
+def test_an_error_in_one_job_stops_the_others(in_two_threads):
+    started, finished = threading.Event(), []
+
+    def job(fails):
+        if fails:
+            with out_of_turn():
+                started.wait()
+            raise KeyError("the user's own")
+        started.set()
+        for _ in range(10_000):
+            with out_of_turn():
+                time.sleep(0.001)
+        finished.append(True)
+
+    with pytest.raises(KeyError, match="user's own"):
+        in_turns(job, [True, False])
+    assert not finished
+
+
+@pytest.mark.parametrize("engine", ["auto", "hooks"])
+@pytest.mark.parametrize("name", ["blocks.1.mlp.W_out", "blocks.0.attn.W_K"])
+def test_a_weight_that_is_changed_in_place_counts(random_model, native_calls, engine, name):
+    used, fresh = (random_model(dtype=torch.float32, d_head=9) for _ in range(2))
+    effects = partial(iclprobe.patch, sites="L0H0.z", prompts=32, engine=engine)
+    before = effects(used)
+    for model in (used, fresh):
+        model.weights[name].zero_()
+    assert effects(used).equals(effects(fresh)) and not effects(used).equals(before)
 
 
 def test_they_follow_a_sharp_construction(native_calls):

@@ -65,7 +65,7 @@ def test_sites_may_be_text_values_or_groups(random_model):
 def test_both_engines_give_the_same_table(random_model, call):
     model = random_model()
     pd.testing.assert_frame_equal(CALLS[call](model), CALLS[call](model, engine="hooks"))
-    assert "_hooked" in vars(model)
+    assert "hooked" in model._derived
 
 
 @pytest.mark.parametrize("call", CALLS.values(), ids=CALLS)

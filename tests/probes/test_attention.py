@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 import torch
 
+from iclprobe import InputError
 from iclprobe.analysis.loading import construct
 from iclprobe.analysis.theory import roles_for
 from iclprobe.probes.attention import SCORES, output_uniformity, score_heads
@@ -154,3 +155,13 @@ def test_the_output_weights_of_the_constructions_are_as_designed():
     assert output_uniformity(argmax, batch, role, 0.05).value == pytest.approx(
         one_of_each, abs=1e-3
     )
+
+
+@pytest.mark.parametrize("bad", [-1.0, torch.inf, torch.nan])
+def test_weights_that_are_no_shares_are_refused(bad):
+    task = SparseRetrieval(m=3, examples=3)
+    role, batch = role_named(task, *ROLES[1]), task.sample(2, stream(0))
+    spoilt = replace(role, weights=lambda batch: role.predicted(batch).fill_(bad))
+    for use in (spoilt.predicted, spoilt.keys, spoilt.as_patched.predicted):
+        with pytest.raises(InputError, match="non-negative and finite"):
+            use(batch)

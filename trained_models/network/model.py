@@ -4,9 +4,8 @@ import hashlib
 from collections.abc import Callable, Sequence
 from copy import copy
 from dataclasses import dataclass, field, replace
-from functools import cached_property
 from math import ceil
-from typing import Any, Self
+from typing import Any, Self, TypeVar, cast
 
 import torch
 from jaxtyping import Float, Int
@@ -26,6 +25,7 @@ from .parts import Weights, readout
 Hooks = Sequence[tuple[str, Callable[..., Tensor | None]]]
 """TransformerLens hook names, each with its function."""
 
+Built = TypeVar("Built")
 Predictor = Callable[[Batch], Tensor]
 _CHUNK_BYTES, _MAX_CHUNK_BYTES = 64 * 2**20, 2**30
 
@@ -39,6 +39,7 @@ class Model:
     name: str = "model"
     reference: str | Predictor = field(default="ideal", kw_only=True)
     """What an effect is a share of; see `against`."""
+    _derived: dict[str, Any] = field(default_factory=dict, init=False)
 
     def __post_init__(self) -> None:
         check_shapes(self.shape, self.weights)
@@ -91,11 +92,23 @@ class Model:
         """Refuse at once where the first use of the weights would."""
         len(self.weights)
 
-    @cached_property
+    def derived(self, name: str, build: Callable[[], Built]) -> Built:
+        """Something that is built from the weights, and kept until one of them is changed."""
+        state = [(id(own), own.is_inference() or own._version) for own in self.weights.values()]
+        if self._derived.get(name, [None])[0] != state:
+            # It is kept, so it must serve gradients whatever the first caller's mode.
+            with usual_modes(), torch.no_grad():
+                self._derived[name] = state, build()
+        return cast(Built, self._derived[name][1])
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_derived": {}}
+
+    @property
     def network(self) -> Network:
-        # It is kept, so it must serve gradients whatever the first caller's mode.
-        with usual_modes(), torch.no_grad():
-            return Network(self.shape, self.weights, self.config.attention)
+        return self.derived(
+            "network", lambda: Network(self.shape, self.weights, self.config.attention)
+        )
 
     @usual_modes()
     def to(self, device: str | None = None, dtype: torch.dtype | None = None) -> Self:
@@ -122,17 +135,9 @@ class Model:
                     "the reference must give a tensor of shape (batch, example) = "
                     f"{tuple(batch.targets.shape)}"
                 )
-        return self._sharing(reference=reference)
-
-    def _sharing(self, **changes: Any) -> Self:
-        """A copy that shares what has been built from the weights."""
         model = copy(self)
-        vars(model).update(vars(self), **changes)
+        vars(model).update(reference=reference, _derived=self._derived)
         return model
-
-    def __getstate__(self) -> dict[str, Any]:
-        """What has been built from the weights cannot be pickled, and is built again."""
-        return {name: own for name, own in vars(self).items() if name not in ("network", "_hooked")}
 
     @property
     def reference_name(self) -> str:
@@ -159,9 +164,9 @@ class Model:
 
         return build(self.shape, self.weights, self.config.attention)
 
-    @cached_property
+    @property
     def _hooked(self) -> Any:
-        return self.hooked()
+        return self.derived("hooked", self.hooked)
 
     def encode(self, batch: Batch) -> Float[Tensor, "batch pos feature"]:
         return self.config.encoding.encode(self.task, batch).to(self.device, self.dtype)
@@ -219,7 +224,8 @@ class Model:
     def reader(self, batch: Batch) -> Callable[[Tensor], Tensor]:
         """From the final stream to the predictions. A logit difference needs few of the logits."""
         if not (isinstance(self.task, PromptTask) and self.task.metric == "logit-difference"):
-            return lambda final: self.read(self.network.unembed(final), batch)
+            unembed = self.network.unembed
+            return lambda final: self.read(unembed(final), batch)
         tokens, signs = batch.hidden["answers"], batch.hidden["signs"].to(self.device, self.dtype)
         names = ("unembed.W_U", "unembed.b_U")
         contrasts = {name: (self.weights[name][..., tokens] * signs).sum(dim=-1) for name in names}
