@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from itertools import chain, zip_longest
+from itertools import chain, groupby, zip_longest
 from statistics import fmean
 
 import torch
@@ -44,7 +44,7 @@ class Group:
     sharing: Heads = ()
     """Those dropped or opposing that divide the predicted keys with the group's own heads."""
     is_loose: bool = False
-    """Whether even the best blend of the heads hardly follows the role's quantity."""
+    """Whether some head, or even the best blend of them, follows the quantity only loosely."""
 
     @property
     def given(self) -> Edits:
@@ -71,16 +71,16 @@ class Shortlist:
 
     def __init__(self, sample: Sample, role: Role, thresholds: Thresholds) -> None:
         self.sample, self.role, self.thresholds = sample, role, thresholds
+        self.lifts = dict(zip(sample.model.shape.heads, sample.lifts[role].value, strict=True))
         self.with_pattern = self._lifted(thresholds.lift)
-        if role.follows and self.is_outdone(self.with_pattern):
-            # Narrow heads each hold a few terms of a product, and only their sum has its lift.
-            faint = self._lifted(min(thresholds.adds, thresholds.lift))
-            self.with_pattern = self.with_pattern if self.is_outdone(faint) else faint
+        # Narrow heads each hold a few terms of a product, and only their sum has its lift.
+        self.faint = self._lifted(min(thresholds.adds, thresholds.lift))
+        if role.follows and self.is_outdone(self.with_pattern) and not self.is_outdone(self.faint):
+            self.with_pattern = self.faint
         self.offered = self.with_pattern if role.follows else self._described(self.with_pattern)
 
     def _lifted(self, least: float) -> Heads:
-        lifts = zip(self.sample.model.shape.heads, self.sample.lifts[self.role].value, strict=True)
-        return tuple(head for head, lift in lifts if lift >= least)
+        return tuple(head for head, lift in self.lifts.items() if lift >= least)
 
     def is_outdone(self, heads: Heads, in_every_row: bool = False) -> bool:
         """Whether a simple rival describes the heads' summed attention better than the role.
@@ -137,11 +137,59 @@ class _Choice:
     def __init__(self, shortlist: Shortlist, sample: Sample, full: bool) -> None:
         self.shortlist, self.sample, self.full = shortlist, sample, full
         self.role, self.thresholds = shortlist.role, shortlist.thresholds
-        self.group = Group(self.role, shortlist.with_pattern, shortlist.offered)
+        self.group = Group(self.role, shortlist.with_pattern)
 
     def steps(self) -> Iterator[Iterable[Edits]]:
-        """Narrows `group`. Before each step, it yields the runs that the step needs."""
-        if not (offered := self.group.heads):
+        """Finds `group`. Before each step, it yields the runs that the step needs."""
+        offered = self.shortlist.offered
+        if self.role.follows and offered:
+            yield from self._narrow_to_followers(offered)
+            return
+        yield from self._narrow(offered)
+        if offered and self.shortlist.is_outdone(self.group.heads, in_every_row=True):
+            self.group = Group(self.role, self.group.with_pattern)
+
+    def _narrow_to_followers(self, offered: Heads) -> Iterator[Iterable[Edits]]:
+        """Heads that fit loosely give no support, but nor may they be said to carry nothing."""
+        layers = [tuple(own) for _, own in groupby(self.shortlist.faint, key=lambda head: head[0])]
+        close = tuple(chain(*map(self._close_fitting, layers)))
+        every = _joined(_without(offered, *close), close)
+        self.group = Group(self.role, every)
+        yield from self._narrow(close)
+        is_carried = close and self._carried(self.group.heads) > self.thresholds.supported
+        if every != close and not is_carried:
+            yield from self._narrow(every)
+        # A late step of a descent adds little, though its keys may be read by no other.
+        whole = _joined(self.group.heads, self.group.sharing)
+        is_loose = bool(_without(self.group.heads, *close)) or self.shortlist.is_outdone(whole)
+        self.group = replace(self.group, is_loose=is_loose)
+
+    def _close_fitting(self, layer: Heads) -> Heads:
+        """Those of one layer's heads that fit, once what the others cancel of a misfit is forgiven.
+
+        So the blend is the model's own. A later layer does not count: a step of a descent corrects
+        the steps before it, whatever they followed.
+        """
+        lifts, least = self.shortlist.lifts, self.thresholds.fit
+        if not (loose := [head for head in layer if lifts[head] < least]):
+            return layer
+        runs = [(Imposed(self.role, heads),) for heads in (layer, *((head,) for head in loose))]
+        self.sample.prepare(runs)
+        together, *alone = map(self.sample.moved, runs)
+        uncancelled = {}
+        for head, misfit in zip(loose, alone, strict=True):
+            share = (misfit @ together).abs()
+            left = (1 - lifts[head]) * share / (misfit @ misfit)
+            if not lifts[head] / (lifts[head] + left) >= least:
+                uncancelled[head] = float(share)
+        if not uncancelled:
+            return layer
+        # The worst goes first, since its misfit blurs the others' shares.
+        return self._close_fitting(_without(layer, max(uncancelled, key=uncancelled.__getitem__)))
+
+    def _narrow(self, offered: Heads) -> Iterator[Iterable[Edits]]:
+        self.group = Group(self.role, self.group.with_pattern, offered)
+        if not offered:
             return
         if self.full:
             yield [*self.group.ablations, *self._runs(offered)]
@@ -167,12 +215,6 @@ class _Choice:
             dropped=_without(others, *opposing),
             sharing=self._partial(others),
         )
-        if self.role.follows:
-            # A late step of a descent adds little, though its keys may be read by no other.
-            whole = _joined(heads, self.group.sharing)
-            self.group = replace(self.group, is_loose=self.shortlist.is_outdone(whole))
-        elif self.shortlist.is_outdone(heads, in_every_row=True):
-            self.group = Group(self.role, self.group.with_pattern)
 
     def _partial(self, heads: Heads) -> Heads:
         """Those that have only a part of the pattern."""
