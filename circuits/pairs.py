@@ -159,7 +159,8 @@ class Pairs:
         """`erased` is how the prediction moves when the same site is mean-ablated.
 
         With no `news`, that tells carrying from destroying: a carrier's patch brings the new answer
-        beyond its ablation, and a site that only breaks the answer does so either way.
+        beyond its ablation, and a site that only breaks the answer does so either way. If ablation
+        itself brings the new answer, the two look alike, and the interval leaves room for both.
         """
         if self.news is not None:
             brought, whole = (unexplained(x, self._without_news) for x in (moved, self.change))
@@ -167,10 +168,17 @@ class Pairs:
         effect = ratio_interval(moved * self.gap, self.change * self.gap, alpha).at()
         if self.only_erases:
             return effect
-        brought = self._from_context(moved - erased) * self._learned
-        # Without a size for the answers, what is erased is midway between the two.
+        # Without a size for the answers, ignorance is midway between the two.
         whole = self._shown if self.task.ideal_has_a_size else self.change / 2
-        beyond = ratio_interval(brought, whole * self._learned, alpha).at()
+        ignorant = self.change - whole
+
+        def brought(by: Tensor, past: Tensor) -> Estimate[float]:
+            new = self._from_context(by - past) * self._learned
+            return ratio_interval(new, whole * self._learned, alpha).at()
+
+        beyond = brought(moved, erased)
+        if brought(erased, ignorant).low > _LEAST_NEWS:
+            beyond = beyond._replace(high=max(beyond.high, brought(moved, ignorant).high))
         # The contrast only takes credit away, and never turns a patch that does nothing negative.
         return Estimate(*(min(own, max(more, 0)) for own, more in zip(effect, beyond, strict=True)))
 
