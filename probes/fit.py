@@ -4,11 +4,12 @@ A weight cannot be negative, so a model splits such a quantity over heads, each 
 and a cut-off of its own. A head's weights are therefore regressed on the quantities' positive and
 negative parts, across the role's keys. All prompts share the coefficients: a head that looks along
 a fixed direction agrees with any one prompt's quantity by chance, but with a sign that varies.
-Heads may also divide the keys among them, so each is fitted on those that it ever reaches.
+Heads may also divide the keys among them, so each is fitted on those that it ever reaches. And a
+head may give some positions more attention and smaller values, which moves just the same.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Self
 
 import pandas as pd
@@ -16,7 +17,7 @@ import torch
 from jaxtyping import Bool, Float
 from torch import Tensor
 
-from iclprobe.trained_models.network.hooks import attention_patterns
+from iclprobe.trained_models.network.hooks import attention_patterns, written_values
 from iclprobe.trained_models.network.model import Model
 from iclprobe.trained_models.network.sites import Head, name_heads
 from iclprobe.trained_models.tasks import Batch
@@ -28,6 +29,10 @@ _FLAT = 0.01
 """Weights that differ by this share of their mean are as good as equal."""
 Reach = Bool[Tensor, "head key"]
 """False at those of the role's keys where the head's weight is as good as 0 in every prompt."""
+Gains = Float[Tensor, "head key"]
+"""The relative size of a head's values, where that makes up for uneven attention. Otherwise 1."""
+_EVENED = 0.5
+"""The values make up for it if they leave under this share of the unevenness."""
 _COLLINEAR = 1e-9
 _MAX_POINTS = 2000
 
@@ -47,6 +52,9 @@ class Rows:
         used = keys.any(dim=-1).any(dim=0)
         counts = keys[:, None, used].sum(dim=-1, keepdim=True)
         return cls(used, keys[:, used], patterns[:, :, used].double() * counts)
+
+    def weighed(self, gains: Gains) -> Self:
+        return replace(self, weights=self.weights * gains[:, None])
 
     def reached(self, reach: Reach | None = None) -> Bool[Tensor, "batch head row key"]:
         return self.keys[:, None] if reach is None else self.keys[:, None] & reach[:, None]
@@ -79,6 +87,7 @@ class Fit:
 
     role: Role
     reach: Reach
+    gains: Gains
     own: Float[Tensor, "head part"]
     null: Float[Tensor, "head part"]
     products: Float[Tensor, "head_or_part head_or_part"]
@@ -88,6 +97,7 @@ class Fit:
         self, rows: Rows, batch: Batch, other: Batch
     ) -> dict[str, Float[Tensor, "batch head row"]]:
         """Each row's squared deviation from its mean, and how much of it each fit explains."""
+        rows = rows.weighed(self.gains)
         observed = rows.centred(rows.weights, self.reach)
 
         def explained(coefficients: Tensor, source: Batch) -> Tensor:
@@ -109,9 +119,10 @@ class Fit:
 
     def fitted(self, rows: Rows, batch: Batch) -> Float[Tensor, "batch head row key"]:
         """The attention that the fit predicts, given each row's mean over the role's keys."""
+        rows = rows.weighed(self.gains)
         mean = rows.weights * rows.reached() - rows.centred(rows.weights, self.reach)
         counts = rows.reached().sum(dim=-1, keepdim=True).clamp(min=1)
-        return (mean + self._deviations(rows, self.own, batch)) / counts
+        return (mean + self._deviations(rows, self.own, batch)) / (counts * self.gains[:, None])
 
     def _deviations(self, rows: Rows, coefficients: Tensor, source: Batch) -> Tensor:
         fitted = torch.einsum("hp,bprk->bhrk", coefficients, rows.parts(self.role, source))
@@ -119,8 +130,8 @@ class Fit:
 
     def of(self, heads: list[int]) -> Self:
         kept = [*heads, *range(len(self.own), len(self.products))]
-        reach, own, null = self.reach[heads], self.own[heads], self.null[heads]
-        return type(self)(self.role, reach, own, null, self.products[kept][:, kept])
+        reach, gains, own, null = (x[heads] for x in (self.reach, self.gains, self.own, self.null))
+        return type(self)(self.role, reach, gains, own, null, self.products[kept][:, kept])
 
     @property
     def together(self) -> float:
@@ -146,12 +157,12 @@ def fit_heads(model: Model, batch: Batch, roles: Sequence[Role]) -> dict[Role, F
     if not (roles := [role for role in roles if role.follows]):
         return {}
     batch, size = batch[:FITTING_PROMPTS], model.chunk_size
-    reach = _reaches(model, batch[:_REACH_PROMPTS], roles)
+    reach, gains = _reaches_and_gains(model, batch[:_REACH_PROMPTS], roles)
     grams, pulls, products = ({role: torch.zeros(()) for role in roles} for _ in range(3))
     for chunk, other in zip(batch.chunks(size), batch.rolled().chunks(size), strict=True):
         patterns = attention_patterns(model, chunk, signed=True).flatten(1, 2)
         for role in roles:
-            rows = Rows.of(role, chunk, patterns)
+            rows = Rows.of(role, chunk, patterns).weighed(gains[role])
             parts = torch.stack([rows.parts(role, chunk), rows.parts(role, other)])
             observed = rows.centred(rows.weights, reach[role])
             grams[role] = grams[role] + torch.stack([rows.gram(own, reach[role]) for own in parts])
@@ -160,23 +171,50 @@ def fit_heads(model: Model, batch: Batch, roles: Sequence[Role]) -> dict[Role, F
             products[role] = products[role] + torch.einsum("bprk,bqrk->pq", both, both)
     slopes = {role: (_inverse(grams[role]) @ pulls[role][..., None])[..., 0] for role in roles}
     return {
-        role: Fit(role, reach[role], own, null, products[role])
+        role: Fit(role, reach[role], gains[role], own, null, products[role])
         for role, (own, null) in slopes.items()
     }
 
 
-def _reaches(model: Model, batch: Batch, roles: Sequence[Role]) -> dict[Role, Reach]:
-    sizes, counts = ({role: torch.zeros(()) for role in roles} for _ in range(2))
+def _reaches_and_gains(
+    model: Model, batch: Batch, roles: Sequence[Role]
+) -> tuple[dict[Role, Reach], dict[Role, Gains]]:
+    sizes, squares, counts = ({role: torch.zeros(()) for role in roles} for _ in range(3))
     for chunk in batch.chunks(model.chunk_size):
         patterns = attention_patterns(model, chunk, signed=True).flatten(1, 2)
+        values = written_values(model, chunk).double().square().sum(dim=-1)
         for role in roles:
             rows = Rows.of(role, chunk, patterns)
             sizes[role] = sizes[role] + (rows.weights.abs() * rows.reached()).sum(dim=(0, 2))
+            squares[role] = squares[role] + (values[:, :, None] * rows.reached()).sum(dim=(0, 2))
             counts[role] = counts[role] + rows.keys.sum(dim=(0, 1))
-    return {
-        role: size * counts[role].sum() >= _FLAT * size.sum(dim=-1, keepdim=True) * counts[role]
-        for role, size in sizes.items()
-    }
+    reach, gains = {}, {}
+    for role, count in counts.items():
+        total = sizes[role].sum(dim=-1, keepdim=True)
+        reach[role] = sizes[role] * count.sum() >= _FLAT * total * count
+        keys = reach[role] & (count > 0)
+        gains[role] = _gains(sizes[role] / count, (squares[role] / count).sqrt(), keys)
+    return reach, gains
+
+
+def _gains(
+    attention: Float[Tensor, "head key"],
+    values: Float[Tensor, "head key"],
+    keys: Bool[Tensor, "head key"],
+) -> Gains:
+    """From the usual sizes of both at each of the `keys`.
+
+    Values that differ under even attention are what the head carries, and no part of its pattern.
+    """
+
+    def relative(sizes: Tensor) -> Tensor:
+        return sizes / sizes.where(keys, torch.nan).nanmean(dim=-1, keepdim=True)
+
+    def unevenness(sizes: Tensor) -> Tensor:
+        return (relative(sizes) - 1).where(keys, 0.0).norm(dim=-1, keepdim=True)
+
+    is_evened = unevenness(attention * values) < _EVENED * unevenness(attention)
+    return relative(values).clamp(min=_FLAT).where(keys & is_evened, 1.0)
 
 
 def against_quantities(

@@ -16,8 +16,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from iclprobe.trained_models.base.intervals import Estimate, ratio_interval
-from iclprobe.trained_models.network.forward import keys_of
-from iclprobe.trained_models.network.hooks import attention_patterns, read_hooked
+from iclprobe.trained_models.network.hooks import attention_patterns, written_values
 from iclprobe.trained_models.network.model import Model
 from iclprobe.trained_models.network.sites import Head
 from iclprobe.trained_models.tasks import Batch
@@ -192,11 +191,11 @@ def _key_weights(
     size = torch.zeros(())
     for start in range(0, len(batch) if roles else 0, model.chunk_size):
         prompts = slice(start, min(start + model.chunk_size, len(batch)))
-        own = _written(model, batch[prompts])
+        own = written_values(model, batch[prompts])
         size = size + own.square().sum(dim=(0, -1)).mean(dim=-1, keepdim=True)
         for name in dict.fromkeys(chain(*names.values())):
             partner = others[name][prompts]
-            theirs = _written(model, partner)
+            theirs = written_values(model, partner)
             moved[name] = moved[name] + (theirs - own).square().sum(dim=(0, -1))
             for role in (role for role in roles if name in names[role]):
                 before, after = (role.predicted(b)[:, None] for b in (batch[prompts], partner))
@@ -209,13 +208,3 @@ def _key_weights(
         ratios = [(moved[name] + floor) / (claimed[role, name] + floor) for name in tested]
         weights[role] = (torch.stack(ratios).log().mean(dim=0) / 2).exp().clamp(_LEAST_WEIGHT, 1)
     return weights
-
-
-def _written(model: Model, batch: Batch) -> Float[Tensor, "batch head key size"]:
-    """Each value, in a basis in which its length is that of what it writes to the stream."""
-    values = read_hooked(model, batch, keys_of(model.shape, ["v"]))
-    found = []
-    for (layer, _), v in sorted(values.items()):
-        basis = torch.linalg.qr(model.head_writers(layer).mT.cpu().float(), mode="r").R
-        found.append(v.cpu().float() @ basis.mT)
-    return torch.cat(found, dim=1)

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ..base.errors import InputError, require_known
 from ..tasks import Batch
-from .forward import Edits, Key, Layer
+from .forward import Edits, Key, Layer, keys_of
 from .model import Model
 
 HOOKS = {
@@ -101,6 +101,16 @@ def attention_patterns(
     stacked = torch.stack([patterns[key] for key in keys], dim=1)
     stacked = stacked if signed else stacked.abs_()
     return stacked.to("cpu", torch.promote_types(stacked.dtype, torch.float32))
+
+
+def written_values(model: Model, batch: Batch) -> Float[Tensor, "batch head key size"]:
+    """Each value, in a basis in which its length is that of what it writes to the stream."""
+    values = read_hooked(model, batch, keys_of(model.shape, ["v"]))
+    found = []
+    for (layer, _), v in sorted(values.items()):
+        basis = torch.linalg.qr(model.head_writers(layer).mT.cpu().float(), mode="r").R
+        found.append(v.cpu().float() @ basis.mT)
+    return torch.cat(found, dim=1)
 
 
 def _run(
