@@ -32,18 +32,27 @@ def _at_keys(batch: Batch, values: Float[Tensor, "batch example"]) -> Float[Tens
 
 
 def _residuals(task: LinearTask, batch: Batch) -> dict[str, Float[Tensor, "batch 1 key"]]:
-    """Along the descent on the objective that suits each prompt."""
-    x, y = batch.hidden["x"], batch.hidden["y"]
+    """To choose among a mixture's objectives, a model may keep some examples out of its descent."""
+    held_out = {0, (task.examples - 1) // 4} if len(task.conditions) > 1 else {0}
+    return {
+        f"residual at step {step}" + f" without the last {held}" * bool(held): _at_keys(batch, own)
+        for held in sorted(held_out)
+        for step, own in zip(STEPS, _residuals_of_descent(task, batch, held), strict=True)
+    }
+
+
+def _residuals_of_descent(
+    task: LinearTask, batch: Batch, held_out: int
+) -> Float[Tensor, "step batch example"]:
+    """On the objective that suits each prompt."""
+    x, y, seen = batch.hidden["x"], batch.hidden["y"], task.examples - 1 - held_out
     residuals = y.new_zeros(len(STEPS), *y.shape)
     for component, name in enumerate(task.component_names):
         if (own := batch.hidden["component"] == component).any():
-            objective = task.objective(name, task.examples - 1)
-            path = _path(objective, x[own, :-1], y[own, :-1], STEPS)
+            objective = task.objective(name, seen)
+            path = _path(objective, x[own, :seen], y[own, :seen], STEPS)
             residuals[:, own] = y[own] - objective.link(torch.einsum("sbd,bnd->sbn", path, x[own]))
-    return {
-        f"residual at step {step}": _at_keys(batch, residual)
-        for step, residual in zip(STEPS, residuals, strict=True)
-    }
+    return residuals
 
 
 def _path(
