@@ -137,59 +137,11 @@ class _Choice:
     def __init__(self, shortlist: Shortlist, sample: Sample, full: bool) -> None:
         self.shortlist, self.sample, self.full = shortlist, sample, full
         self.role, self.thresholds = shortlist.role, shortlist.thresholds
-        self.group = Group(self.role, shortlist.with_pattern)
+        self.group = Group(self.role, shortlist.with_pattern, shortlist.offered)
 
     def steps(self) -> Iterator[Iterable[Edits]]:
-        """Finds `group`. Before each step, it yields the runs that the step needs."""
-        offered = self.shortlist.offered
-        if self.role.follows and offered:
-            yield from self._narrow_to_followers(offered)
-            return
-        yield from self._narrow(offered)
-        if offered and self.shortlist.is_outdone(self.group.heads, in_every_row=True):
-            self.group = Group(self.role, self.group.with_pattern)
-
-    def _narrow_to_followers(self, offered: Heads) -> Iterator[Iterable[Edits]]:
-        """Heads that fit loosely give no support, but nor may they be said to carry nothing."""
-        layers = [tuple(own) for _, own in groupby(self.shortlist.faint, key=lambda head: head[0])]
-        close = tuple(chain(*map(self._close_fitting, layers)))
-        every = _joined(_without(offered, *close), close)
-        self.group = Group(self.role, every)
-        yield from self._narrow(close)
-        is_carried = close and self._carried(self.group.heads) > self.thresholds.supported
-        if every != close and not is_carried:
-            yield from self._narrow(every)
-        # A late step of a descent adds little, though its keys may be read by no other.
-        whole = _joined(self.group.heads, self.group.sharing)
-        is_loose = bool(_without(self.group.heads, *close)) or self.shortlist.is_outdone(whole)
-        self.group = replace(self.group, is_loose=is_loose)
-
-    def _close_fitting(self, layer: Heads) -> Heads:
-        """Those of one layer's heads that fit, once what the others cancel of a misfit is forgiven.
-
-        So the blend is the model's own. A later layer does not count: a step of a descent corrects
-        the steps before it, whatever they followed.
-        """
-        lifts, least = self.shortlist.lifts, self.thresholds.fit
-        if not (loose := [head for head in layer if lifts[head] < least]):
-            return layer
-        runs = [(Imposed(self.role, heads),) for heads in (layer, *((head,) for head in loose))]
-        self.sample.prepare(runs)
-        together, *alone = map(self.sample.moved, runs)
-        uncancelled = {}
-        for head, misfit in zip(loose, alone, strict=True):
-            share = (misfit @ together).abs()
-            left = (1 - lifts[head]) * share / (misfit @ misfit)
-            if not lifts[head] / (lifts[head] + left) >= least:
-                uncancelled[head] = float(share)
-        if not uncancelled:
-            return layer
-        # The worst goes first, since its misfit blurs the others' shares.
-        return self._close_fitting(_without(layer, max(uncancelled, key=uncancelled.__getitem__)))
-
-    def _narrow(self, offered: Heads) -> Iterator[Iterable[Edits]]:
-        self.group = Group(self.role, self.group.with_pattern, offered)
-        if not offered:
+        """Narrows `group`. Before each step, it yields the runs that the step needs."""
+        if not (offered := self.group.heads):
             return
         if self.full:
             yield [*self.group.ablations, *self._runs(offered)]
@@ -215,6 +167,49 @@ class _Choice:
             dropped=_without(others, *opposing),
             sharing=self._partial(others),
         )
+        if self.role.follows:
+            self.group = self._followers(self.group)
+        elif self.shortlist.is_outdone(heads, in_every_row=True):
+            self.group = Group(self.role, self.group.with_pattern)
+
+    def _followers(self, group: Group) -> Group:
+        """Less the heads that fit loosely, if the rest carry the answer.
+
+        Otherwise they stay: they give no support, but nor may they be said to carry nothing.
+        """
+        layers = groupby(self.shortlist.faint, key=lambda head: head[0])
+        close = [head for _, own in layers for head in self._close_fitting(tuple(own))]
+        if loose := _without(group.heads, *close):
+            heads = _without(group.heads, *loose)
+            if not (heads and self._carried(heads) > self.thresholds.supported):
+                return replace(group, is_loose=True)
+            group = replace(group, heads=heads, dropped=_joined(group.dropped, loose))
+        # A late step of a descent adds little, though its keys may be read by no other.
+        whole = _joined(group.heads, group.sharing)
+        return replace(group, is_loose=self.shortlist.is_outdone(whole))
+
+    def _close_fitting(self, layer: Heads) -> Heads:
+        """Those of one layer's heads that fit, once what the others cancel of a misfit is forgiven.
+
+        A misfit is seen in how the answer moves under the fitted pattern, so heads blend as the
+        model blends them. Later layers do not count: any step of a descent corrects those before.
+        """
+        lifts, least = self.shortlist.lifts, self.thresholds.fit
+        if not (loose := [head for head in layer if lifts[head] < least]):
+            return layer
+        runs = [(Imposed(self.role, heads),) for heads in (layer, *((head,) for head in loose))]
+        self.sample.prepare(runs)
+        together, *alone = map(self.sample.moved, runs)
+        misfit_without = {}
+        for head, misfit in zip(loose, alone, strict=True):
+            uncancelled = (1 - lifts[head]) * (misfit @ together).abs() / (misfit @ misfit)
+            if not lifts[head] / (lifts[head] + uncancelled) >= least:
+                misfit_without[head] = float((together - misfit).norm())
+        if not misfit_without:
+            return layer
+        # One at a time, since a misfit that nothing cancels is laid partly on the other heads.
+        worst = min(misfit_without, key=misfit_without.__getitem__)
+        return self._close_fitting(_without(layer, worst))
 
     def _partial(self, heads: Heads) -> Heads:
         """Those that have only a part of the pattern."""

@@ -86,7 +86,7 @@ class Trial:
         # Choosing takes many patches, and needs no intervals from them.
         few = max(RELIABLE_PROMPTS, prompts // 4)
         self.trying = {
-            c: Sample(model, (), c, few, seed, "choose") if few < prompts else sample
+            c: Sample(model, self.roles, c, few, seed, "choose") if few < prompts else sample
             for c, sample in self.choosing.items()
         }
 
