@@ -105,6 +105,16 @@ def test_near_roles_are_judged_as_if_each_were_alone():
     assert len(set(alone["verdict"])) > 1
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", [100, 101])
+@pytest.mark.parametrize("name", ["chaperone", "loud-keys"])
+def test_a_family_whose_heads_follow_a_quantity_is_judged_rightly(name, seed):
+    family = experiment.SETS[experiment.SETTLING][name]
+    for grade in family.grades:
+        rows = of(marked(family.build(seed, grade), seed))
+        assert list(rows["found"]) == list(rows["true"]) and not rows["false"].any()
+
+
 def test_a_large_family_counts_as_one():
     families = pd.DataFrame({"hits": [100, 0, 1], "claims": [100, 1, 1], "value": [1.0, 0.0, 1.0]})
     (row,) = rates.overall(families.assign(set="", rate="", method="")).itertuples()
@@ -113,7 +123,7 @@ def test_a_large_family_counts_as_one():
 
 def test_no_family_is_both_held_out_and_settled_on():
     held_out, settling = experiment.SETS.values()
-    assert len(held_out) >= 18 and not held_out.keys() & settling.keys()
+    assert len(held_out) >= 15 and not held_out.keys() & settling.keys()
 
 
 @pytest.mark.slow

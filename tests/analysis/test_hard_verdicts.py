@@ -153,6 +153,11 @@ def test_heads_that_cancel_exactly_play_no_role():
     assert list(verdicts["verdict"]) == ["pattern-only", "supported"]
 
 
+def test_a_head_whose_ablation_gives_the_other_answer_is_not_said_to_carry_nothing():
+    verdicts = judge(SETTLING["runner-up"].build(100).model, prompts=256).verdicts
+    assert list(verdicts["verdict"]) == ["supported", "inconclusive"]
+
+
 @pytest.mark.slow
 def test_a_pattern_whose_level_alone_is_read_gets_no_support():
     row = judge(SETTLING["tide"].build(0).model, prompts=256).verdicts.iloc[1]

@@ -37,6 +37,12 @@ def test_where_the_new_answer_is_the_old_one_negated_ablation_tells_carrying_fro
     assert [*carrier, *breaker] == pytest.approx([1, 1, 1, 0, 0, 0])
 
 
+def test_an_ablation_that_gives_the_other_answer_too_leaves_the_transfer_open():
+    pairs, old, new = sampled(Induction())
+    assert list(pairs.transfer_interval(new - old, new - old, 0.05)) == pytest.approx([0, 0, 1])
+    assert pairs.transfer_interval(0 * old, new - old, 0.05).high == 0
+
+
 def scaled(factor):
     """Pairs whose counterfactual multiplies the labels, and so the answer."""
     pairs, *_ = sampled(Regression())

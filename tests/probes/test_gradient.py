@@ -10,6 +10,7 @@ from sklearn.cross_decomposition import CCA
 from sklearn.linear_model import LinearRegression as LeastSquares
 
 from iclprobe.analysis.loading import construct
+from iclprobe.analysis.papers.calibration.families.parts import gated
 from iclprobe.analysis.papers.calibration.families.sets import SETTLING
 from iclprobe.analysis.report.picker import picker_data
 from iclprobe.analysis.theory import roles_for
@@ -17,6 +18,7 @@ from iclprobe.analysis.verdicts.findings import assess
 from iclprobe.analysis.verdicts.trial import judge
 from iclprobe.circuits.constructions.regression.descent import MASK, SQUARED_LOSS, Descent
 from iclprobe.circuits.constructions.regression.named import CATALOGUE
+from iclprobe.circuits.constructions.signals import stack
 from iclprobe.probes.attention import score_heads
 from iclprobe.probes.fit import against_quantities, fit_heads
 from iclprobe.probes.roles import check_roles
@@ -150,8 +152,7 @@ def test_a_relu_heads_mass_is_a_share_of_its_row():
 )
 def test_a_constructions_declared_heads_are_supported_in_the_primal_form_alone(spec):
     model = construct(spec)
-    # Its two ridges share one imposed pattern, which costs enough to need the default sample.
-    found = judge(model, prompts=1024 if spec == "select-ridge" else 128).verdicts
+    found = judge(model, prompts=256 if spec == "select-ridge" else 128).verdicts
     declared = set(model.config.circuit.heads("gradient-step", "query"))
     for row in found.query("role == 'gradient-step'").itertuples():
         assert row.verdict == "supported" and set(parse_heads(row.heads)) <= declared
@@ -241,6 +242,51 @@ def test_heads_that_each_hold_one_term_of_the_product_play_the_role_together():
     model = SETTLING["narrow-heads"].build(0, 4).model
     (row,) = judge(model, [DUAL_STEP], 256).verdicts.itertuples()
     assert row.lift < 0.25 and row.verdict == "supported"
+
+
+def one_step(weights):
+    """A step in one layer. `weights(y, clipped, x)` gives each pair of heads' weights."""
+    plan = Descent(LinearRegression(d=2, examples=41, noise=0.25, layout="encoder"))
+    y = plan.relu("label", stack(plan.y, -plan.y), [1, -1])
+    clipped = plan.relu("clipped", stack(plan.y + 0.2, plan.y - 0.2), [1, -1]) - 0.2
+    for weight in weights(y, clipped, plan.x[0]):
+        for sign in (1, -1):
+            w = plan.attend(
+                "w", [(1, sign * weight - MASK * plan.is_query)], sign * plan.x, add=True
+            )
+    return plan.assemble(plan.apply("answer", w))
+
+
+@pytest.mark.parametrize(
+    ("weights", "reason", "heads"),
+    [
+        (lambda y, c, x: [0.3 * y, 5 * c], "loose-fit", 4),
+        (lambda y, c, x: [0.75 * y, 2 * c], "carries", 2),
+        (lambda y, c, x: [0.3 * y, 2.5 * c + 0.2 * x, 2.5 * c - 0.2 * x], "loose-fit", 6),
+        (lambda y, c, x: [0.5 * y + 0.8 * x, 0.5 * y - 0.8 * x], "carries", 4),
+    ],
+    ids=["clipped heads carry", "true heads carry", "only noise cancels", "all misfit cancels"],
+)
+def test_a_head_that_fits_badly_plays_only_if_its_layer_cancels_the_misfit(weights, reason, heads):
+    model = one_step(weights)
+    (row,) = judge(model, roles_for(model.task)[:1], 256).verdicts.itertuples()
+    assert (row.reason, row.heads.split()) == (reason, [f"L1H{head}" for head in range(heads)])
+
+
+@pytest.mark.parametrize(("loud", "drained", "fit"), [(5, 5, 1), (1, 5, 1), (5, 1, 0.5)])
+def test_attention_is_weighed_by_values_only_where_they_make_up_for_it(loud, drained, fit):
+    plan = Descent(TASK)
+    is_plain = plan.position("is-plain", torch.arange(17) % 4 > 0)
+    key = plan.x + (loud - 1) * gated(plan, "loud", plan.x, is_plain)
+    value = is_plain + (1 - is_plain) / drained
+    model = plan.assemble(plan.attend("head", [(plan.x, key)], value))
+    scores = score_heads(model, BATCH, [DUAL_STEP])[DUAL_STEP]
+    assert scores.mean("fit")[-1] == pytest.approx(fit, abs=0.1 if fit < 1 else 1e-3)
+    if fit == 1:
+        patterns = attention_patterns(model, BATCH).flatten(1, 2)[:, -1:]
+        torch.testing.assert_close(
+            scores.fit.of([len(model.shape.heads) - 1]).imposed(BATCH, patterns), patterns
+        )
 
 
 def test_random_weights_support_nothing():

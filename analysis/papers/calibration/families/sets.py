@@ -25,7 +25,7 @@ from . import (
 )
 
 _WRITTEN_APART = {**held_out_blind.FAMILIES, **held_out_adversarial.FAMILIES}
-_LED_TO_A_CHANGE = ("bookmark", "dormant-pair", "tide")
+_LED_TO_A_CHANGE = ("bookmark", "dormant-pair", "tide", "chaperone", "loud-keys", "runner-up")
 
 SETTLING: Mapping[str, Family] = {
     **settling.FAMILIES,
