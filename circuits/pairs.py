@@ -172,13 +172,13 @@ class Pairs:
         whole = self._shown if self.task.ideal_has_a_size else self.change / 2
         ignorant = self.change - whole
 
-        def brought(by: Tensor, past: Tensor) -> Estimate[float]:
+        def further(by: Tensor, past: Tensor) -> Estimate[float]:
             new = self._from_context(by - past) * self._learned
             return ratio_interval(new, whole * self._learned, alpha).at()
 
-        beyond = brought(moved, erased)
-        if brought(erased, ignorant).low > _LEAST_NEWS:
-            beyond = beyond._replace(high=max(beyond.high, brought(moved, ignorant).high))
+        beyond = further(moved, erased)
+        if further(erased, ignorant).low > _LEAST_NEWS:
+            beyond = beyond._replace(high=max(beyond.high, further(moved, ignorant).high))
         # The contrast only takes credit away, and never turns a patch that does nothing negative.
         return Estimate(*(min(own, max(more, 0)) for own, more in zip(effect, beyond, strict=True)))
 
