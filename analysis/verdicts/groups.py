@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from itertools import chain, zip_longest
+from itertools import chain, groupby, zip_longest
 from statistics import fmean
 
 import torch
@@ -44,7 +44,7 @@ class Group:
     sharing: Heads = ()
     """Those dropped or opposing that divide the predicted keys with the group's own heads."""
     is_loose: bool = False
-    """Whether even the best blend of the heads hardly follows the role's quantity."""
+    """Whether some head, or even the best blend of them, follows the quantity only loosely."""
 
     @property
     def given(self) -> Edits:
@@ -71,16 +71,16 @@ class Shortlist:
 
     def __init__(self, sample: Sample, role: Role, thresholds: Thresholds) -> None:
         self.sample, self.role, self.thresholds = sample, role, thresholds
+        self.lifts = dict(zip(sample.model.shape.heads, sample.lifts[role].value, strict=True))
         self.with_pattern = self._lifted(thresholds.lift)
-        if role.follows and self.is_outdone(self.with_pattern):
-            # Narrow heads each hold a few terms of a product, and only their sum has its lift.
-            faint = self._lifted(min(thresholds.adds, thresholds.lift))
-            self.with_pattern = self.with_pattern if self.is_outdone(faint) else faint
+        # Narrow heads each hold a few terms of a product, and only their sum has its lift.
+        self.faint = self._lifted(min(thresholds.adds, thresholds.lift))
+        if role.follows and self.is_outdone(self.with_pattern) and not self.is_outdone(self.faint):
+            self.with_pattern = self.faint
         self.offered = self.with_pattern if role.follows else self._described(self.with_pattern)
 
     def _lifted(self, least: float) -> Heads:
-        lifts = zip(self.sample.model.shape.heads, self.sample.lifts[self.role].value, strict=True)
-        return tuple(head for head, lift in lifts if lift >= least)
+        return tuple(head for head, lift in self.lifts.items() if lift >= least)
 
     def is_outdone(self, heads: Heads, in_every_row: bool = False) -> bool:
         """Whether a simple rival describes the heads' summed attention better than the role.
@@ -168,11 +168,48 @@ class _Choice:
             sharing=self._partial(others),
         )
         if self.role.follows:
-            # A late step of a descent adds little, though its keys may be read by no other.
-            whole = _joined(heads, self.group.sharing)
-            self.group = replace(self.group, is_loose=self.shortlist.is_outdone(whole))
+            self.group = self._followers(self.group)
         elif self.shortlist.is_outdone(heads, in_every_row=True):
             self.group = Group(self.role, self.group.with_pattern)
+
+    def _followers(self, group: Group) -> Group:
+        """Less the heads that fit loosely, if the rest carry the answer.
+
+        Otherwise they stay: they give no support, but nor may they be said to carry nothing.
+        """
+        layers = groupby(self.shortlist.faint, key=lambda head: head[0])
+        close = [head for _, own in layers for head in self._close_fitting(tuple(own))]
+        if loose := _without(group.heads, *close):
+            heads = _without(group.heads, *loose)
+            if not (heads and self._carried(heads) > self.thresholds.supported):
+                return replace(group, is_loose=True)
+            group = replace(group, heads=heads, dropped=_joined(group.dropped, loose))
+        # A late step of a descent adds little, though its keys may be read by no other.
+        whole = _joined(group.heads, group.sharing)
+        return replace(group, is_loose=self.shortlist.is_outdone(whole))
+
+    def _close_fitting(self, layer: Heads) -> Heads:
+        """Those of one layer's heads that fit, once what the others cancel of a misfit is forgiven.
+
+        A misfit is seen in how the answer moves under the fitted pattern, so heads blend as the
+        model blends them. Later layers do not count: any step of a descent corrects those before.
+        """
+        lifts, least = self.shortlist.lifts, self.thresholds.fit
+        if not (loose := [head for head in layer if lifts[head] < least]):
+            return layer
+        runs = [(Imposed(self.role, heads),) for heads in (layer, *((head,) for head in loose))]
+        self.sample.prepare(runs)
+        together, *alone = map(self.sample.moved, runs)
+        misfit_without = {}
+        for head, misfit in zip(loose, alone, strict=True):
+            uncancelled = (1 - lifts[head]) * (misfit @ together).abs() / (misfit @ misfit)
+            if not lifts[head] / (lifts[head] + uncancelled) >= least:
+                misfit_without[head] = float((together - misfit).norm())
+        if not misfit_without:
+            return layer
+        # One at a time, since a misfit that nothing cancels is laid partly on the other heads.
+        worst = min(misfit_without, key=misfit_without.__getitem__)
+        return self._close_fitting(_without(layer, worst))
 
     def _partial(self, heads: Heads) -> Heads:
         """Those that have only a part of the pattern."""
