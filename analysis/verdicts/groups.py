@@ -9,7 +9,6 @@ import torch
 from torch import Tensor
 
 from iclprobe.probes.roles import Role
-from iclprobe.probes.weighed import Weighed
 from iclprobe.trained_models.network.sites import Head
 
 from .evidence import (
@@ -24,10 +23,9 @@ from .evidence import (
     throughs,
 )
 from .rule import Thresholds
+from .shortlist import Shortlist, without
 
 Carried = Callable[[Heads], float]
-_TIE = 0.05
-"""A head that overlaps two roles this much alike fits both."""
 
 
 @dataclass(frozen=True)
@@ -66,61 +64,6 @@ class Group:
         return (Whole(sites),), (Silenced(sites),)
 
 
-class Shortlist:
-    """The heads whose attention fits a role, before any is patched."""
-
-    def __init__(self, sample: Sample, role: Role, thresholds: Thresholds) -> None:
-        self.sample, self.role, self.thresholds = sample, role, thresholds
-        self.lifts = dict(zip(sample.model.shape.heads, sample.lifts[role].value, strict=True))
-        self.with_pattern = self._lifted(thresholds.lift)
-        # Narrow heads each hold a few terms of a product, and only their sum has its lift.
-        self.faint = self._lifted(min(thresholds.adds, thresholds.lift))
-        if role.follows and self.is_outdone(self.with_pattern) and not self.is_outdone(self.faint):
-            self.with_pattern = self.faint
-        self.offered = self.with_pattern if role.follows else self._described(self.with_pattern)
-
-    def _lifted(self, least: float) -> Heads:
-        return tuple(head for head, lift in self.lifts.items() if lift >= least)
-
-    def is_outdone(self, heads: Heads, in_every_row: bool = False) -> bool:
-        """Whether a simple rival describes the heads' summed attention better than the role.
-
-        A head may rest on most prompts, but a whole group must show the pattern `in_every_row`.
-        """
-        if self.role.follows:  # Its rivals cannot be listed, so it must leave them little room.
-            return not heads or self.sample.fit_of(self.role, heads).together < self.thresholds.fit
-        own = self.sample.weighed[self.role]
-        own = own.row_by_row(heads) if in_every_row else own
-        return own.rival(heads) > self._fit(own, heads) + self.thresholds.rival
-
-    def _described(self, heads: Heads) -> Heads:
-        """Less each head that a rival describes better, unless it completes the others' pattern."""
-        own, kept = self.sample.weighed[self.role], heads
-        for head in sorted(heads, key=lambda head: own.overlap([head])):
-            rest = _without(kept, head)
-            completes = rest and self._fit(own, kept) > self._fit(own, rest) + 1e-6
-            if self._is_claimed(head) or (self.is_outdone((head,)) and not completes):
-                kept = rest
-        # A head may have completed only others that have since been left out.
-        return kept if kept == heads else self._described(kept)
-
-    def _fit(self, own: Weighed, heads: Heads) -> float:
-        # Where an even spread is a claim of its own, it has its own verdict.
-        is_loose = self.role.picks or self.role.claims_uniformity
-        return own.mass(heads) if is_loose else own.overlap(heads)
-
-    def _is_claimed(self, head: Head) -> bool:
-        """Roles that pick their keys are too loose to keep out each other's heads."""
-        weighed, index = self.sample.weighed, self.sample.model.shape.heads.index(head)
-        return self.role.picks and any(
-            role.picks
-            and (role.queries, role.test.positions) == (self.role.queries, self.role.test.positions)
-            and other.lift.value[index] >= self.thresholds.lift
-            and other.overlap([head]) > weighed[self.role].overlap([head]) + _TIE
-            for role, other in weighed.items()
-        )
-
-
 def choose(shortlists: Sequence[Shortlist], sample: Sample, full: bool) -> list[Group]:
     """A group from each, by patches on `sample`. Unless `full`, heads are only tried alone.
 
@@ -150,7 +93,7 @@ class _Choice:
         opposing = opposed(offered, self._carried, self.thresholds, self.full)
         if self.full and opposing and self._is_dormant():
             opposing = ()
-        heads = _without(offered, *opposing)
+        heads = without(offered, *opposing)
         if self.full:
             yield self._runs(heads)
             heads = tuple(h for h in heads if not self._is_one_sided(h, heads)) or heads[:1]
@@ -158,13 +101,13 @@ class _Choice:
             partly = () if self.role.follows else self._partial(heads)
             heads = pruned(heads, self._carried, self.thresholds, partly)
             yield self._ablations((*heads, *opposing))
-            heads = _without(self._with_stand_ins((*heads, *opposing), offered), *opposing)
-        others = _without(offered, *heads)
+            heads = without(self._with_stand_ins((*heads, *opposing), offered), *opposing)
+        others = without(offered, *heads)
         self.group = replace(
             self.group,
             heads=heads,
             opposing=opposing,
-            dropped=_without(others, *opposing),
+            dropped=without(others, *opposing),
             sharing=self._partial(others),
         )
         if self.role.follows:
@@ -179,8 +122,8 @@ class _Choice:
         """
         layers = groupby(self.shortlist.faint, key=lambda head: head[0])
         close = [head for _, own in layers for head in self._close_fitting(tuple(own))]
-        if loose := _without(group.heads, *close):
-            heads = _without(group.heads, *loose)
+        if loose := without(group.heads, *close):
+            heads = without(group.heads, *loose)
             if not (heads and self._carried(heads) > self.thresholds.supported):
                 return replace(group, is_loose=True)
             group = replace(group, heads=heads, dropped=_joined(group.dropped, loose))
@@ -209,7 +152,7 @@ class _Choice:
             return layer
         # One at a time, since a misfit that nothing cancels is laid partly on the other heads.
         worst = min(misfit_without, key=misfit_without.__getitem__)
-        return self._close_fitting(_without(layer, worst))
+        return self._close_fitting(without(layer, worst))
 
     def _partial(self, heads: Heads) -> Heads:
         """Those that have only a part of the pattern."""
@@ -217,7 +160,7 @@ class _Choice:
 
     def _runs(self, heads: Heads) -> Iterator[Edits]:
         parts: list[Heads] = [(head,) for head in heads if len(heads) > 1]
-        parts += [heads, *(_without(heads, head) for head in heads)] if self.full else []
+        parts += [heads, *(without(heads, head) for head in heads)] if self.full else []
         for part in filter(None, parts):
             yield from ((*self.group.given, patch) for patch in throughs(self.role, part))
 
@@ -240,7 +183,7 @@ class _Choice:
             patches = throughs(self.role, part)
             return torch.stack([self.sample.moved((p,), self.group.given) for p in patches])
 
-        on_top = moved(heads) - (moved(rest) if (rest := _without(heads, head)) else 0)
+        on_top = moved(heads) - (moved(rest) if (rest := without(heads, head)) else 0)
         sizes = moved((head,)).norm(dim=1) + on_top.norm(dim=1)
         return bool(sizes.min() < self.thresholds.minor * sizes.max())
 
@@ -259,8 +202,8 @@ class _Choice:
         if are_needed(kept) or not are_needed(offered):
             return _joined(kept, ())
         heads = offered
-        for head in _without(offered, *kept):
-            heads = rest if are_needed(rest := _without(heads, head)) else heads
+        for head in without(offered, *kept):
+            heads = rest if are_needed(rest := without(heads, head)) else heads
         return heads
 
     def _find_other_route(self) -> Iterator[Iterable[Edits]]:
@@ -273,7 +216,7 @@ class _Choice:
         if not self._is_spare(*plain.ablations) or self._carried(plain.heads) >= thresholds.gate:
             return
         own = throughs(self.role, plain.heads)[0]
-        others = _without(sample.model.shape.heads, *plain.heads)
+        others = without(sample.model.shape.heads, *plain.heads)
         patches = {head: Whole(outputs_of([head]), own.counterfactual) for head in others}
         yield [(own, patch) for patch in patches.values()]
         effect = sample.pairs[own.counterfactual].effect
@@ -323,22 +266,18 @@ def pruned(heads: Heads, carried: Carried, thresholds: Thresholds, partly: Heads
         adds[head] = on_top if head in partly or abs(alone) < thresholds.adds else abs(alone)
     kept = heads
     for head in sorted((h for h in heads if adds[h] < thresholds.adds), key=adds.__getitem__):
-        rest = _without(kept, head)
+        rest = without(kept, head)
         if rest and carried(heads) - carried(rest) < thresholds.adds:
             kept = rest
     return kept
 
 
 def _adds(part: Heads, heads: Heads, carried: Carried) -> tuple[float, float]:
-    return carried(part), carried(heads) - carried(_without(heads, *part))
+    return carried(part), carried(heads) - carried(without(heads, *part))
 
 
 def _ablating(heads: Heads) -> Edits:
     return (Whole(outputs_of(heads)),) if heads else ()
-
-
-def _without(heads: Sequence[Head], *left_out: Head) -> Heads:
-    return tuple(head for head in heads if head not in left_out)
 
 
 def _joined(heads: Heads, others: Heads) -> Heads:

@@ -33,8 +33,9 @@ from .evidence import (
     sites_of,
     throughs,
 )
-from .groups import Group, Shortlist, choose
+from .groups import Group, choose
 from .rule import PLAYED, THRESHOLDS, Thresholds
+from .shortlist import Shortlist
 
 _MIN_AMBIGUOUS_PROMPTS = 10
 
