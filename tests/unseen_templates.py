@@ -1,4 +1,4 @@
-"""Seeded few-shot prompts with model-written contents; these kinds were held out."""
+"""Seeded few-shot prompts with model-written contents, in kinds that were once held out."""
 
 import json
 import re

@@ -4,8 +4,8 @@ import re
 import unicodedata
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
 from itertools import groupby
+from typing import NamedTuple
 
 from iclprobe.trained_models.base.errors import InputError
 
@@ -18,20 +18,14 @@ DEFAULTS = (
 )
 COLONS = (":", "：")
 BLANK_LINE = re.compile(r"\n[^\S\n]*\n")
-LINE_BREAK = re.compile(r"\n\s*")
-"""With any blank lines and indent after it."""
 MAX_CANDIDATES = 64
 NUMBER = "{n}"
 """In a delimiter it stands for any number, as in the `A{n}:` of numbered examples."""
 _MAX_OWN_SYMBOLS = 16
-_SIGN = re.compile(
-    r"<[^<>\s]*\w[^<>\s]*>|\[[A-Z]+\]"  # Markup: <sep>, [SEP]
-    r"""|(?<!\S)[^\w\s.!?'"]+(?!\S)"""  # Symbols that stand alone
-    r"|<?(?<![-=])[-=]+>+"  # A whole arrow: -->
-    r"|([|&@#~;%^])\1+"  # A doubled symbol: ||
-)
-_IN_QUOTES = r'"[^"\n]*"'
-_ROW_END_OR_TAG = r"\|+ *\n|<[^<>\s]*>"
+_SIGN = re.compile(r"""<\w+>|\[[A-Z]+\]|(?<!\S)[^\w\s.!?'"]+(?!\S)|<?(?<![-=])[-=]+>+""")
+"""Markup such as `[SEP]`, symbols that stand alone, or a whole arrow."""
+_SYMBOL = re.compile(r"(?:_|[^\w\s])+")
+_ROW_END_OR_TAG = r"\|+ *(?:\n|\Z)|<[^<>\s]*>"
 
 # Combining accents belong to their word too.
 _IN_A_WORD = r"[\w'’\-\u0300-\u036f]"
@@ -47,15 +41,14 @@ _BLANKS = {
 Place = tuple[int, int]
 
 
-@dataclass(frozen=True)
-class Marks:
+class Marks(NamedTuple):
     """One reading of a delimiter: the places at which it cuts the prompt."""
 
     delimiter: str
     places: tuple[Place, ...]
 
 
-def default_candidates(text: str) -> list[str]:
+def candidates(text: str) -> list[str]:
     """The usual ones, and this prompt's arrows and recurring signs."""
     signs = Counter(match[0] for match in _SIGN.finditer(text)).most_common(_MAX_OWN_SYMBOLS)
     own = (sign for sign, count in signs if count > 1 or sign.endswith(("->", "=>")))
@@ -80,35 +73,20 @@ def find(text: str, delimiter: str) -> Marks:
 def readings(text: str, delimiter: str, symbols: Sequence[str]) -> list[Marks]:
     """The different ways in which a delimiter may have been meant.
 
-    A symbol is tried on a line of its own, between spaces, before a space, outside quotes and
-    anywhere, so that `12:30` and `well-made` can stay whole. It never matches inside a longer one
-    of `symbols`, as `-` would in `->`.
+    A symbol is tried between spaces, before a space and anywhere, so that `12:30` and `well-made`
+    can stay whole. It never matches inside a longer one of `symbols`, as `-` would in `->`.
     """
     places = find(text, delimiter).places
-    if not places or not _is_symbol(delimiter):
+    if delimiter == "." and "." not in symbols:  # At the end of a line, it is the label's own.
+        return [Marks(".", _places(rf"\.(?={_SPACE}+\S|\Z)", text))]
+    if not places or not _SYMBOL.fullmatch(delimiter):
         return [Marks(delimiter, places)] if places else []
-    longer = (s for s in symbols if delimiter in s and s != delimiter and _is_symbol(s))
+    longer = (s for s in symbols if delimiter in s and s != delimiter and _SYMBOL.fullmatch(s))
     anywhere = _outside(places, (place for other in longer for place in find(text, other).places))
     before_a_space = tuple(p for p in anywhere if not text[p[1] : p[1] + 1].strip())
     between_spaces = tuple(p for p in before_a_space if not text[p[0] - 1 : p[0]].strip())
-    on_its_own_line = _places(
-        rf"(?<!\s)\s*\n{_SPACE}*{re.escape(delimiter)}{_SPACE}*(?:\n\s*|\Z)", text
-    )
-    outside_quotes = _outside(anywhere, _places(_IN_QUOTES, text))
-    ways = [on_its_own_line, between_spaces, before_a_space, outside_quotes, anywhere]
+    ways = between_spaces, before_a_space, anywhere
     return [Marks(delimiter, way) for way in dict.fromkeys(ways) if way]
-
-
-def full_stops(text: str) -> Marks:
-    """Those within a line. At the end of one, a full stop is the label's own."""
-    return Marks(".", _places(rf"\.(?={_SPACE}+\S|\Z)", text))
-
-
-def last_lines(text: str, gap: str) -> tuple[Marks, Marks]:
-    """A pair for labels with no delimiter: each is the last line above a gap."""
-    gaps = find(text, gap)
-    ends = (text.rfind("\n", 0, start) for start, _ in gaps.places)
-    return Marks("\n", tuple((at, at + 1) for at in ends if at > 0)), gaps
 
 
 def last_column(text: str, marks: Marks) -> Marks:
@@ -117,7 +95,7 @@ def last_column(text: str, marks: Marks) -> Marks:
     lines = [list(own) for _, own in groupby(places, lambda place: text.rfind("\n", 0, place[0]))]
     last_places = [own[-1] for own in lines if len(own) > 1 and len(own) == len(lines[-1])]
     # Two lines may differ: a header and its rule.
-    is_a_table = len(last_places) >= max(2, len(lines) - 2)
+    is_a_table = not marks.delimiter.isalpha() and len(last_places) >= max(2, len(lines) - 2)
     return Marks(marks.delimiter, tuple(last_places) if is_a_table else ())
 
 
@@ -128,10 +106,6 @@ def _places(pattern: str, text: str) -> tuple[Place, ...]:
 def _outside(places: Iterable[Place], others: Iterable[Place]) -> tuple[Place, ...]:
     covered = {index for other in others for index in range(*other)}
     return tuple(place for place in places if place[0] not in covered)
-
-
-def _is_symbol(delimiter: str) -> bool:
-    return not any(character.isalnum() or character.isspace() for character in delimiter)
 
 
 def _pattern(delimiter: str) -> str:

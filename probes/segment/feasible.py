@@ -1,28 +1,31 @@
-"""The parses of a prompt among which the likelihood decides. This needs no model."""
+"""The parses of a prompt among which the likelihood decides. This needs no model.
+
+They are its frame's, or those of the *pairs* that fit. A pair cuts at two delimiters wherever they
+stand, as the paper does.
+"""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from itertools import product
 from typing import Literal
 
 from iclprobe.trained_models.base.errors import InputError, require_known
 
-from . import delimiters
-from .choosing import contenders
-from .delimiters import Marks, checked, default_candidates, find, readings
-from .frames import frames, label_delimiters
+from .delimiters import COLONS, DEFAULTS, candidates, checked, find, last_column, readings
+from .frames import Frame, best_frame
 from .parses import Parse
 from .splits import Split
-from .tails import without_frame_in_labels
+from .trimming import without_frame_in_labels
 
 MAX_CHARACTERS = 50_000
 Objective = Literal["form", "literal"]
 
 _START_TOKEN = re.compile(r"\s*(<s>|<bos>|<[|｜][^<>\s]+[|｜]>|\[(?:CLS|BOS)\])")
-_BEGUN_LABEL = re.compile(r"""(?:(?<=[\s:：=])["']|[“«「])\s*\Z""")
-"""The other labels keep their quotation marks, so the query's is no part of the delimiter."""
-_PHRASE = re.compile(r"\A[\n ]|\A[^\w<\[]+[^\W\d][\w ]*\Z")
-"""A label delimiter that opens with a line break or space, or is signs and then words: `" is`."""
+_LINES_ABOVE = (
+    "the lines above the first field were read as an instruction, though they have the form of "
+    "examples; if they are examples, pass --lsep ':'"
+)
 
 
 def feasible_parses(
@@ -34,58 +37,120 @@ def feasible_parses(
     """Those parses, and warnings."""
     require_known("objective", objective, ("form", "literal"))
     text = _tidied(prompt)
-    symbols = default_candidates(text)
-    own = [way for way in label_delimiters(text) if lsep is None and way.delimiter not in symbols]
+    symbols = candidates(text)
     labels = symbols if lsep is None else checked(lsep, "lsep")
     examples = ["\n\n", *symbols] if esep is None else checked(esep, "esep")
+
+    def trimmed(parse: Parse) -> Parse:
+        """A user's own example delimiter is taken as it is."""
+        without = without_frame_in_labels(parse)
+        return without if _is_among(without.esep, esep) else parse
+
+    def is_allowed(parse: Parse) -> bool:
+        return _is_among(parse.lsep, lsep) and (not esep or _is_among(trimmed(parse).esep, esep))
+
+    frame = best_frame(text, is_allowed)
     if objective == "literal":
-        commonest_own = [way.delimiter for way in own[:1]]
-        return _literal_parses(text, commonest_own + labels, examples), []
+        own = [frame.parse.lsep] if frame and not lsep and frame.parse.lsep not in labels else []
+        return _literal_parses(text, own + labels, examples), []
 
     lseps = [way for one in labels for way in readings(text, one, labels if lsep else symbols)]
+    if not (frame and frame.parse.is_open):
+        lseps += [column for way in lseps if (column := last_column(text, way)).places]
+    examples += [] if esep else ["."]
     eseps = [way for one in examples for way in readings(text, one, examples if esep else symbols)]
-    lseps += _last_columns(text, lseps) + own
-    if esep is None:
-        eseps.append(delimiters.full_stops(text))
-    pairs = [(a, b) for a, b in product(lseps, eseps) if lsep or _is_plausible(text, a, b)]
-    if lsep is None and esep is None:
-        pairs += [delimiters.last_lines(text, gap) for gap in ("\n\n\n", "\n\n")]
-    plain = (Split(text, a, b) for a, b in pairs if a.delimiter != b.delimiter)
-    parses, doubts = contenders(list(_framed_splits(text, lsep, esep)), plain)
-    # A user's own example delimiter is taken as it is.
-    return (parses if esep else _trimmed(parses)), doubts
+    splits = (Split(text, a, b) for a, b in product(lseps, eseps) if a.delimiter != b.delimiter)
+    parses, doubts = _contenders(frame, splits)
+    distinct: dict[object, Parse] = {}
+    for parse in map(trimmed, parses):
+        distinct.setdefault((parse.spans, parse.is_open), parse)
+    return list(distinct.values()), doubts
+
+
+def _contenders(frame: Frame | None, splits: Iterable[Split]) -> tuple[list[Parse], list[str]]:
+    """The parses to score, and warnings."""
+    pairs, nearest = _fitting(splits)
+    # A pair that fits by accident leaves examples together in a span, where the model learns
+    # their format in context. That would make it likelier than the right pair.
+    most = max((pair.size for pair in pairs), default=0)
+    pairs = [pair for pair in pairs if 2 * pair.size > most]
+    pairs = [pair for pair in pairs if pair.is_open] or pairs
+    if frame and (parse := frame.parse).size > 2 and frame.joint.strength and not frame.fault:
+        # Where lines part the examples, a sign that finds more has cut up the instruction.
+        pairs = [p for p in pairs if p.esep.isspace() or p.size + bool(p.instruction) <= parse.size]
+    if frame and not any(_is_plainer(pair, frame) for pair in pairs):
+        is_a_faulty_list = nearest and (nearest.lsep, nearest.esep) == (parse.lsep, parse.esep)
+        nearest = nearest if is_a_faulty_list and not frame.joint.opener else None
+        if nearest and frame.fault:
+            raise _nothing_fits(nearest)
+        skips = any(pair.varies and _reads_the_instruction(pair, parse) for pair in pairs)
+        doubts = nearest.describe_fault() if nearest else frame.fault, _LINES_ABOVE * skips
+        rivals = (replace(rival, way=way) for way, rival in enumerate(frame.rivals, 1))
+        return [parse, *rivals], [doubt for doubt in doubts if doubt]
+    if not pairs:
+        raise _nothing_fits(nearest)
+    # Of two readings at the same delimiters, one may pass off examples as its instruction.
+    sizes = {(p.lsep, p.esep): p.size for p in sorted(pairs, key=lambda p: p.size)}
+    pairs = [p for p in pairs if p.size == sizes[p.lsep, p.esep] or not p.instruction]
+    return pairs, [nearest.describe_fault()] if nearest and nearest.fitting >= 1.5 * most else []
+
+
+def _fitting(splits: Iterable[Split]) -> tuple[list[Parse], Split | None]:
+    """The different parses, and of the splits that give none, the one that nearly does."""
+    distinct: dict[object, Parse] = {}
+    near: list[Split] = []
+    for split in splits:
+        if (parse := split.in_form()) and (parse.is_open or not parse.straddles):
+            distinct.setdefault((parse.spans, parse.is_open), parse)
+        elif split.faults and split.fitting >= max(2, len(split.faults)):
+            near.append(split)
+    nearest = max(near, key=lambda s: (s.lsep != "\n", s.fitting - len(s.faults)), default=None)
+    return list(distinct.values()), nearest
+
+
+def _is_plainer(pair: Parse, frame: Frame) -> bool:
+    """Whether the pair is at least as like equation 1 as the frame is."""
+    parse, joint = frame.parse, frame.joint
+    # A colon in an instruction proves nothing.
+    finds_far_more = pair.size >= 2 * parse.size and pair.lsep in {*DEFAULTS} - {*COLONS}
+    is_marked = parse.is_open and parse.lsep != "\n"
+    if pair.is_open > is_marked or (finds_far_more and _reads_the_instruction(pair, parse)):
+        return True
+    if frame.is_firm or not pair.varies:
+        return False
+    if parse.lsep == "\n" != pair.lsep and not any("\n" in label for label in pair.labels):
+        return len(pair.all_inputs) >= parse.size and pair.lsep not in (pair.instruction or "")
+    if parse.is_open > pair.is_open:
+        return pair.ends_at_a_label_of(parse)
+    if pair.size != parse.size:
+        return pair.size > parse.size and not (frame.is_named or joint.opener)
+    is_alike = (pair.lsep, pair.labels) == (parse.lsep, parse.labels)
+    return not joint.is_sure and (is_alike or not (joint.strength or joint.opener))
+
+
+def _reads_the_instruction(pair: Parse, parse: Parse) -> bool:
+    """Whether the pair finds more examples, in what the frame takes for an instruction."""
+    has_more = pair.is_open and pair.size > parse.size and not pair.instruction
+    return has_more and pair.esep.isspace() and pair.lsep in (parse.instruction or "")
+
+
+def _nothing_fits(nearest: Split | None) -> InputError:
+    cause = nearest.describe_fault() if nearest else "none cuts it into two or more examples"
+    return InputError(
+        f"no pair of delimiters fits the prompt: {cause}; "
+        "mend the prompt, or name its delimiters with --lsep and --esep"
+    )
 
 
 def _literal_parses(text: str, lseps: Sequence[str], eseps: Sequence[str]) -> list[Parse]:
     marks = {one: find(text, one) for one in (*lseps, *eseps)}
-    splits = (Split(text, marks[a], marks[b]) for a, b in product(lseps, eseps) if a != b)
+    splits = (Split(text, marks[a], marks[b], 0) for a, b in product(lseps, eseps) if a != b)
     if parses := [parse for split in splits if (parse := split.literal())]:
         return parses
     raise InputError(
         "no pair of delimiters is feasible: each leaves two label delimiters in one example; "
         "name others with --lsep and --esep"
     )
-
-
-def _last_columns(text: str, lseps: Sequence[Marks]) -> list[Marks]:
-    """Any symbol may part the columns of a table, of which the last holds the labels."""
-    columns = (delimiters.last_column(text, way) for way in lseps if not way.delimiter.isalpha())
-    return [way for way in columns if way.places]
-
-
-def _framed_splits(
-    text: str, lsep: Sequence[str] | None, esep: Sequence[str] | None
-) -> Iterator[Split]:
-    for split in frames(text):
-        if _is_among(split.lsep, lsep) and _is_among(split.esep, esep) and _varies(split):
-            yield split
-
-
-def _trimmed(parses: Sequence[Parse]) -> list[Parse]:
-    """Without the frame in their labels. Of those that are then alike, the first is kept."""
-    backwards = map(without_frame_in_labels, reversed(parses))
-    distinct = {(parse.spans, parse.is_open): parse for parse in backwards}
-    return list(reversed(distinct.values()))
 
 
 def _tidied(prompt: str) -> str:
@@ -101,32 +166,16 @@ def _tidied(prompt: str) -> str:
     text = prompt.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
     if not text.strip():
         raise InputError("the prompt is empty; give a few examples, such as 'hot -> cold'")
-    text = _BEGUN_LABEL.sub("", _without_start_token(text))
+    # A token that recurs is the frame's, and so is the `<s>` of a prompt with one `</s>`.
+    token = _START_TOKEN.match(text)
+    if token and text.count(token[1]) == 1 and text.count("</s>") != 1:
+        text = text[token.end() :]
     body = text.rstrip()
     # A tab after the query may be its label delimiter.
     ends_with_a_tab = text[len(body) :].lstrip(" ").startswith("\t")
     return body + "\t" if ends_with_a_tab else body
 
 
-def _without_start_token(text: str) -> str:
-    """A token that recurs is the frame's, and so is the `<s>` of a prompt with one `</s>`."""
-    token = _START_TOKEN.match(text)
-    if token and text.count(token[1]) == 1 and text.count("</s>") != 1:
-        return text[token.end() :]
-    return text
-
-
-def _is_plausible(text: str, lsep: Marks, esep: Marks) -> bool:
-    """After a label on its own line, or in a phrase, the next example starts a new line."""
-    is_phrase = _PHRASE.search(lsep.delimiter)
-    return not is_phrase or all("\n" in text[start:stop] for start, stop in esep.places)
-
-
 def _is_among(delimiter: str, given: Sequence[str] | None) -> bool:
     wanted = [given] if isinstance(given, str) else given
     return wanted is None or delimiter.strip() in {one.strip() for one in wanted}
-
-
-def _varies(split: Split) -> bool:
-    """Whether most inputs differ. If not, the frame has taken text that recurs for a field."""
-    return len({chunk.parts[0] for chunk in split.chunks}) > max(1, len(split.chunks) / 2)

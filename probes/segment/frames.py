@@ -1,149 +1,174 @@
-"""A few-shot prompt is a fixed frame, repeated around fields that vary. This finds such frames.
+"""A few-shot prompt is a fixed frame, repeated around fields that vary. This finds that frame.
 
-Whatever recurs may be part of one. Its label delimiter is what the prompt ends with, or a *name*:
-short text that recurs, such as `A:` or `<output>`. Its *opener*, if it has one, is the name that
-starts each example, and tells an example's own blank lines from those between examples.
+`cuts` guesses where the labels start, `joints` finds where they then end, and the guess that
+explains the most text wins. A guess that misses a label, or adds one, seldom has a regular joint.
 """
 
 import re
-from bisect import bisect
-from collections import defaultdict
-from collections.abc import Iterator, Sequence
-from functools import lru_cache
-from typing import NamedTuple
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, replace
+from itertools import groupby
+from os.path import commonprefix
 
-from .delimiters import LINE_BREAK, NUMBER, Marks, Place
-from .splits import Split
-from .trimming import (
-    LETTER,
-    MAX_TOKENS,
-    SEPARATORS,
-    STOPS,
-    TOKEN,
-    example_delimiter,
-    is_set_off,
-    key,
-    label_delimiter,
-)
+from .cuts import Cuts, after_lines, after_names, like_the_ending
+from .delimiters import Marks, find
+from .joints import Gaps, Joint
+from .parses import Parse, shortened
+from .splits import HEADING, TABLE_RULE, Split
+from .tokens import Tokens, words_of
+from .trimming import label_delimiter
 
-_MAX_NAME = 60
-_MOST_NAMES = 32
-_MOST_ENDINGS = 12
-_MOST_EXAMPLES = 1000
-_NAME_STARTS = re.compile(rf"(?:^|(?<=[\s{SEPARATORS}]))(?<!<\|)(?!(?<=\|)>)\S", re.MULTILINE)
-"""At the start of a line, or after a space or separator, but not at the bars of `<|user|>`."""
-_NAME_ENDS = re.compile(
-    r"[:：>\]】=](?![*_\]>:=])"  # The last of its closing signs: `A:`, `<a>`
-    r"|\((?![^\W\d])"  # A bracket that no letter follows: `f("`
-    r"|[^\w\s,;](?!\S)"  # A sign before a space: `Q.`
-    r"|\S(?=\s*$)"  # The end of the line
-)
-_INLINE_QUESTION_MARK = re.compile(r"\?(?: +\S|\Z)")
+_ENOUGH = 8
+"""Fixed text counts up to this weight, so that a long accident cannot outweigh more examples."""
+_ONLY_MARKUP = re.compile(r"(?:<[/|｜][^<>]*>|[-=#,; )\]}])+(?:\n|\Z)")
+_PLACEHOLDER = re.compile(r"\$?[<{\[][^\W\d].*[>}\]]|\.\.\.$")
 
 
-class Name(NamedTuple):
-    is_inline: bool
-    """Whether it comes after a mere space. Such text recurs by accident more often."""
-    places: tuple[Place, ...]
+@dataclass(frozen=True)
+class Frame:
+    parse: Parse
+    rivals: tuple[Parse, ...]
+    """Readings that the layout cannot tell from `parse`."""
+    joint: Joint
+    last_cut: int
+    is_named: bool
+    """Whether the label delimiter is a name that no field holds."""
+    is_nested: bool
+    """Whether an example holds a break that is more marked than those between examples."""
+    fault: str | None
 
     @property
-    def starts(self) -> list[int]:
-        return [start for start, _ in self.places]
+    def is_firm(self) -> bool:
+        """Whether names mark both fields, which no accident does."""
+        return self.is_named and self.joint.is_sure and not self.fault
 
 
-def label_delimiters(text: str) -> list[Marks]:
-    """Those of a prompt with no opener, where only a line of its own shows a name to be one."""
-    lines = [own for own in _as_lseps(text, _names(text)) if own.delimiter.startswith("\n")]
-    return [*_endings(text, has_opener=False), *lines]
+def best_frame(text: str, is_allowed: Callable[[Parse], bool]) -> Frame | None:
+    """One that the prompt's ending shows, unless that looks like an accident."""
+    tokens = Tokens(text)
+
+    def fitting(guesses: Iterable[Cuts]) -> list[Frame]:
+        found = filter(None, (_frame(tokens, cuts) for cuts in dict.fromkeys(guesses)))
+        return [frame for frame in found if frame.parse.varies and is_allowed(frame.parse)]
+
+    endings = fitting(like_the_ending(tokens))
+    ending = _best(endings, lambda f: (f.is_firm, f.is_named, _weight(f), *_uniformity(f)))
+    if ending and ending.is_firm:
+        return ending
+    names = (f for f in fitting(after_names(tokens)) if f.is_named and not f.is_nested)
+    name = _best(names, lambda f: (f.is_firm, not _lacks_lines(f.parse), f.last_cut, f.parse.size))
+    lines = (f for f in fitting(after_lines(tokens)) if f.joint.strength and not f.is_nested)
+    line = _best(lines, lambda f: (_weight(f), *_uniformity(f)))
+    name = None if name and line and _is_in_an_input(name, line) else name
+    if name and (not ending or _ends_an_example(ending, name)):
+        return name
+    return line if line and (not ending or _is_an_accident(ending, line.parse)) else ending
 
 
-def frames(text: str) -> Iterator[Split]:
-    """Those with an opener, whether or not all the examples fit, in order of preference.
-
-    The first opens earliest, and has the prompt's ending or else the last name before its labels.
-    """
-    # An instruction may mention a name, as in "answer after A:".
-    names = sorted(_names(text), key=lambda n: (n.is_inline, not is_set_off(text, n.starts[0]), n))
-    by_last = sorted(names, key=lambda name: (name.is_inline, -name.starts[0]))
-    endings = sorted(_endings(text, has_opener=True), key=lambda own: own.delimiter[0] != "\n")
-    lseps = dict.fromkeys([*endings, *_as_lseps(text, by_last)])
-    pairs = [(lsep, name) for lsep in lseps for name in names if _opens(name, lsep.places)]
-    pairs += _unmarked_labels(text, names)
-    for lsep, name in pairs:
-        yield Split(text, lsep, example_delimiter(text, name.starts, lsep.places), name.starts[0])
+def _best(frames: Iterable[Frame], key: Callable[[Frame], tuple[int, ...]]) -> Frame | None:
+    """With the readings of those that tie as its rivals."""
+    _, ties = next(groupby(sorted(frames, key=key, reverse=True), key), (None, ()))
+    tied = list(ties)
+    rivals = (parse for frame in tied for parse in (frame.parse, *frame.rivals))
+    return replace(tied[0], rivals=tuple(rivals)[1:]) if tied else None
 
 
-def _unmarked_labels(text: str, names: Sequence[Name]) -> Iterator[tuple[Marks, Name]]:
-    """With no delimiter, a label may start after as many lines as the query has, or after one."""
-    for name in sorted(names, key=lambda name: -len(name.places)):
-        if all(_opens_a_line(text, start) for start in name.starts):
-            breaks_in_query = len(LINE_BREAK.findall(text, name.starts[-1]))
-            for skipped in dict.fromkeys([breaks_in_query, 0]):
-                next_break = re.compile(rf"(?:.*\n\s*+){{{skipped}}}.*(\n\s*)")
-                matches = (next_break.match(text, start) for start in name.starts)
-                yield Marks("\n", tuple(match.span(1) for match in matches if match)), name
+def _weight(frame: Frame) -> int:
+    """That of the fixed text around the inputs, times the examples that repeat it."""
+    parse = frame.parse
+    inputs = [words_of(re.sub(r"\d+", "", x)) for x in parse.all_inputs]
+    opener, closer = commonprefix(inputs), commonprefix([x[::-1] for x in inputs])  # noqa: RUF071
+    lsep = words_of(parse.lsep) if parse.lsep == "\n" else [*closer, *words_of(parse.lsep)]
+    parts = opener, lsep, ["|", *re.findall("\n", parse.esep)]
+    weight = sum(min(_ENOUGH, sum(min(2, len(word)) for word in part)) for part in parts)
+    *others, query = (x.count("\n") for x in inputs)
+    is_regular = not frame.fault and (parse.lsep != "\n" or query <= max(others))
+    return len(others) * (weight + 2 * bool(frame.joint.opener)) * (1 + is_regular)
 
 
-@lru_cache(maxsize=1)
-def _names(text: str) -> list[Name]:
-    """The commonest. Each is tried in all its places, and in those alone where it is set off."""
-    found = defaultdict[tuple[str, bool], list[Place]](list)
-    for start in (match.start() for match in _NAME_STARTS.finditer(text)):
-        line = text[start : start + _MAX_NAME].partition("\n")[0]
-        for name in (line[: end.end()] for end in _NAME_ENDS.finditer(line)):
-            is_word = name[-1].isalnum() or name[-1] in STOPS  # As in `Answer` or `Q.`
-            if len(name.split()) > (2 if is_word else 4):
-                break
-            if (LETTER.search(name) and not is_word) or _opens_a_line(text, start):
-                for spelling in {name, re.sub(r"\d+", NUMBER, name)}:
-                    for is_strict in {False, is_set_off(text, start)}:
-                        found[spelling, is_strict].append((start, start + len(name)))
-    shortest: dict[tuple[int, ...], Name] = {}
-    for places in sorted(found.values(), key=lambda own: (own[0][1] - own[0][0], own)):
-        is_inline = not all(is_set_off(text, start) for start, _ in places[1:])
-        shortest.setdefault(tuple(start for start, _ in places), Name(is_inline, tuple(places)))
-    recurring = [name for name in shortest.values() if 1 < len(name.places) <= _MOST_EXAMPLES]
-    return sorted(recurring, key=lambda name: (name.is_inline, -len(name.places)))[:_MOST_NAMES]
+def _uniformity(frame: Frame) -> tuple[int, int]:
+    """Fields of one kind tend to have as many lines, and above all inputs with an opener."""
+    fields = frame.parse.all_inputs, frame.parse.labels
+    inputs, labels = (len({field.count("\n") for field in own}) for own in fields)
+    return -inputs - labels, -inputs * bool(frame.joint.opener)
 
 
-def _as_lseps(text: str, names: Sequence[Name]) -> Iterator[Marks]:
-    for stops in ([stop for _, stop in name.places] for name in names):
-        marks = label_delimiter(text, stops)
-        if text[stops[0] - 1] != "(" and LETTER.search(marks.delimiter):
-            yield marks
+def _lacks_lines(closed: Parse) -> bool:
+    """Whether the last label is shorter than the others, and so is only a query's last field."""
+    *others, last = (len(re.findall(r"\n.*\w", label)) for label in closed.labels)
+    return not closed.query and last < min(others, default=0) and (not last or len({*others}) == 1)
 
 
-def _endings(text: str, has_opener: bool) -> Iterator[Marks]:
-    """What the prompt ends with, at each length that recurs elsewhere, the commonest first."""
-    tokens = list(TOKEN.finditer(text))
-    exact = [re.sub(r"(?s).*\n", "\n", token[0]) for token in tokens]  # Indents count.
-    found: set[tuple[int, ...]] = set()
-    for keys in (exact, [*map(key, exact)]):
-        ends = tuple(range(len(keys)))
-        for size in range(min(MAX_TOKENS, len(keys))):
-            ends = tuple(end for end in ends if end >= size and keys[end - size] == keys[~size])
-            # Numbers may differ only within a name, as in `A1:`.
-            is_named = keys is exact or any(map(LETTER.match, exact[~size:]))
-            if 1 < len(ends) <= _MOST_EXAMPLES and is_named:
-                found.add(ends)
-    for ends in sorted(found, key=lambda own: (-len(own), own))[:_MOST_ENDINGS]:
-        stops = [tokens[end].end() for end in ends]
-        marks = label_delimiter(text, stops, has_opener)
-        if marks.delimiter.startswith("\n") or marks.delimiter[-1:] not in f"{STOPS})}}":
-            yield marks
-        elif all(_INLINE_QUESTION_MARK.match(text[at - 1 : at + 9]) for at in stops):
-            yield Marks(" ", tuple((at, at) for at in stops))  # A question keeps its mark.
+def _is_in_an_input(name: Frame, line: Frame) -> bool:
+    """Whether the name is no label's, and the labels have no delimiter."""
+    extra = len(line.parse.all_inputs) - len(name.parse.all_inputs)
+    is_an_opener = line.joint.is_sure and not name.joint.opener and bool(name.parse.instruction)
+    return extra > name.is_firm or (extra >= 0 and (is_an_opener or _lacks_lines(name.parse)))
 
 
-def _opens(name: Name, cuts: Sequence[Place]) -> bool:
-    """Whether the name comes first, apart from the cuts, and about as often as they do."""
-    stops = [stop for _, stop in cuts]
-    following = ((stop, bisect(stops, start)) for start, stop in name.places)
-    overlaps = any(cuts[at][0] < stop for stop, at in following if at < len(cuts))
-    is_first = name.starts[0] < cuts[0][0]
-    return is_first and not overlaps and 0.5 <= len(name.places) / len(cuts) <= 2
+def _ends_an_example(ending: Frame, name: Frame) -> bool:
+    """Whether the prompt has no open query, though its ending recurs."""
+    is_doubtful = (ending.fault or ending.is_nested) and not name.fault
+    has_more = name.is_firm and name.parse.size > ending.parse.size
+    return bool(is_doubtful) or has_more or name.parse.ends_at_a_label_of(ending.parse)
 
 
-def _opens_a_line(text: str, start: int) -> bool:
-    before = text[max(0, start - _MAX_NAME) : start].rstrip(" \t")
-    return not before or before.endswith("\n")
+def _is_an_accident(ending: Frame, line: Parse) -> bool:
+    """Whether some inputs merely end with the same word, and the labels have no delimiter."""
+    parse = ending.parse
+    shared = commonprefix([x[::-1] for x in parse.all_inputs]) + parse.lsep  # noqa: RUF071
+    is_slight = ending.is_nested or (len(shared) < _ENOUGH and not ending.is_named)
+    has_no_sign = not re.search(r"[^\w\s]", parse.lsep)
+    return line.is_open and line.size >= parse.size and has_no_sign and is_slight
+
+
+def _frame(tokens: Tokens, cuts: Cuts) -> Frame | None:
+    text = tokens.text
+    if rule := TABLE_RULE.search(text):
+        cuts = tuple(at for at in cuts if tokens.stops[at] > rule.end())
+    if len(cuts) < 2 or list(cuts) != sorted(set(cuts)):
+        return None
+    gaps = Gaps(tokens, cuts)
+    joints = gaps.joints()
+    lsep = label_delimiter(tokens, cuts, gaps.fixed, bool(joints[0].opener)) if joints else None
+    if not lsep or not (len(cuts) > 2 or joints[0].strength or joints[0].is_sure):
+        return None
+    joint, (parse, *rivals) = joints[0], (_parse(tokens, lsep, one) for one in joints)
+    if not parse or parse.size < len(cuts) - 1 or all(map(_ONLY_MARKUP.match, parse.labels)):
+        return None
+    # A name may stand twice in each example, as in a dialogue. Two cuts are too few to show that.
+    is_many = len(cuts) > 2
+    counts = {len(cuts), len(cuts) * (1 + (is_many and joint.is_sure))}
+    is_set_off = joint.is_sure or (parse.lsep[0] == "\n" and (is_many or not parse.is_open))
+    is_name = bool(re.search(r"[^\W\d].", parse.lsep)) and (is_many or not parse.lsep.isalpha())
+    is_named = is_set_off and is_name and len(find(f"\n{text}", parse.lsep).places) in counts
+    body = text[len(parse.instruction or "") :].strip()
+    stronger = re.search(rf"(\n *){{{joint.strength + 1}}}", body)
+    is_nested = bool(stronger and (parse.instruction or not joint.is_sure))
+    fault = None
+    if joint.odd is not None:
+        above, below = text[: tokens.starts[joint.odd]], text[tokens.starts[joint.odd] :]
+        line, number = shortened(below.partition("\n")[0]), 1 + above.count("\n")
+        fault = f"{line!r} (line {number}) has no {parse.lsep!r} before what may be a new example"
+    return Frame(parse, tuple(filter(None, rivals)), joint, cuts[-1], is_named, is_nested, fault)
+
+
+def _parse(tokens: Tokens, lsep: Marks, joint: Joint) -> Parse | None:
+    places = tuple((tokens.stops[tokens.end_of_text(at)], tokens.starts[at]) for at in joint.starts)
+    blank = "\n" * min(3, *map(tokens.breaks_before, joint.starts)) or " "
+    # One sign, such as a quotation mark, may open a table's header too.
+    has_a_header = joint.opener == range(1) and HEADING.match(tokens.text)
+    first = tokens.starts[joint.opener.start] if joint.opener and not has_a_header else None
+    parse = Split(tokens.text, lsep, Marks(blank, places), first).in_form()
+    if parse and joint.opener and len(parse.examples) > 2 and _starts_with_a_form(parse):
+        return Split(tokens.text, lsep, Marks(blank, places), places[0][1]).in_form()
+    return parse
+
+
+def _starts_with_a_form(parse: Parse) -> bool:
+    """Whether the first example only shows the format, as `Answer: <your answer>` does."""
+    first, *others = parse.labels
+    if "\n\n" in first and not any("\n" in label for label in others):
+        return True
+    is_blank = _PLACEHOLDER.match(first) and _PLACEHOLDER.search(parse.inputs[0])
+    return bool(is_blank) and not any(map(_PLACEHOLDER.match, others))

@@ -1,12 +1,12 @@
 """One reading of a prompt: its delimiters, examples and query."""
 
+import re
 from dataclasses import dataclass
 from itertools import chain
-from os.path import commonprefix
 
 from .delimiters import DEFAULTS
 
-_INLINE_DELIMITERS = frozenset({*DEFAULTS, "+", "*", ".", " "} - {"\n", "\t"})
+_INLINE_DELIMITERS = frozenset({*DEFAULTS, "+", "*", "."} - {"\n", "\t"})
 
 
 @dataclass(frozen=True)
@@ -30,11 +30,19 @@ class Parse:
     """Whether the prompt ends in the label delimiter, as in equation 1."""
     aside: str = ""
     """What stands between the examples and the query."""
+    is_in_a_sentence: bool = False
+    """Whether a phrase leads up to each label, as in `It was great.`"""
+    way: int = 0
+    """Tells apart readings that cut at different places of the same delimiters."""
 
     @property
     def inputs(self) -> list[str]:
         """Those of the examples, without the query."""
         return [x for x, _ in self.examples]
+
+    @property
+    def all_inputs(self) -> list[str]:
+        return [*self.inputs, self.query] if self.query else self.inputs
 
     @property
     def labels(self) -> list[str]:
@@ -59,10 +67,15 @@ class Parse:
         return self.esep in _INLINE_DELIMITERS and any("\n" in field for field in fields)
 
     @property
-    def tail(self) -> str:
-        """The text that ends every label, short of the whole of any."""
-        backwards = [label[1:][::-1] for label in self.labels]
-        return commonprefix(backwards)[::-1]  # noqa: RUF071
+    def varies(self) -> bool:
+        """Whether most inputs differ. If not, they are the names of fields."""
+        words = [re.sub(r"[\W\d]", "", x) for x in self.all_inputs]
+        alternate = len(words) > 3 and words[2:] == words[:-2] and words[0] != words[1]
+        return len({*self.all_inputs}) > max(1, len(words) / 2) and not alternate
+
+    def ends_at_a_label_of(self, other: "Parse") -> bool:
+        """Whether the ending that `other` cuts at is only a label here that has come before."""
+        return not self.query and self.size > other.size and self.labels[-1] in self.labels[:-1]
 
 
 def shortened(text: str, width: int = 50) -> str:

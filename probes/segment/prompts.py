@@ -63,7 +63,7 @@ def conclude(ranked: Sequence[tuple[Parse, float]], doubts: Sequence[str] = ()) 
     margin = ranked[0][1] - ranked[1][1] if len(ranked) > 1 else None
     ambiguous = margin is not None and margin < AMBIGUOUS * max(1, best.size)
     if margin is not None and ambiguous:
-        doubts = [ambiguity(ranked[1][0], margin), *doubts]
+        doubts = [ambiguity(best, ranked[1][0], margin), *doubts]
     return Segmentation(
         lsep=best.lsep,
         esep=best.esep,
@@ -83,7 +83,7 @@ def conclude(ranked: Sequence[tuple[Parse, float]], doubts: Sequence[str] = ()) 
 def rank(parses: Sequence[Parse], scores: Mapping[Span, float]) -> list[tuple[Parse, float]]:
     """Each pair's likeliest parse with the logarithm of equation 4, best first."""
     totals = [(parse, fsum(scores[span] for span in parse.spans)) for parse in parses]
-    best: dict[tuple[str, str], tuple[Parse, float]] = {}
+    best: dict[tuple[str, str, int], tuple[Parse, float]] = {}
     for parse, total in sorted(totals, key=lambda scored: -scored[1]):
-        best.setdefault((parse.lsep, parse.esep), (parse, total))
+        best.setdefault((parse.lsep, parse.esep, parse.way), (parse, total))
     return list(best.values())

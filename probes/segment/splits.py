@@ -4,9 +4,27 @@ import re
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
-from .delimiters import BLANK_LINE, LINE_BREAK, Marks, Place
+from .delimiters import BLANK_LINE, DEFAULTS, Marks, Place
 from .parses import Parse, shortened
-from .surroundings import ASIDE, HEADING, TABLE_RULE
+
+TABLE_RULE = re.compile(r"(?m)^(?=.*-)(?=.*\|)[-:+| ]+$")
+"""The line under a table's header, such as `|---|---|`."""
+
+_LABELS = "answer|category|class|gold|label|output|response|result|sentiment|target|translation"
+HEADING = re.compile(
+    r"(?i)(?:(task|instructions?) *[:：].*"  # Task: translate
+    rf"|.*[,;|\t][ \"]*(\w+[ _])?({_LABELS})\W*)(?:\n|\Z)"  # text,true_label
+)
+"""A first line that has the form of an example, but is none."""
+_CUE = r"\b(?i:now|new|your|next|here|this|below|above|following|examples?)\b"
+_ASIDE_LINE = (
+    rf"(?!.*: \S)(?=.*{_CUE})[A-Z(*].*+"  # `Now try this one.`, but no `Name: value`
+    r"|[A-Z].*:|#+ [^\W\d].*+|[-=]{3,}|</\w+s>"  # `Last one:`, a heading, a rule, `</examples>`
+)
+_ASIDE = re.compile(rf"(?<=\S)\s*\n((?:(?:{_ASIDE_LINE}) *+(?:\n\s*+|\Z)){{1,4}})\Z")
+"""Up to four lines that introduce the query, as group 1. Search only as far as the query."""
+_PARAGRAPH = re.compile(r"(?<=\S) *\n\s*\n(\S.*)", re.DOTALL)
+_LINE_BREAK = re.compile(r"\n\s*")
 
 
 @dataclass(frozen=True)
@@ -45,7 +63,7 @@ def _chunks(text: str, lsep: Marks, esep: Marks, start: int) -> list[Chunk]:
     )
     chunks: list[Chunk] = []
     cuts: list[Place] = []
-    reached = 0
+    reached = start
     for left, negated_right, _, ends_example in marks:
         if left < reached:
             continue
@@ -59,12 +77,11 @@ def _chunks(text: str, lsep: Marks, esep: Marks, start: int) -> list[Chunk]:
 
 
 class Split:
-    """A prompt cut into chunks.
-
-    `first` is where the first example starts, if a frame shows that.
-    """
+    """A prompt cut into chunks. `first` is where the examples start, if a frame shows that."""
 
     def __init__(self, text: str, lsep: Marks, esep: Marks, first: int | None = None) -> None:
+        if first is None and (rule := TABLE_RULE.search(text)) and lsep.delimiter in rule[0]:
+            first = min(rule.end() + 1, len(text))
         self.text, self.lsep, self.esep, self.first = text, lsep.delimiter, esep.delimiter, first
         self.chunks = _chunks(text, lsep, esep, first or 0)
 
@@ -79,12 +96,10 @@ class Split:
         aside = self._aside[1].strip() if self._aside else ""
         if self.first is not None:
             instruction = self.text[: self.first].strip() or None
-            return None if self.faults else self._parse(self._filled, instruction, aside)
-        start = self._start_of_examples()
-        if start is None:
-            return None
-        chunks = self._below(start)
-        if len(chunks) < 2 or not chunks[0].is_example:
+            fits = len(self._filled) > 1 and not self.faults
+            return self._parse(self._filled, instruction, aside) if fits else None
+        start = self._end_of_instruction() if self.faults else 0
+        if start is None or len(chunks := self._below(start)) < 2:
             return None
         start = self._end_of_heading(chunks) or start
         above = [chunk for chunk in self._filled if chunk.start < start]
@@ -125,12 +140,11 @@ class Split:
         examples = [chunk for chunk in above if chunk.is_example]
         if not (examples and last.cuts and last.is_query):
             return None
-        _, last_label = examples[-1].cuts[0]
-        aside = ASIDE.search(self.text, last_label + 1, last.start)
-        if aside is None:
-            return None
-        first_line = aside[1].split("\n")[0]
-        is_of_the_frame = self.text.count(first_line) > 1
+        where = self.text, examples[-1].cuts[0][1] + 1, last.start
+        # Below labels of one line, a new paragraph needs no cue.
+        are_lines = len(examples) > 2 and not any("\n" in c.parts[1] for c in examples[:-1])
+        aside = _ASIDE.search(*where) or (_PARAGRAPH.search(*where) if are_lines else None)
+        is_of_the_frame = aside and self.text.count(aside[1].split("\n")[0]) > 1
         return None if is_of_the_frame else aside
 
     @cached_property
@@ -143,83 +157,54 @@ class Split:
         return above if above and last.parts == [""] else self.chunks
 
     def _parse(self, chunks: list[Chunk], instruction: str | None, aside: str) -> Parse:
-        last = chunks[-1]
-        has_query = not any(last.parts[1:])
+        last, has_query = chunks[-1], not any(chunks[-1].parts[1:])
         answered = chunks[:-1] if has_query else chunks
         examples = tuple((c.parts[0], c.parts[1] if c.cuts else None) for c in answered)
         query = last.parts[0] if has_query else None
         is_open = has_query and bool(last.cuts)
-        return Parse(self.lsep, self.esep, examples, query, instruction, is_open, aside)
+        is_phrase = self.lsep.rstrip(" \"'“「«")[-1:].isalpha() and self.lsep not in DEFAULTS
+        is_inline = not any(_LINE_BREAK.match(self.text, c.cuts[0][1]) for c in answered if c.cuts)
+        fields = examples, query, instruction, is_open, aside
+        return Parse(self.lsep, self.esep, *fields, is_in_a_sentence=is_phrase and is_inline)
 
-    def _start_of_examples(self) -> int | None:
-        """Below a table's rule, or else below the faults. None if no instruction explains those."""
-        rule = TABLE_RULE.search(self.text)
-        if rule and self.lsep in rule[0] and self.esep == "\n":
-            rows_fit = all(fault.start < rule.end() for fault in self.faults)
-            return rule.end() + 1 if rows_fit else None
-        if not self.faults:
-            return 0
-        start = self._end_of_instruction(self._filled.index(self.faults[-1]))
-        if start and not self._may_be_an_instruction(start):
+    def _end_of_instruction(self) -> int | None:
+        """The first line with only examples from there on, if the faults above may be prose."""
+        fault = self._filled.index(self.faults[-1])
+        near = self._filled[fault : fault + 2]
+        earliest = max([near[0].start, *(at for at, _ in near[0].cuts[:-1])])
+        for line in _LINE_BREAK.finditer(self.text, earliest, near[-1].stop):
+            start, chunk = line.end(), near[line.end() >= near[0].stop and len(near) - 1]
+            if chunk.after(max(start, chunk.start)).is_example:
+                break
+        else:
             return None
-        return start
-
-    def _end_of_instruction(self, faulty: int) -> int | None:
-        """The first line break that leaves only examples below it, in or after a faulty chunk."""
-        for chunk in self._filled[faulty : faulty + 2]:
-            if chunk is not self._filled[faulty] and self._starts_a_line(chunk.start):
-                return chunk.start
-            if chunk.cuts:
-                earliest = chunk.cuts[-2][0] if len(chunk.cuts) > 1 else chunk.start
-                line = self.text.find("\n", earliest, chunk.cuts[-1][0]) + 1
-                if line and chunk.after(line).is_example:
-                    return line
-        return None
+        # Otherwise one faulty example would turn all those above it into an instruction.
+        above = [chunk for chunk in self._filled if chunk.stop <= start]
+        examples = sum(chunk.is_example for chunk in above)
+        if "\n" not in self.text[:start].strip() or BLANK_LINE.match(line[0]):
+            return start if examples <= 1 else None
+        is_prose = all(c.parts[-1].partition("\n")[0][-1:] in ".:?!" for c in above if c.cuts)
+        return start if is_prose and not examples else None
 
     def _end_of_heading(self, chunks: list[Chunk]) -> int | None:
         """Where an instruction ends that makes no fault, as it passes for part of an example."""
         first = chunks[0]
         begin = self.text.index(first.parts[0], first.start)
-        if end := self._unusual_break(chunks, begin):
-            return end
-        second = chunks[1].start
-        if len(chunks) == 2 or not self._starts_a_line(second):
-            return None
-        has_one_blank_line = len(BLANK_LINE.findall(self.text, begin)) == 1
-        is_set_apart = has_one_blank_line and self._follows_a_blank_line(second)
-        is_a_heading = HEADING.fullmatch(self.text[first.start : first.stop].strip())
-        return second if is_set_apart or is_a_heading else None
-
-    def _unusual_break(self, chunks: list[Chunk], begin: int) -> int | None:
-        """The end of a line break that the first input, at `begin`, has and the others lack."""
-        first, others = chunks[0], [chunk.parts[0] for chunk in chunks[1:]]
-        stop = first.start + len(self.text[first.start : first.cuts[0][0]].rstrip())
-        breaks = [match.end() for match in LINE_BREAK.finditer(self.text, begin, stop)]
-        usual = {len(LINE_BREAK.findall(other)) for other in others}
+        # It ends at a line break that the first input has, and the others lack.
+        others = [chunk.parts[0] for chunk in chunks[1:]]
+        breaks = list(_LINE_BREAK.finditer(self.text, begin, begin + len(first.parts[0])))
+        usual = {len(_LINE_BREAK.findall(other)) for other in others}
         if len(usual) == 1 and len(breaks) > (count := usual.pop()):
-            return breaks[-1 - count]
-        blanks = [start for start in breaks if self._follows_a_blank_line(start)]
+            return breaks[-1 - count].end()
+        blanks = [one.end() for one in breaks if BLANK_LINE.match(one[0])]
         if blanks and not any(map(BLANK_LINE.search, others)):
             return blanks[-1]
-        return None
-
-    def _starts_a_line(self, start: int) -> bool:
-        return "\n" in self.text[start - 1 : start + 1]
-
-    def _may_be_an_instruction(self, stop: int) -> bool:
-        """Otherwise one faulty example would turn all those above it into an instruction."""
-        examples = sum(chunk.is_example for chunk in self._filled if chunk.stop <= stop)
-        if "\n" not in self.text[:stop].strip() or self._follows_a_blank_line(stop):
-            return examples <= 1
-        cuts = (end for chunk in self._filled for _, end in chunk.cuts if end < stop)
-        rests = (self.text[end:stop].partition("\n")[0].strip() for end in cuts)
-        reads_as_prose = all(not rest or rest[-1] in ".:?!" for rest in rests)
-        return not examples and reads_as_prose
+        # Or else it has a line of its own.
+        gap, second = self.text[first.stop : chunks[1].start], chunks[1].start
+        is_set_apart = BLANK_LINE.search(gap) and not BLANK_LINE.search(self.text, second)
+        is_a_heading = HEADING.fullmatch(self.text[first.start : first.stop].strip())
+        is_no_example = len(chunks) > 2 and "\n" in gap and (is_set_apart or is_a_heading)
+        return second if is_no_example else None
 
     def _below(self, start: int) -> list[Chunk]:
         return [c if c.start >= start else c.after(start) for c in self._filled if c.stop > start]
-
-    def _follows_a_blank_line(self, start: int) -> bool:
-        above, below = self.text[:start], self.text[start:]
-        gap = above[len(above.rstrip()) :] + below[: len(below) - len(below.lstrip())]
-        return gap.count("\n") > 1

@@ -1,154 +1,106 @@
-"""Which part of the fixed text between two fields is the delimiter.
+"""Which part of the fixed text around a label is the frame's.
 
 Not all of it: every question may end with a `?`, and every answer with a full stop.
 """
 
 import re
-import unicodedata
-from bisect import bisect
 from collections.abc import Sequence
-from itertools import pairwise, takewhile
+from dataclasses import replace
+from os.path import commonprefix
 
-from .delimiters import NUMBER, Marks, Place
+from .cuts import Cuts
+from .delimiters import DEFAULTS, NUMBER, Marks
+from .parses import Parse
+from .tokens import LETTER, MARKUP, MAX_SHARED, TOKEN, Tokens, words_of
 
-# `\w` leaves out combining marks, such as the vowels of Hindi, and the joiners of Persian.
-_MARKS = "".join(c for c in map(chr, range(0x10000)) if unicodedata.category(c)[0] == "M")
-TOKEN = re.compile(rf"\d+|(?:[^\W\d]|[{_MARKS}\u200c\u200d])+|(?:(?<!\s)\s*)?\n\s*|[^ \xa0\u202f]")
-"""A number, a word, a line break with the blanks around it, or one sign."""
-LETTER = re.compile(r"[^\W\d]")
-STOPS = ".?!。？！…"
-SEPARATORS = "|;,/>"
-MAX_TOKENS = 40
-NEAR = 200
-"""How many characters back from a field's end the frame is looked for."""
-
-_MARKUP = re.compile(r"<[^<>\n]*>|\[/?[A-Z_]+\]")
-_SIGNS = re.compile(rf"(?:{_MARKUP.pattern}|\}}\$|[\s!-#&-/:-@\[-`{{-~—–•─、，；])*+\Z")
-"""Punctuation and markup, but no bare word, and no unit such as `%`."""
-_OPENING = {")": "(", "]": "[", "}": "{"}
-_LEADING_NUMBER = re.compile(r"\A(?:[^\w\n]|\d)*\d")
+_STOPS = frozenset(".?!。？！…")
+_OPENING = dict(zip(")]}）】」”»", "([{（【「“«", strict=True))
+_PAIRED = ('"', "'", '"""', "`", "```", "*", "**", "_", "__", "$")
+_NAME_OR_PHRASE = re.compile(r"[_@#<\[].*|\W.*[:：=(\[{]\W*|(?:.*?\b[^\W\d]+\b){3}.*")
+_END_MARK = re.compile(r"\s+(?:[^\w\s.?!][^\w\n]*|END|STOP)$|\s*##|[,|]$", re.MULTILINE)
 
 
-def key(token: str) -> str:
-    """As tokens are compared: all line breaks are alike, and so are all numbers."""
-    return "\n" if "\n" in token else NUMBER if token.isdigit() else token
+def label_delimiter(tokens: Tokens, cuts: Cuts, fixed: int, has_opener: bool) -> Marks | None:
+    """Of the `fixed` tokens before each cut: the last line with a word, or what no input owns."""
+    end = cuts[-1]
+    breaks = [at for at in range(end - fixed, end) if tokens.words[at] == "\n"]
+    worded = [at for at in breaks if LETTER.search(tokens.between(at, end))]
+    markup = [at for at in range(end - fixed, end) if MARKUP.match(tokens.words[at])]
+    start = (worded[-1:] or breaks or markup or [_end_of_input(tokens, end, fixed, has_opener)])[0]
+    if start == end:  # Only white space is left: a line break, or the space after a question.
+        places = tuple((tokens.stops[at],) * 2 for at in cuts)
+        if all(tokens.words[at] == "\n" for at in cuts[:-1]):
+            return Marks("\n", places)
+        is_spaced = all(tokens.text[at : at + 1] in " " for at, _ in places)
+        return Marks(" ", places) if is_spaced and (fixed > 2 or tokens.text[-1] == "?") else None
+    places = tuple((tokens.starts[at - end + start], tokens.stops[at]) for at in cuts)
+    shown = re.sub(r"[^\S\n\t]", " ", re.sub(r"\s*\n\s*", "\n", tokens.between(start, end)))
+    is_counted = len({tuple(re.findall(r"\d+", tokens.text[a:b])) for a, b in places}) > 1
+    return Marks(re.sub(r"\d+", NUMBER, shown) if is_counted else shown, places)
 
 
-def is_set_off(text: str, start: int) -> bool:
-    """Whether a line break or a separator comes before `start`, and not only a space."""
-    before = text[max(0, start - NEAR) : start].rstrip(" ")
-    return before[-1:] in f"\n\t{SEPARATORS}" and not before.endswith(("->", "=>"))
+def without_frame_in_labels(parse: Parse) -> Parse:
+    """Move the frame's part of what all labels end with to the example delimiter."""
+    followed = parse.labels[: len(parse.all_inputs) - 1]
+    rows = [list(TOKEN.finditer(label)) for label in followed]
+    tail = commonprefix([[token[0] for token in reversed(row[1:])] for row in rows])  # noqa: RUF071
+    for size in range(min(len(tail), MAX_SHARED), 0, -1):
+        fields = [label[: row[-size - 1].end()] for label, row in zip(followed, rows, strict=True)]
+        ending = followed[0][len(fields[0]) :]
+        if _is_frame(ending, fields, parse):
+            for last in parse.labels[len(followed) :]:  # It may lack what parts two examples.
+                parts = (ending[:stop] for stop in range(len(ending), -1, -1))
+                fields.append(last.removesuffix(next(filter(last[1:].endswith, parts))))
+            stands_alone = "\n" in ending or parse.esep == " " or MARKUP.search(ending)
+            examples = tuple(zip(parse.inputs, map(str.strip, fields), strict=True))
+            esep = ending.strip() + ("" if stands_alone else parse.esep)
+            return replace(parse, esep=esep, examples=examples)
+    return parse
 
 
-def label_delimiter(text: str, stops: Sequence[int], has_opener: bool = True) -> Marks:
-    """The one that ends at each of `stops`."""
-    pieces = [text[start:stop] for start, stop in pairwise([0, *stops])]
-    tails = [[*map(key, TOKEN.findall(piece[-NEAR:]))] for piece in pieces]
-    fixed = _last_tokens(pieces[-1], min(_shared_ending(tails), MAX_TOKENS))
-    fixed = _LEADING_NUMBER.sub("", fixed) or fixed  # Such a number is the input's.
-    core = _core(pieces[-1], len(pieces[-1]) - len(fixed), has_opener)
-    cores = [_last_tokens(piece, len(TOKEN.findall(core))) for piece in pieces]
-    shown = re.sub(r"[^\S\n\t]", " ", re.sub(r"\s*\n\s*", "\n", cores[0]))
-    if len({tuple(re.findall(r"\d+", own)) for own in cores}) > 1:
-        shown = re.sub(r"\d+", NUMBER, shown)
-    places = ((stop - len(own), stop) for own, stop in zip(cores, stops, strict=True))
-    return Marks(shown, tuple(places))
-
-
-def example_delimiter(text: str, starts: Sequence[int], cuts: Sequence[Place]) -> Marks:
-    """What stands before each of `starts` but the first, and after the label that a cut opens."""
-    stops, gaps = [stop for _, stop in cuts], list[list[str]]()
-    for earlier, start in pairwise(starts):
-        label = text[max([earlier, *stops[: bisect(stops, start)][-1:]]) : start]
-        gaps.append(_closing(label.lstrip()))
-    shared = _shared_ending([[re.sub(r"\d", "", u) for u in gap if u.strip()] for gap in gaps])
-    for gap in gaps:
-        while len(signs := [unit for unit in gap if not unit.isspace()]) > shared:
-            del gap[: gap.index(signs[0]) + 1]
-    texts = ["".join(gap) for gap in gaps]
-    blank = "\n" * min(2, *(gap.count("\n") for gap in texts)) or texts[0][:1]
-    places = tuple((start - len(gap), start) for start, gap in zip(starts[1:], texts, strict=True))
-    return Marks(texts[0].strip() or blank, places)
-
-
-def closes_outer_bracket(sign: str, field: str) -> bool:
-    """Whether `sign`, after `field`, closes a bracket that the field has not opened."""
-    return sign in _OPENING and field.count(_OPENING[sign]) <= field.count(sign)
-
-
-def _closing(label: str) -> list[str]:
-    """The signs and markup at its end that may be the frame's. Those that touch it are its own."""
-    start = _end_of_field(label, len(label) - len(_signs(label)))
-    units = [*re.compile(rf"{_MARKUP.pattern}|.", re.DOTALL).finditer(label, start)]
-    for index, unit in enumerate(units):
-        field, sign = label[: unit.start()], unit[0]
-        if sign in _OPENING:
-            is_frame = closes_outer_bracket(sign, field)
-        elif len(sign) > 1:
-            is_frame = sign.replace("/", "") not in field
+def _end_of_input(tokens: Tokens, end: int, fixed: int, has_opener: bool) -> int:
+    """An input keeps its sentence's end, what it has opened, and words that name no field."""
+    words, kept = tokens.words, end - fixed
+    text, line = tokens.between(kept, end), tokens.keys.rfind("\n", 0, kept) + 1
+    ends_a_name = re.search(r"(?:[:：=(\[{]\W*|[^\W\d]\W?[\"'“「«]?(?<![.?!]))\Z", text)
+    is_phrase = text[-1:].isalpha() and words[end - 1] not in DEFAULTS
+    names_a_field = is_phrase or _NAME_OR_PHRASE.fullmatch(text) or (has_opener and ends_a_name)
+    for at in range(kept, end):
+        word = words[at]
+        if word in _STOPS:  # But not the dot of a method's name.
+            is_own = at == kept or not LETTER.match(tokens.text, tokens.stops[at + 1])
+        elif word.isalnum():
+            is_own = not (names_a_field or word in DEFAULTS) or (at == kept and word.isdigit())
         else:
-            is_frame = sign.isspace() or (sign in SEPARATORS and "\n" not in label[start:])
-        if field and is_frame:
-            return [own[0] for own in units[index:]]
-    return []
+            is_own = at == kept and _is_open(word, tokens.between(line, at))
+        kept = at + 1 if is_own else kept
+    return kept
 
 
-def _shared_ending(sequences: Sequence[Sequence[str]]) -> int:
-    backwards = zip(*map(reversed, sequences), strict=False)
-    return len([*takewhile(lambda items: len({*items}) == 1, backwards)])
+def _is_open(closer: str, field: str) -> bool:
+    """Whether the field has opened a bracket, quotation or tag that `closer` would close."""
+    if closer in _OPENING:
+        return field.count(_OPENING[closer]) > field.count(closer)
+    if closer in _PAIRED:
+        return words_of(field).count(closer) % 2 == 1
+    return closer[1:2] == "/" and closer.replace("/", "")[:-1] in field
 
 
-def _last_tokens(text: str, count: int) -> str:
-    tail = text[-NEAR:]
-    return tail[[token.start() for token in TOKEN.finditer(tail)][-count:][0] :] if count else ""
-
-
-def _core(text: str, fixed: int, has_opener: bool) -> str:
-    """Of `text[fixed:]`: its last line with a word, its markup, a phrase, or a name with signs."""
-    breaks = [match.start() for match in re.compile(r"\s*\n").finditer(text, fixed)]
-    if worded := [at for at in breaks if LETTER.search(text, at)]:
-        return text[worded[-1] :]
-    if bare := [at for at in breaks if not re.search(r"\d", text[at:])]:
-        return text[bare[0] :]
-    if markup := _MARKUP.search(text, fixed):
-        return text[markup.start() :]
-    if not LETTER.match(TOKEN.findall(text[fixed:])[-1]):
-        name = _start_of_name(text, fixed, has_opener)
-        fixed = name - len(_signs(text[fixed:name]))
-    return text[_end_of_field(text, fixed) :].lstrip(" ")
-
-
-def _start_of_name(text: str, fixed: int, has_opener: bool) -> int:
-    """As in `Output:` or `Final answer:`. Else the inputs may all just end with the same word."""
-    if not (words := [one for one in TOKEN.finditer(text, fixed) if LETTER.match(one[0])]):
-        return len(text)
-    name, after = words[-1], text[words[-1].end()]
-    is_second_word = len(words) > 1 and not name[0].istitle() and text[name.start() - 1] == " "
-    if is_second_word and words[-2][0].istitle():
-        name = words[-2]
-    is_name = after not in STOPS and (not after.isspace() or text[-1] in ":：" or name[0].istitle())
-    return name.start() if is_name and (has_opener or is_set_off(text, name.start())) else len(text)
-
-
-def _signs(text: str) -> str:
-    match = _SIGNS.search(text[-NEAR:])
-    return match[0] if match else ""
-
-
-def _end_of_field(text: str, end: int) -> int:
-    """The field `text[:end]` goes on over its full stops, and the brackets that it has opened."""
-    for at in range(end, len(text)):
-        sign, field = text[at], text[:at]
-        if sign in _OPENING:
-            is_own = not closes_outer_bracket(sign, field)
-        elif sign == "`":  # Alone, or in a fence of three.
-            is_own = field.count(sign) % 6 in (1, 3, 4, 5)
-        elif sign in "\"'":
-            is_own = field.count(sign) % 2 == 1
-        else:
-            is_own = sign in STOPS and at == end
-        if is_own:
-            end = at + 1
-        elif not sign.isspace():
-            break
-    return end
+def _is_frame(ending: str, fields: Sequence[str], parse: Parse) -> bool:
+    """Whether `ending` is the frame's, which would leave `fields` as the labels."""
+    text = ending.lstrip()
+    first, line = words_of(text)[0], text.partition("\n")[0]
+    if all(_is_open(first, field) for field in fields) and not parse.lsep.endswith("'"):
+        return False
+    if first in _OPENING or MARKUP.match(first) or _END_MARK.match(ending):
+        return True
+    if first in _PAIRED and first in words_of(parse.lsep)[-2:]:
+        return True
+    # Labels that are all the same, or are long, share words by accident.
+    differ, are_short = len({*fields}) > 1, all(len(field.split()) <= 3 for field in fields)
+    if "\n" in ending.removesuffix(text):
+        is_prose = line[0].isalnum() and not line.isupper()
+        return differ and are_short if is_prose else differ or not re.search(r"\d| [a-z]", line)
+    if not parse.is_in_a_sentence or any("\n" in field for field in fields):
+        return False
+    return differ if LETTER.search(MARKUP.sub("", line)) else are_short and "%" not in line

@@ -24,7 +24,7 @@ def gpt2():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("marked", "expected"), [(VARIED, 57), (HELD_OUT, 27)])
+@pytest.mark.parametrize(("marked", "expected"), [(VARIED, 58), (HELD_OUT, 29)])
 def test_written_prompts_are_read_right_or_with_a_message(marked, expected, gpt2):
     right = 0
     for prompt, examples, query in map(unmarked, marked):
@@ -50,7 +50,7 @@ def test_the_true_reading_of_a_generated_template_is_feasible(seed):
     [
         (more_templates, set()),
         (held_out_templates, set()),
-        (unseen_templates, {"anli", "bare lines", "react", "harmony", "chatglm", "latex"}),
+        (unseen_templates, set()),
     ],
 )
 def test_templates_of_other_kinds_are_read_right_or_with_a_warning(kinds, missed, gpt2):
@@ -76,4 +76,4 @@ def test_a_template_with_one_reading_is_read_right_or_with_a_warning(first):
         found_right += any(right)
         if right == [False]:
             assert any("no open query" not in one for one in readings[0].warnings), prompt
-    assert found_right >= 0.93 * len(drawn)
+    assert found_right >= 0.99 * len(drawn)

@@ -131,9 +131,8 @@ def test_the_names_of_fields_are_not_inputs(asks, answers, esep):
         ("Q: a\nA: b\nQ: c\nQ: e\nA: f\nQ: g\nA:", r"'Q: c' \(line 3\) has no '\\nA:'"),
         ("Q: a\nA: b\n\nQ: c\n\nQ: e\nA: f\n\nQ: g\nA:", r"'Q: c' \(line 4\) has no"),
         ("Q: a\nQ: c\nA: d\nQ: e\nA: f\nQ: g\nA:", r"'Q: a' \(line 1\) has no"),
-        ("Q: a\nA: b\nQ: c\na: d\nQ: e\nA: f\nQ: g\nA:", r"a: d' \(line 3\) has no"),
+        ("Q: a\nA: b\nQ: c\na: d\nQ: e\nA: f\nQ: g\nA:", r"'Q: c' \(line 3\) has no"),
         ("Q: a\nA: b\n\nq: c\na: d\n\nQ: e\nA: f\n\nQ: g\nA:", "may run on"),
-        ("It is up.\nQ: a\nA: b\nSo far.\nQ: c\nA: d\nNo rain.\nQ: e\nA:", "may run on"),
         ("Q: a\nA: b\nQ: c", r"repeat a few names \(q\)"),
         ("cat: animal\nrose: plant\noak: tree\nrose: flower\noak:", "the form of examples"),
         ("cat\tanimal\n\nrose\tplant\noak\ttree\ndog\t", "was read as an instruction"),
@@ -207,7 +206,7 @@ def test_any_text_gives_an_error_or_parses_that_lose_no_word():
     [
         (" \n\t", {}, "is empty"),
         ("just one sentence", {}, "no pair of delimiters fits"),
-        ("a: 1\nb: 2\nc: 3: 4\nd: 5\ne:", {}, r"'c: 3: 4' \(line 3\) has ':' 2 times"),
+        ("a: 1\nb: 2\nc: 3: 4\nd: 5", {}, r"'c: 3: 4' \(line 3\) has ':' 2 times"),
         ("Do it.\na -> 1\nb -> 2\nc 3\nd -> 4\ne ->", {}, r"\(line 4\) has no '->'"),
         ("a: 1\nb: 2\nc:\nd: 4\ne:", {}, r"\(line 3\) has no label"),
         ("a:b:c", {"lsep": [":"], "objective": "literal"}, "two label delimiters"),
@@ -254,7 +253,7 @@ def test_a_margin_under_three_nats_an_example_is_ambiguous(margin, ambiguous):
         ("a: b\nc: d", None, "no open query"),
         ("a: b; c: d;", None, "no open query"),
         ("a: b\nc: d\ne", "e", "not followed by ':'"),
-        ("Up: Down: 2\na: b\nc:", "c", "was read as an instruction"),
+        ("Up: Down: 2\na: b\nc:", "c", "cut in other places"),
         ("Aim: say the next letter\na: b\nc: d\ne:", "e", "much longer than the others"),
     ],
 )
@@ -269,7 +268,20 @@ def test_a_first_field_with_no_name_is_not_taken_for_the_label_before_it():
     prompt = " A\n\n".join(map(body.format, ("Is it wet?", "Is it far?", "Is it late?")))
     assert only(prompt).examples[1] == ("Is it far?\nA. yes\nB. no", "A")
     paragraphs = re.sub(r"Is it (\w+)", r"So \1\n\nor not \1", prompt)
-    assert "give that field a name" in read(paragraphs).warnings[0]
+    assert read(paragraphs).examples[1] == ("So far\n\nor not far?\nA. yes\nB. no", "A")
+
+
+@pytest.mark.parametrize(
+    ("prompt", "second"),
+    [
+        ("Up.\nQ: a\nA: b\nFar.\nQ: c\nA: d\nDry.\nQ: e\nA:", {"Q: c", "Far.\nQ: c"}),
+        ("a: 1\nc: 3: 4\nd: 5\ne:", {"c", "c: 3"}),
+        ("a\nb\n\n\nc\nd\ne\n\n\nf\ng\n\n\nh\n", {"c", "c\nd"}),
+    ],
+)
+def test_the_likelihood_decides_where_the_layout_cannot(prompt, second, lm):
+    assert {parse.inputs[1] for parse in feasible_parses(prompt)[0]} == second
+    assert len(segment(prompt, lm).ranking) == 2
 
 
 @pytest.mark.slow
@@ -291,6 +303,14 @@ def test_the_literal_objective_prefers_delimiters_that_do_not_occur():
         ("", "The word {} becomes {} in English."),
         ("", "If it says {}, then the output is {}."),
         ("", "{} => {} END"),
+        ("", "\\begin{{ask}}\n{}\n\\end{{ask}}\n\\begin{{say}}\n{}\n\\end{{say}}"),
+        ("", "[|user|]{}\n[|bot|]{}[|endofturn|]"),
+        ("", '{{in: "{}", want: "{}", ok: true}},'),
+        ("", "Text: {}\nLabel: {}\nChecked: yes"),
+        ("", "{} __label__{}"),
+        ("", "“{}”的类别是{}。"),
+        ("Be brief.\n", "<|user|>\n{}<|bot|>\n{}"),
+        ("Use this form.\nQ: <a dish>\nA: <its kind>\n", "Q: {}\nA: {}"),
         ("word,label\n", "{},{}"),
         ("id\tword\ttarget\n", "7\t{}\t{}"),
         ("Fill it in.\n| Dish | Kind |\n| --- | :-: |\n", "| {} | {} |"),
@@ -328,8 +348,10 @@ def test_what_introduces_the_query_is_an_instruction(form, aside):
         ("Q: a\nA: b\nWhy: c\n\nQ: d\nA: e\nWhy: f\n\nQ: g\nA:", "may run on"),
         ("Q: a\nA: b\n\nQ: c\nA: d\n\nthat is all\n\nQ: e\nA:", "may run on"),
         ("country,capital\nPeru,Lima\nCuba,Havana\nChad,", "name the columns"),
-        ('d = {}\nd["a"] = 1\nd["b"] = 2\nd["c"] =', "opens otherwise"),
-        ("a\nb\n\n\nc\nd\ne\n\n\nf\ng\n\n\nh\n", "its example's last line"),
+        ('d = {}\nd["a"] = 1\nd["b"] = 2\nd["c"] =', "was read as an instruction"),
+        ("Be brief: one word.\n#a: b c\n#d: e f\n#g:", "opens otherwise"),
+        ("a\nb\nc\n\n\nd\ne\n\n\nf\ng\nh\ni\n\n\nj\nk\n", "its example's last line"),
+        ("Go.\n\na\nb\nA: c\n\nd\nA: e\n\nf\ng\nA:", "where the first example starts"),
     ],
 )
 def test_a_field_that_may_hold_the_frame_gets_a_warning(prompt, warning):
