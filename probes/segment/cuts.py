@@ -31,7 +31,7 @@ def after_names(tokens: Tokens) -> Iterator[Cuts]:
     """With no open query, labels follow a name that recurs, such as `A:`."""
     keys, places = tokens.keys, range(2, len(tokens.keys))
     ends = (at for at in places if _END_OF_A_NAME.match(tokens.text, tokens.stops[at]))
-    lasts = {tokens.exact[at - 2 : at]: at for at in ends if keys[at - 1] != "\n"}.values()
+    lasts = {tokens.exact[max(0, at - 4) : at]: at for at in ends if keys[at - 1] != "\n"}.values()
     for end in sorted(at for at in lasts if keys[at - 1] in keys[: at - 1])[-_MOST_TRIED:]:
         yield from _recurrences(tokens, end)
 

@@ -26,7 +26,6 @@ _SIGN = re.compile(r"""<\w+>|\[[A-Z]+\]|(?<!\S)[^\w\s.!?'"]+(?!\S)|<?(?<![-=])[-
 """Markup such as `[SEP]`, symbols that stand alone, or a whole arrow."""
 _SYMBOL = re.compile(r"(?:_|[^\w\s])+")
 _ROW_END_OR_TAG = r"\|+ *(?:\n|\Z)|<[^<>\s]*>"
-
 # Combining accents belong to their word too.
 _IN_A_WORD = r"[\w'’\-\u0300-\u036f]"
 _SPACE = r"[^\S\n]"

@@ -61,10 +61,7 @@ def feasible_parses(
     eseps = [way for one in examples for way in readings(text, one, examples if esep else symbols)]
     splits = (Split(text, a, b) for a, b in product(lseps, eseps) if a.delimiter != b.delimiter)
     parses, doubts = _contenders(frame, splits)
-    distinct: dict[object, Parse] = {}
-    for parse in map(trimmed, parses):
-        distinct.setdefault((parse.spans, parse.is_open), parse)
-    return list(distinct.values()), doubts
+    return _distinct(map(trimmed, parses)), doubts
 
 
 def _contenders(frame: Frame | None, splits: Iterable[Split]) -> tuple[list[Parse], list[str]]:
@@ -97,15 +94,19 @@ def _contenders(frame: Frame | None, splits: Iterable[Split]) -> tuple[list[Pars
 
 def _fitting(splits: Iterable[Split]) -> tuple[list[Parse], Split | None]:
     """The different parses, and of the splits that give none, the one that nearly does."""
-    distinct: dict[object, Parse] = {}
-    near: list[Split] = []
+    parses, near = list[Parse](), list[Split]()
     for split in splits:
         if (parse := split.in_form()) and (parse.is_open or not parse.straddles):
-            distinct.setdefault((parse.spans, parse.is_open), parse)
+            parses.append(parse)
         elif split.faults and split.fitting >= max(2, len(split.faults)):
             near.append(split)
     nearest = max(near, key=lambda s: (s.lsep != "\n", s.fitting - len(s.faults)), default=None)
-    return list(distinct.values()), nearest
+    return _distinct(parses), nearest
+
+
+def _distinct(parses: Iterable[Parse]) -> list[Parse]:
+    firsts: dict[object, Parse] = {}
+    return [p for p in parses if firsts.setdefault((p.spans, p.is_open), p) is p]
 
 
 def _is_plainer(pair: Parse, frame: Frame) -> bool:
@@ -119,7 +120,8 @@ def _is_plainer(pair: Parse, frame: Frame) -> bool:
     if frame.is_firm or not pair.varies:
         return False
     if parse.lsep == "\n" != pair.lsep and not any("\n" in label for label in pair.labels):
-        return len(pair.all_inputs) >= parse.size and pair.lsep not in (pair.instruction or "")
+        skips_more = len(pair.instruction or "") > len(parse.instruction or "")
+        return len(pair.all_inputs) >= parse.size + 2 * skips_more
     if parse.is_open > pair.is_open:
         return pair.ends_at_a_label_of(parse)
     if pair.size != parse.size:

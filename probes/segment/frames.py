@@ -94,9 +94,10 @@ def _uniformity(frame: Frame) -> tuple[int, int]:
 
 
 def _lacks_lines(closed: Parse) -> bool:
-    """Whether the last label is shorter than the others, and so is only a query's last field."""
-    *others, last = (len(re.findall(r"\n.*\w", label)) for label in closed.labels)
-    return not closed.query and last < min(others, default=0) and (not last or len({*others}) == 1)
+    """Whether the last field is shorter than the others, as where the cuts miss the labels."""
+    fields = closed.all_inputs if closed.query else closed.labels
+    *others, last = (len(re.findall(r"\n.*\w", field)) for field in fields)
+    return last < min(others, default=0) and (not last or len({*others}) == 1)
 
 
 def _is_in_an_input(name: Frame, line: Frame) -> bool:
@@ -147,8 +148,8 @@ def _frame(tokens: Tokens, cuts: Cuts) -> Frame | None:
     is_nested = bool(stronger and (parse.instruction or not joint.is_sure))
     fault = None
     if joint.odd is not None:
-        above, below = text[: tokens.starts[joint.odd]], text[tokens.starts[joint.odd] :]
-        line, number = shortened(below.partition("\n")[0]), 1 + above.count("\n")
+        line = shortened(text[tokens.starts[joint.odd] :].partition("\n")[0])
+        number = 1 + tokens.keys.count("\n", 0, joint.odd)
         fault = f"{line!r} (line {number}) has no {parse.lsep!r} before what may be a new example"
     return Frame(parse, tuple(filter(None, rivals)), joint, cuts[-1], is_named, is_nested, fault)
 

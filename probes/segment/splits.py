@@ -9,7 +9,6 @@ from .parses import Parse, shortened
 
 TABLE_RULE = re.compile(r"(?m)^(?=.*-)(?=.*\|)[-:+| ]+$")
 """The line under a table's header, such as `|---|---|`."""
-
 _LABELS = "answer|category|class|gold|label|output|response|result|sentiment|target|translation"
 HEADING = re.compile(
     r"(?i)(?:(task|instructions?) *[:：].*"  # Task: translate

@@ -90,7 +90,8 @@ def _is_frame(ending: str, fields: Sequence[str], parse: Parse) -> bool:
     """Whether `ending` is the frame's, which would leave `fields` as the labels."""
     text = ending.lstrip()
     first, line = words_of(text)[0], text.partition("\n")[0]
-    if all(_is_open(first, field) for field in fields) and not parse.lsep.endswith("'"):
+    closers = {first, *_OPENING.keys() & {*ending}} - {"'"}  # An apostrophe opens nothing.
+    if any(all(_is_open(closer, field) for field in fields) for closer in closers):
         return False
     if first in _OPENING or MARKUP.match(first) or _END_MARK.match(ending):
         return True
