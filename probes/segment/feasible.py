@@ -174,8 +174,7 @@ def _tidied(prompt: str) -> str:
         text = text[token.end() :]
     body = text.rstrip()
     # A tab after the query may be its label delimiter.
-    ends_with_a_tab = text[len(body) :].lstrip(" ").startswith("\t")
-    return body + "\t" if ends_with_a_tab else body
+    return body + "\t" if text[len(body) :].lstrip(" ").startswith("\t") else body
 
 
 def _is_among(delimiter: str, given: Sequence[str] | None) -> bool:

@@ -96,7 +96,7 @@ def _uniformity(frame: Frame) -> tuple[int, int]:
 def _lacks_lines(closed: Parse) -> bool:
     """Whether the last field is shorter than the others, as where the cuts miss the labels."""
     fields = closed.all_inputs if closed.query else closed.labels
-    *others, last = (len(re.findall(r"\n.*\w", field)) for field in fields)
+    *others, last = (len(re.findall(r"\n.*[^-=#*\s]", field)) for field in fields)
     return last < min(others, default=0) and (not last or len({*others}) == 1)
 
 

@@ -187,10 +187,9 @@ class Split:
 
     def _end_of_heading(self, chunks: list[Chunk]) -> int | None:
         """Where an instruction ends that makes no fault, as it passes for part of an example."""
-        first = chunks[0]
+        first, others = chunks[0], [chunk.parts[0] for chunk in chunks[1:]]
         begin = self.text.index(first.parts[0], first.start)
         # It ends at a line break that the first input has, and the others lack.
-        others = [chunk.parts[0] for chunk in chunks[1:]]
         breaks = list(_LINE_BREAK.finditer(self.text, begin, begin + len(first.parts[0])))
         usual = {len(_LINE_BREAK.findall(other)) for other in others}
         if len(usual) == 1 and len(breaks) > (count := usual.pop()):

@@ -62,7 +62,7 @@ def _end_of_input(tokens: Tokens, end: int, fixed: int, has_opener: bool) -> int
     """An input keeps its sentence's end, what it has opened, and words that name no field."""
     words, kept = tokens.words, end - fixed
     text, line = tokens.between(kept, end), tokens.keys.rfind("\n", 0, kept) + 1
-    ends_a_name = re.search(r"(?:[:：=(\[{]\W*|[^\W\d]\W?[\"'“「«]?(?<![.?!]))\Z", text)
+    ends_a_name = re.search(r"(?:[:：=(\[{]\W*|[^\W\d][\"'“「«]?)\Z", text)
     is_phrase = text[-1:].isalpha() and words[end - 1] not in DEFAULTS
     names_a_field = is_phrase or _NAME_OR_PHRASE.fullmatch(text) or (has_opener and ends_a_name)
     for at in range(kept, end):
