@@ -32,7 +32,10 @@ def warnings_about(parse: Parse) -> Iterator[str]:
     if parse.examples:
         yield from islice(_misfits(parse), 1)
     if parse.query is None:
-        yield f"the prompt has no open query: it ends with a label, not with {parse.lsep!r}"
+        yield (
+            f"the prompt has no open query: it ends with a label, not with {parse.lsep!r}; "
+            "such prompts are often misread, so check the examples"
+        )
     elif not parse.is_open and not parse.lsep.isspace():
         yield f"the query {shortened(parse.query)!r} is not followed by {parse.lsep!r}"
     if parse.instruction and _holds_an_example(parse.instruction, parse.lsep):
