@@ -17,6 +17,7 @@ _STOPS = frozenset(".?!。？！…")
 _OPENING = dict(zip(")]}）】」”»", "([{（【「“«", strict=True))
 _PAIRED = ('"', "'", '"""', "`", "```", "*", "**", "_", "__", "$")
 _NAME_OR_PHRASE = re.compile(r"[_@#<\[].*|\W.*[:：=(\[{]\W*|(?:.*?\b[^\W\d]+\b){3}.*")
+_NAME_AND_VALUE = re.compile(r"\w[\w ]*[:：] *\w")
 _END_MARK = re.compile(r"\s+(?:[^\w\s.?!][^\w\n]*|END|STOP)$|\s*##|[,|]$", re.MULTILINE)
 
 
@@ -95,13 +96,18 @@ def _is_frame(ending: str, fields: Sequence[str], parse: Parse) -> bool:
         return False
     if first in _OPENING or MARKUP.match(first) or _END_MARK.match(ending):
         return True
-    if first in _PAIRED and first in words_of(parse.lsep)[-2:]:
+    opening = first if first in _PAIRED else {"“": "„"}.get(first)
+    if opening in words_of(parse.lsep)[-2:]:
         return True
     # Labels that are all the same, or are long, share words by accident.
     differ, are_short = len({*fields}) > 1, all(len(field.split()) <= 3 for field in fields)
     if "\n" in ending.removesuffix(text):
+        if all(map(_NAME_AND_VALUE.match, (line, *fields))):  # One value may never change.
+            return False
         is_prose = line[0].isalnum() and not line.isupper()
         return differ and are_short if is_prose else differ or not re.search(r"\d| [a-z]", line)
     if not parse.is_in_a_sentence or any("\n" in field for field in fields):
+        return False
+    if ending[0].isalpha() and max(map(len, fields)) == 1:  # Most Chinese words are longer.
         return False
     return differ if LETTER.search(MARKUP.sub("", line)) else are_short and "%" not in line

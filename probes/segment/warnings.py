@@ -45,6 +45,9 @@ def warnings_about(parse: Parse) -> Iterator[str]:
         )
     if parse.aside:
         yield f"{shortened(parse.aside)!r}, above the query, was read as an instruction"
+    inputs = [x for x, _ in dict.fromkeys(parse.examples)]
+    if twice := [x for x, count in Counter(inputs).items() if count > 1]:
+        yield f"the input {shortened(twice[0])!r} has several labels, and may be part of the frame"
     if names := _repeated_names(parse.all_inputs):
         yield (
             f"most inputs repeat a few names ({shortened(', '.join(names))}); if those are fields, "

@@ -324,6 +324,25 @@ def test_the_frame_around_a_label_and_a_header_are_in_no_example(above, form):
     assert found.instruction == (above.strip() or None)
 
 
+@pytest.mark.parametrize(
+    ("form", "labels"),
+    [
+        ("Text: {}\nFields:\n{}", ["topic: mail\nurgent: no", "topic: bill\nurgent: no"]),
+        ("评论“{}”的情感是{}。", ["正面", "负面"]),
+        ("Der Satz „{}“ heißt: „{}“", ["nass", "weit"]),
+    ],
+)
+def test_a_label_keeps_what_it_shares_by_chance_and_no_more(form, labels):
+    rows = map(form.format, ("wet", "far"), labels)
+    prompt = "\n\n".join([*rows, form.rpartition("{}")[0].format("late")])
+    assert only(prompt).labels == labels
+
+
+def test_an_input_with_two_labels_gets_a_warning():
+    found = conclude([(only("wet -> a\nwet -> b\nfar -> c\nold -> d\nlate ->"), 0.0)])
+    assert ["'wet' has several labels" in one for one in found.warnings] == [True]
+
+
 def test_a_named_example_delimiter_leaves_the_labels_whole():
     prompt = "maps(a, b).\nmaps(c, d).\nmaps(e,"
     assert only(prompt).examples[0] == ("maps(a", "b")
