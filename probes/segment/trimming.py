@@ -96,6 +96,8 @@ def _is_frame(ending: str, fields: Sequence[str], parse: Parse) -> bool:
         return False
     if first in _OPENING or MARKUP.match(first) or _END_MARK.match(ending):
         return True
+    if ending == ";" and parse.esep == " ":  # At the end of a line, it may be a statement's own.
+        return True
     opening = first if first in _PAIRED else {"“": "„"}.get(first)
     if opening in words_of(parse.lsep)[-2:]:
         return True

@@ -338,6 +338,12 @@ def test_a_label_keeps_what_it_shares_by_chance_and_no_more(form, labels):
     assert only(prompt).labels == labels
 
 
+def test_a_semicolon_is_the_frame_s_within_a_line_and_the_label_s_at_its_end():
+    prompt = "in: wet, out: a; in: far, out: b; in: late, out:"
+    assert only(prompt).labels == ["a", "b"]
+    assert only(prompt.replace("; ", ";\n")).labels == ["a;", "b;"]
+
+
 def test_an_input_with_two_labels_gets_a_warning():
     found = conclude([(only("wet -> a\nwet -> b\nfar -> c\nold -> d\nlate ->"), 0.0)])
     assert ["'wet' has several labels" in one for one in found.warnings] == [True]
