@@ -17,13 +17,13 @@ _VERDICTS = {
 
 
 def twenty_examples(name: str = DEFAULT_LM) -> list[Row]:
-    """Sentences with one feasible pair, and with three, each of which has spans of its own."""
+    """Sentences with one feasible pair, and with two, each of which has spans of its own."""
     pairs = [(f"The {thing} {x}", y) for thing in _THINGS for x, y in _VERDICTS.items()]
     *examples, (query, _) = pairs[: EXAMPLES + 1]
-    endings = {"plain": "\n", "ambiguous": ", quite sure / checked; "}
+    endings = {"plain": "\n", "ambiguous": ", {0} / {0}; "}
     rows = []
     for case, ending in endings.items():
-        prompt = "".join(f"{x} -> {y}{ending}" for x, y in examples) + f"{query} ->"
+        prompt = "".join(f"{x} -> {y}{ending.format(y)}" for x, y in examples) + f"{query} ->"
         lm = LanguageModel(name, "cpu")  # Anew, so that nothing is warm.
         start, used = time.perf_counter(), time.process_time()
         feasible = len(segment(prompt, lm).ranking)
