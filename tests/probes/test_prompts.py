@@ -370,6 +370,7 @@ def test_what_introduces_the_query_is_an_instruction(form, aside):
     ("prompt", "warning"),
     [
         ("Q: a\nA: 1 stars\n\nQ: b\nA: 2 stars\n\nQ: c\nA:", "every label ends with ' stars'"),
+        ("Q: a\nA: 10 stars\n\nQ: b\nA: 20 stars\n\nQ: c\nA:", "every label ends with ' stars'"),
         ("Q: a\nA: b\nWhy: c\n\nQ: d\nA: e\nWhy: f\n\nQ: g\nA:", "may run on"),
         ("Q: a\nA: b\n\nQ: c\nA: d\n\nthat is all\n\nQ: e\nA:", "may run on"),
         ("country,capital\nPeru,Lima\nCuba,Havana\nChad,", "name the columns"),
