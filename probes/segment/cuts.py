@@ -7,7 +7,6 @@ from itertools import groupby, pairwise, product
 from .tokens import LETTER, MAX_SHARED, Tokens
 
 Cuts = tuple[int, ...]
-_MOST_EXAMPLES = 1000
 _MOST_TRIED = 24
 """Of the prompt's last names, or last lines."""
 _END_OF_A_NAME = re.compile(r"(?<=[>：】])|(?<=[:\]=)*—–\-.?])\s| *\n")
@@ -16,7 +15,7 @@ _END_OF_A_NAME = re.compile(r"(?<=[>：】])|(?<=[:\]=)*—–\-.?])\s| *\n")
 def like_the_ending(tokens: Tokens) -> Iterator[Cuts]:
     """An open query ends with what comes before every label."""
     keys, end = tokens.keys, len(tokens.keys)
-    for cuts in _recurrences(tokens, end):
+    for cuts in dict.fromkeys(_recurrences(tokens, end)):
         yield cuts
         # Fields may hold the same text, as in `12:30`, and so may all the columns of a table.
         yield (*(at for at in cuts[:-1] if tokens.text[tokens.stops[at]].isspace()), end)
@@ -47,7 +46,7 @@ def after_lines(tokens: Tokens) -> Iterator[Cuts]:
         opening, more = tokens.keys[starts[query] :][:size], len(starts) - 1 - query
         alike = [n for n, start in enumerate(starts) if tokens.keys.startswith(opening, start)]
         for lines in (alike if size else [], [n for n in alike if blanks[n] >= blanks[query] > 1]):
-            if 1 < len(lines) <= _MOST_EXAMPLES and lines[-1] == query:
+            if len(lines) > 1 and lines[-1] == query:
                 yield tuple(stops[n + more] for n in lines)
                 sizes = {b - a for a, b in pairwise([*lines[len(lines) > 2 :], len(starts)])}
                 has_a_label = len(sizes) == 1
@@ -62,5 +61,5 @@ def _recurrences(tokens: Tokens, end: int) -> Iterator[Cuts]:
             places = [at for at in places if at >= size and keys[at - size] == keys[end - size]]
             # Numbers may differ only within a name, as in `A1:`.
             is_named = keys is tokens.exact or LETTER.search(tokens.between(end - size, end))
-            if is_named and 1 < len(places) <= _MOST_EXAMPLES:
+            if is_named and len(places) > 1:
                 yield tuple(places)

@@ -125,7 +125,8 @@ def _is_plainer(pair: Parse, frame: Frame) -> bool:
     if parse.is_open > pair.is_open:
         return pair.ends_at_a_label_of(parse)
     if pair.size != parse.size:
-        return pair.size > parse.size and not (frame.is_named or joint.opener)
+        is_set_off = joint.opener and (joint.strength or joint.is_sure)
+        return pair.size > parse.size and not (frame.is_named or is_set_off)
     is_alike = (pair.lsep, pair.labels) == (parse.lsep, parse.labels)
     return not joint.is_sure and (is_alike or not (joint.strength or joint.opener))
 
@@ -166,13 +167,12 @@ def _tidied(prompt: str) -> str:
     if "\0" in prompt:
         raise InputError("the prompt holds NUL bytes, as binary files do; save it as UTF-8 text")
     text = prompt.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
-    if not text.strip():
-        raise InputError("the prompt is empty; give a few examples, such as 'hot -> cold'")
     # A token that recurs is the frame's, and so is the `<s>` of a prompt with one `</s>`.
     token = _START_TOKEN.match(text)
     if token and text.count(token[1]) == 1 and text.count("</s>") != 1:
         text = text[token.end() :]
-    body = text.rstrip()
+    if not (body := text.rstrip()):
+        raise InputError("the prompt is empty; give a few examples, such as 'hot -> cold'")
     # A tab after the query may be its label delimiter.
     return body + "\t" if text[len(body) :].lstrip(" ").startswith("\t") else body
 

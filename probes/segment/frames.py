@@ -15,9 +15,10 @@ from .delimiters import Marks, find
 from .joints import Gaps, Joint
 from .parses import Parse, shortened
 from .splits import HEADING, TABLE_RULE, Split
-from .tokens import Tokens, words_of
+from .tokens import LETTER, Tokens, words_of
 from .trimming import label_delimiter
 
+_MOST_EXAMPLES = 1000
 _ENOUGH = 8
 """Fixed text counts up to this weight, so that a long accident cannot outweigh more examples."""
 _ONLY_MARKUP = re.compile(r"(?:<[/|｜][^<>]*>|[-=#,; )\]}])+(?:\n|\Z)")
@@ -44,11 +45,20 @@ class Frame:
 
 
 def best_frame(text: str, is_allowed: Callable[[Parse], bool]) -> Frame | None:
+    """Numbers that count up are the frame's, unless a firm frame has them as its inputs."""
+    counted = _best_frame(Tokens(text), is_allowed)
+    if (counted and counted.is_firm) or not (re.search(r"\d", text) and LETTER.search(text)):
+        return counted
+    plain = _best_frame(Tokens(text, counts=False), is_allowed)
+    return plain if plain and plain.is_firm else counted
+
+
+def _best_frame(tokens: Tokens, is_allowed: Callable[[Parse], bool]) -> Frame | None:
     """One that the prompt's ending shows, unless that looks like an accident."""
-    tokens = Tokens(text)
 
     def fitting(guesses: Iterable[Cuts]) -> list[Frame]:
-        found = filter(None, (_frame(tokens, cuts) for cuts in dict.fromkeys(guesses)))
+        few = (cuts for cuts in dict.fromkeys(guesses) if len(cuts) <= _MOST_EXAMPLES)
+        found = filter(None, (_frame(tokens, cuts) for cuts in few))
         return [frame for frame in found if frame.parse.varies and is_allowed(frame.parse)]
 
     endings = fitting(like_the_ending(tokens))

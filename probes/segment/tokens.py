@@ -7,7 +7,7 @@ from itertools import pairwise
 
 # `\w` leaves out combining marks, such as the vowels of Hindi, and the joiners of Persian.
 _MARKS = "".join(c for c in map(chr, range(0x10000)) if unicodedata.category(c)[0] == "M")
-MARKUP = re.compile(r"</[\w ]+>|<(?=[^>\w]*\w)[^<>\s\[]+>|\[[A-Z_]{3,}\]|\[[/|]\w+\|?\]")
+MARKUP = re.compile(r"</[\w ]+>|<(?=[^<>\w]*\w)[^<>\s\[]+>|\[[A-Z_]{3,}\]|\[[/|]\w+\|?\]")
 TOKEN = re.compile(
     rf"{MARKUP.pattern}|\d+|(?:[^\W\d_\u3040-\u30ff\u4e00-\u9fff]|[{_MARKS}\u200c\u200d])+"
     r'|(?<![^\n])[ \t]++(?=\S)|<?[-=]+>+|([-=#*~`>+|_])\1+|"""|[\S\n\t]'
@@ -25,11 +25,12 @@ def words_of(text: str) -> list[str]:
 class Tokens:
     """`exact` has a character for each token, and so has `keys`, where all numbers are alike.
 
-    The place before token i reaches from `stops[i]` to `starts[i]` in the text.
+    The place before token i reaches from `stops[i]` to `starts[i]` in the text. With `counts`,
+    numbers that rise by one are taken to number the examples.
     """
 
-    def __init__(self, text: str) -> None:
-        matches = list(TOKEN.finditer(text))
+    def __init__(self, text: str, counts: bool = True) -> None:
+        matches, self.counts = list(TOKEN.finditer(text)), counts
         self.text, self.words = text, [match[0] for match in matches]
         self.starts = [*(match.start() for match in matches), len(text)]
         self.stops = [0, *(match.end() for match in matches)]
@@ -57,7 +58,8 @@ class Tokens:
     def _agree(self, places: Sequence[int], shift: int) -> bool:
         """A number that counts the examples is fixed text too."""
         words = [self.words[at + shift] for at in places]
-        if len({*words}) == 1 or len({self.keys[at + shift] for at in places}) > 1:
+        are_numbers = len({*words}) > 1 and len({self.keys[at + shift] for at in places}) == 1
+        if not (self.counts and are_numbers):
             return len({*words}) == 1
         numbers = (int(re.findall(r"\d{1,9}", word)[-1]) for word in words)
         return all(later == earlier + 1 for earlier, later in pairwise(numbers))

@@ -14,6 +14,7 @@ from .parses import Parse
 from .tokens import LETTER, MARKUP, MAX_SHARED, TOKEN, Tokens, words_of
 
 _STOPS = frozenset(".?!。？！…")
+_OPERATORS = frozenset("+-*/×÷^%")
 _OPENING = dict(zip(")]}）】」”»", "([{（【「“«", strict=True))
 _PAIRED = ('"', "'", '"""', "`", "```", "*", "**", "_", "__", "$")
 _NAME_OR_PHRASE = re.compile(r"[_@#<\[].*|\W.*[:：=(\[{]\W*|(?:.*?\b[^\W\d]+\b){3}.*")
@@ -62,6 +63,8 @@ def without_frame_in_labels(parse: Parse) -> Parse:
 def _end_of_input(tokens: Tokens, end: int, fixed: int, has_opener: bool) -> int:
     """An input keeps its sentence's end, what it has opened, and words that name no field."""
     words, kept = tokens.words, end - fixed
+    while kept + 1 < end and words[kept] in _OPERATORS and words[kept + 1].isdigit():
+        kept += 2  # As in a table of sevens.
     text, line = tokens.between(kept, end), tokens.keys.rfind("\n", 0, kept) + 1
     ends_a_name = re.search(r"(?:[:：=(\[{]\W*|[^\W\d][\"'“「«]?)\Z", text)
     is_phrase = text[-1:].isalpha() and words[end - 1] not in DEFAULTS

@@ -338,6 +338,36 @@ def test_a_label_keeps_what_it_shares_by_chance_and_no_more(form, labels):
     assert only(prompt).labels == labels
 
 
+@pytest.mark.parametrize("numbers", [(1, 2, 3, 4), (1, 2, 5, 7, 3)])
+@pytest.mark.parametrize(
+    ("x", "lsep", "y", "esep"),
+    [
+        ("Q: {}", "\nA: ", "{}", "\n"),
+        ("Input: f({})", "\nOutput: ", "{}", "\n\n"),
+        ("{} + 3", " = ", "{}", "\n"),
+        ("Q: {} * 7", " = ", "{}", "\n"),
+        ("{} km", " | ", "{}000 m", "; "),
+    ],
+)
+def test_an_input_keeps_its_numbers_though_they_count_up_or_never_change(x, lsep, y, esep, numbers):
+    *examples, (query, _) = [(x.format(n), y.format(n * n)) for n in numbers]
+    parse = only("".join(f"{a}{lsep}{b}{esep}" for a, b in examples) + query + lsep)
+    assert ([*parse.examples], parse.query) == (examples, query)
+
+
+def test_a_table_is_limited_by_its_rows_and_not_by_its_cells():
+    draw = random.Random(0)
+    rows = [",".join(str(draw.randrange(100)) for _ in range(21)) for _ in range(60)]
+    *examples, (query, _) = (tuple(row.rsplit(",", 1)) for row in rows)
+    assert [*only("\n".join([*rows[:-1], f"{query},"])).examples] == examples
+
+
+@pytest.mark.parametrize("token", ["<s>", "<|endoftext|>\n", "[CLS]"])
+def test_a_start_token_alone_is_an_empty_prompt(token):
+    with pytest.raises(InputError, match="empty"):
+        feasible_parses(token)
+
+
 def test_a_semicolon_is_the_frame_s_within_a_line_and_the_label_s_at_its_end():
     prompt = "in: wet, out: a; in: far, out: b; in: late, out:"
     assert only(prompt).labels == ["a", "b"]
