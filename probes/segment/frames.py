@@ -45,12 +45,15 @@ class Frame:
 
 
 def best_frame(text: str, is_allowed: Callable[[Parse], bool]) -> Frame | None:
-    """Numbers that count up are the frame's, unless a firm frame has them as its inputs."""
+    """Numbers that count up are the frame's, unless a firmer frame has them as its inputs."""
     counted = _best_frame(Tokens(text), is_allowed)
-    if (counted and counted.is_firm) or not (re.search(r"\d", text) and LETTER.search(text)):
+    if all(_firmness(counted)) or not (re.search(r"\d", text) and LETTER.search(text)):
         return counted
-    plain = _best_frame(Tokens(text, counts=False), is_allowed)
-    return plain if plain and plain.is_firm else counted
+    return max(counted, _best_frame(Tokens(text, counts=False), is_allowed), key=_firmness)
+
+
+def _firmness(frame: Frame | None) -> tuple[bool, bool]:
+    return (True, frame.parse.is_open) if frame and frame.is_firm else (False, False)
 
 
 def _best_frame(tokens: Tokens, is_allowed: Callable[[Parse], bool]) -> Frame | None:

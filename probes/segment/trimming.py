@@ -14,10 +14,12 @@ from .parses import Parse
 from .tokens import LETTER, MARKUP, MAX_SHARED, TOKEN, Tokens, words_of
 
 _STOPS = frozenset(".?!。？！…")
-_OPERATORS = frozenset("+-*/×÷^%")
 _OPENING = dict(zip(")]}）】」”»", "([{（【「“«", strict=True))
 _PAIRED = ('"', "'", '"""', "`", "```", "*", "**", "_", "__", "$")
 _NAME_OR_PHRASE = re.compile(r"[_@#<\[].*|\W.*[:：=(\[{]\W*|(?:.*?\b[^\W\d]+\b){3}.*")
+_REST_OF_A_TERM = re.compile(r"(?: ?[-+*/×÷^%] ?\d+)+(?=\W)|(?:[%°]\w*|(?:[.@]\w+)+)(?=[\s:,])")
+"""What every input may end with, as in `2 + 3`, `5%` or `notes.txt`."""
+_BEFORE_A_NAME = re.compile(r"(?! ?[A-Z])[\w .%@]+(?= [A-Z]\w*:$)")
 _NAME_AND_VALUE = re.compile(r"\w[\w ]*[:：] *\w")
 _END_MARK = re.compile(r"\s+(?:[^\w\s.?!][^\w\n]*|END|STOP)$|\s*##|[,|]$", re.MULTILINE)
 
@@ -63,9 +65,12 @@ def without_frame_in_labels(parse: Parse) -> Parse:
 def _end_of_input(tokens: Tokens, end: int, fixed: int, has_opener: bool) -> int:
     """An input keeps its sentence's end, what it has opened, and words that name no field."""
     words, kept = tokens.words, end - fixed
-    while kept + 1 < end and words[kept] in _OPERATORS and words[kept + 1].isdigit():
-        kept += 2  # As in a table of sevens.
-    text, line = tokens.between(kept, end), tokens.keys.rfind("\n", 0, kept) + 1
+    line = tokens.keys.rfind("\n", 0, kept) + 1
+    rest = tokens.text[tokens.stops[kept] : tokens.stops[end]]
+    follows_a_name = re.match(r"[A-Z]\w*:", tokens.between(line, kept))
+    if own := (follows_a_name and _BEFORE_A_NAME.match(rest)) or _REST_OF_A_TERM.match(rest):
+        kept += len(words_of(own[0].strip()))
+    text = tokens.between(kept, end)
     ends_a_name = re.search(r"(?:[:：=(\[{]\W*|[^\W\d][\"'“「«]?)\Z", text)
     is_phrase = text[-1:].isalpha() and words[end - 1] not in DEFAULTS
     names_a_field = is_phrase or _NAME_OR_PHRASE.fullmatch(text) or (has_opener and ends_a_name)

@@ -338,7 +338,7 @@ def test_a_label_keeps_what_it_shares_by_chance_and_no_more(form, labels):
     assert only(prompt).labels == labels
 
 
-@pytest.mark.parametrize("numbers", [(1, 2, 3, 4), (1, 2, 5, 7, 3)])
+@pytest.mark.parametrize("numbers", [(1, 2, 3, 4), range(1, 7), (1, 2, 5, 7, 3)])
 @pytest.mark.parametrize(
     ("x", "lsep", "y", "esep"),
     [
@@ -346,10 +346,14 @@ def test_a_label_keeps_what_it_shares_by_chance_and_no_more(form, labels):
         ("Input: f({})", "\nOutput: ", "{}", "\n\n"),
         ("{} + 3", " = ", "{}", "\n"),
         ("Q: {} * 7", " = ", "{}", "\n"),
+        ("{}%", ": ", "{}", "\n"),
+        ("page{}.txt", " = ", "{}", "\n"),
+        ("Input: {} mod 3", " Output: ", "{}", "\n"),
+        ("Q: {} squared", "\nA: ", "{}", "\n"),
         ("{} km", " | ", "{}000 m", "; "),
     ],
 )
-def test_an_input_keeps_its_numbers_though_they_count_up_or_never_change(x, lsep, y, esep, numbers):
+def test_an_input_keeps_what_counts_up_or_never_changes(x, lsep, y, esep, numbers):
     *examples, (query, _) = [(x.format(n), y.format(n * n)) for n in numbers]
     parse = only("".join(f"{a}{lsep}{b}{esep}" for a, b in examples) + query + lsep)
     assert ([*parse.examples], parse.query) == (examples, query)
