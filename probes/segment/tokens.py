@@ -58,9 +58,10 @@ class Tokens:
     def _agree(self, places: Sequence[int], shift: int) -> bool:
         """A number that counts the examples is fixed text too."""
         words = [self.words[at + shift] for at in places]
-        are_numbers = len({*words}) > 1 and len({self.keys[at + shift] for at in places}) == 1
-        if not (self.counts and are_numbers):
-            return len({*words}) == 1
+        if len({*words}) == 1:
+            return True
+        if not self.counts or len({self.keys[at + shift] for at in places}) > 1:
+            return False
         numbers = (int(re.findall(r"\d{1,9}", word)[-1]) for word in words)
         return all(later == earlier + 1 for earlier, later in pairwise(numbers))
 

@@ -82,8 +82,8 @@ def _contrasts(parse: Parse) -> Iterator[str]:
     inputs, labels = parse.all_inputs, parse.labels
     rows = [x + y for x, y in zip(inputs, labels, strict=False)]
     tail = commonprefix([label[:0:-1] for label in labels])[::-1]  # noqa: RUF071
-    # Labels that are all the same share a tail anyway. It is suspect only after a phrase.
     tail = re.sub(r"^\w+", "", tail)  # The end of a word that varies.
+    # Labels that are all the same share a tail anyway. It is suspect only after a phrase.
     if re.search(r"\W.*\w|\|", tail) and (len({*labels}) > 1 or " " in parse.lsep):
         yield f"every label ends with {shortened(tail)!r}; if none should, add it to --esep"
     # What was read as the last example may be a query, open at a delimiter that was missed.
