@@ -9,8 +9,7 @@ import torch
 from iclprobe.analysis.papers.calibration.families import planting
 from iclprobe.analysis.papers.calibration.families.planted_models import FAMILIES, FOLDER, SEEDS
 from iclprobe.analysis.papers.calibration.families.planting import BOUNDS
-from iclprobe.probes.theories.induction import induction_roles
-from iclprobe.probes.theories.retrieval import retrieval_roles
+from iclprobe.analysis.theory import roles_for
 from iclprobe.trained_models.base.errors import InputError
 from iclprobe.trained_models.base.seeds import stream
 from iclprobe.trained_models.loading.checkpoint import read_checkpoint, save
@@ -55,8 +54,9 @@ def measure(model, design, seed, prompts=512):
 
         patterns = [(head, design.pattern(role, batch)) for head, role in circuit + decoys]
         for (layer, head), pattern in patterns:
-            shared = cache[layer, "pattern"][:, head].minimum(pattern)
-            found["overlap"].append(shared.sum() / pattern.sum())
+            # For shares, this is the sum of the lesser of each two weights.
+            apart = (cache[layer, "pattern"][:, head] - pattern)[pattern.any(-1)].abs().sum()
+            found["overlap"].append(1 - apart / 2 / pattern.abs().sum())
         swaps = [(head, "pattern", pattern.any(-1), pattern) for head, pattern in patterns]
         exact = last_prediction(model, batch, swaps)
         found["error on the exact patterns"].append((exact - ideal).square().mean() / ideal.var())
@@ -138,12 +138,25 @@ def loss_when_confined(model, head, role, prompts=256):
     return (last_prediction(model, batch, [swap]) - plain).square().mean() / plain.var()
 
 
+@torch.no_grad()
+def best_fit(model, head, role, prompts=96):
+    """The largest squared correlation of the head's weights with one of the role's quantities."""
+    batch, key = model.task.sample(prompts, stream(0, "fit")), (head[0], "pattern")
+    weights, keys = model.network.read(model.encode(batch), [key])[key], role.keys(batch)
+    columns = [weights[:, head[1]].double(), *role.quantities(batch).values()]
+    return torch.stack([own[keys] for own in columns]).corrcoef()[0, 1:].square().max()
+
+
 @pytest.mark.parametrize(("name", "seed"), SHIPPED)
 def test_the_declared_heads_and_no_others_play_each_role_of_the_task(name, seed):
     model = FAMILIES[f"planted-{name}"].build(seed).model
-    roles = induction_roles if model.task.name == "parity-induction" else retrieval_roles
-    for role in roles(model.task):
+    for role in roles_for(model.task):
         found = carriers(model, role)
+        if role.follows:
+            # Both forms of a step have the same keys, and differ in how they weigh them.
+            fits = {head: best_fit(model, head, role) for head in found}
+            assert not any(0.05 < fit < 0.95 for fit in fits.values()), role.label
+            found = {head: share for head, share in found.items() if fits[head] >= 0.95}
         if role.keeps:
             # A broadcast head also reads an earlier label, but only one, so it aggregates nothing.
             losses = {head: loss_when_confined(model, head, role) for head in found}
@@ -170,7 +183,7 @@ def test_the_bounds_refuse_a_circuit_in_the_wrong_heads():
     assert set(failed) == {"moved by the rest", "effect", "effect of a decoy"}
 
 
-@pytest.mark.parametrize("name", ["direct", "resting-heads"])
+@pytest.mark.parametrize("name", ["direct", "resting-heads", "dual-step"])
 def test_training_lowers_the_loss_and_the_model_can_be_saved(name, tmp_path):
     models = [planting.plant(name, 0, steps) for steps in (1, 20)]
     before, after = (planting.loss(model.network, DESIGNS[name], 0, 99, 64) for model in models)

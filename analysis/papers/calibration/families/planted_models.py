@@ -18,6 +18,8 @@ _ABOUT = {
     "direct": "Trained to aggregate at the inputs, with decoys for the two roles that this skips.",
     "twin-heads": "Trained for induction, with a decoy of the same pattern beside each head.",
     "resting-heads": "Trained for induction, with 0.6 of each head's attention on the start token.",
+    "primal-step": "Trained for one primal step of regression, beside a decoy of the dual step.",
+    "dual-step": "Trained for one dual step of regression, beside a decoy of the primal step.",
 }
 
 

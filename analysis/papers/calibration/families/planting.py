@@ -23,16 +23,19 @@ from torch import Tensor
 
 from iclprobe.probes.roles import Role
 from iclprobe.probes.theories.induction import induction_roles
+from iclprobe.probes.theories.regression.gradient import gradient_roles
 from iclprobe.probes.theories.retrieval import retrieval_roles
 from iclprobe.trained_models.base.errors import require_known
 from iclprobe.trained_models.base.seeds import stream
 from iclprobe.trained_models.loading.checkpoint import save
+from iclprobe.trained_models.network.architecture import Attention
 from iclprobe.trained_models.network.declared import Circuit, DeclaredRole
 from iclprobe.trained_models.network.encodings import Raw
 from iclprobe.trained_models.network.forward import Key, Layer, Network, keys_of
 from iclprobe.trained_models.network.model import Model
 from iclprobe.trained_models.network.sites import Head
 from iclprobe.trained_models.tasks import Batch, Task
+from iclprobe.trained_models.tasks.regression.families import LinearRegression
 from iclprobe.trained_models.tasks.retrieval.sparse import SparseRetrieval
 from iclprobe.trained_models.training.learner import Learner
 from iclprobe.trained_models.training.recipe import Recipe
@@ -73,6 +76,7 @@ class Design:
     decoys: Sequence[tuple[int, Role]] = ()
     sink: float = 0.0
     """The share of each planted row that rests on the first token."""
+    attention: Attention = "softmax"
 
     def recipe(self, seed: int, steps: int | None = None) -> Recipe:
         layers = 1 + max(layer for layer, _ in self.circuit)
@@ -80,7 +84,7 @@ class Design:
         training = {"steps": steps or self.steps, "batch_size": 48, "learning_rate": 1e-2}
         training |= {"warmup_steps": 20, "decay_fraction": 0.6, "curriculum_steps": 0}
         settings = {"seed": seed, "task": self.task, "model": model, "training": training}
-        return Recipe.parse(settings, "design")
+        return Recipe.parse(settings | {"attention": self.attention}, "design")
 
     def placed(self, seed: int, decoys: bool = False) -> list[tuple[Head, Role]]:
         """The head of each true role, or of each decoy. The seed says which head is which."""
@@ -92,6 +96,8 @@ class Design:
     def pattern(self, role: Role, batch: Batch) -> Float[Tensor, "batch query key"]:
         """What a head is trained to show. It is free on the rows that are all 0."""
         predicted = role.predicted(batch).float()
+        if role.follows:
+            return predicted * next(iter(role.quantities(batch).values())).float()
         resting = F.pad(predicted.sum(dim=-1, keepdim=True), (0, self.task.length - 1))
         return predicted.lerp(resting, self.sink)
 
@@ -101,6 +107,9 @@ def designs() -> Mapping[str, Design]:
     match, at_labels, at_inputs, at_prediction, broadcast, retrieve = retrieval_roles(retrieval)
     direct = [(0, match), (1, at_inputs), (1, at_prediction), (2, retrieve)]
     induction = list(enumerate(induction_roles(repeats)))
+    # With so many examples, one gradient step comes close to the ideal.
+    regression = LinearRegression(d=2, examples=49, noise=0.25, layout="encoder")
+    primal, dual = ([(0, role)] for role in gradient_roles(regression))
     return {
         "four-step": Design(
             retrieval, list(enumerate([match, at_labels, broadcast, retrieve])), steps=1500
@@ -108,6 +117,8 @@ def designs() -> Mapping[str, Design]:
         "direct": Design(retrieval, direct, steps=1500, decoys=[(1, at_labels), (2, broadcast)]),
         "twin-heads": Design(repeats, induction, steps=500, decoys=induction),
         "resting-heads": Design(repeats, induction, steps=1500, sink=0.6),
+        "primal-step": Design(regression, primal, steps=1500, decoys=dual, attention="linear"),
+        "dual-step": Design(regression, dual, steps=1500, decoys=primal, attention="linear"),
     }
 
 
@@ -137,6 +148,12 @@ def _run_strictly(
     return design.task.readout(outputs), seen
 
 
+def _straying(own: Tensor, pattern: Tensor, attention: Attention) -> Tensor:
+    if attention == "softmax":
+        return F.kl_div((own + 1e-12).log(), pattern, reduction="sum") / pattern.sum()
+    return (own - pattern)[pattern.any(dim=-1)].square().sum() / pattern.square().sum()
+
+
 def loss(network: Network, design: Design, seed: int, step: int, prompts: int) -> Tensor:
     """One step's loss. The counterfactuals take turns by step, and the patched roles by prompt."""
     task, generator = design.task, stream(seed, "batch", step)
@@ -158,8 +175,7 @@ def loss(network: Network, design: Design, seed: int, step: int, prompts: int) -
     answers = task.ideal(source).float()
     total = task.loss(predictions, answers).mean()
     for (layer, index), pattern in shown:
-        own = seen[layer, "pattern"][:, index]
-        total = total + F.kl_div((own + 1e-12).log(), pattern, reduction="sum") / pattern.sum()
+        total = total + _straying(seen[layer, "pattern"][:, index], pattern, design.attention)
 
     patches: list[Swap] = []
     wanted = answers[:, -1]
