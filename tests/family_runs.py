@@ -41,6 +41,10 @@ FROM_BAYES = {
     "tide": 0.06,
     "unit-query": 0.06,
     "chaperone": 0.06,
+    "axis-by-axis": 0.06,
+    "recency": 0.06,
+    "half-spaces": 0.06,
+    "neighbourly": 0.06,
 }
 """A few steps of descent do not converge. Every other model is exact on its first condition."""
 PROMPTS = {
@@ -54,8 +58,10 @@ PROMPTS = {
     "chaperone": 256,
 }
 """A few prompts measure a mean over w badly, and so too a greedy search's rare errors."""
-LEAST_CORRELATION = {"mini-batches": 0.3, "narrow-heads": 0.3, "loud-keys": 0.3}
-"""A head favours a quarter of the examples, or of the coordinates. Each has a test of its own."""
+LEAST_CORRELATION = dict.fromkeys(
+    ("mini-batches", "narrow-heads", "loud-keys", "axis-by-axis", "recency"), 0.3
+)
+"""A head favours some of the examples, or of the coordinates. Each has a test of its own."""
 LEAST_MASS = {"cargo": 0.1, "datum": 0.1}
 """The rest is on the sink."""
 PATCHED_UNDER = {"common-mode": "move"}

@@ -36,14 +36,17 @@ LOOKALIKES = {
     ("bookmark", "label-aggregation", "inputs"),
     ("bookmark", "label-aggregation", "prediction"),
     ("courier", "hypothesis-broadcast", "inputs"),
+    ("neighbourly", "dual-gradient-step", "query"),
+    ("damper", "consistent-set", "prediction"),
 }
 """False roles whose keys matter to heads that attend to them. Each has a test of its own."""
 LEAST_EFFECT = {
     ("columns", "label-aggregation", "prediction"): 0.05,
     ("bookmark", "label-aggregation", "prediction"): 0.05,
     ("odd-one-out", "deflation", "labels"): 0.05,
+    ("damper", "consistent-set", "prediction"): -0.6,
 }
-"""The prediction's row decides for one coordinate alone, and the odd input is no predicted key."""
+"""One row decides one coordinate, the odd input is no predicted key, and a damper is negative."""
 SAME_KEYS = {("label-match", "labels"), ("deflation", "labels")}
 """Both predict the summands, so where both are true, the heads of each resemble the other."""
 LEAKS = {"size-apart": 0.2, "chaperone": 0.4}
@@ -75,14 +78,9 @@ def test_every_theory_has_several_complete_families():
     assert all(complete[theory(name)] > 1 for name in FAMILIES)
 
 
-_NONE_LEFT = pytest.mark.xfail(strict=True, reason="`loud-keys` changed the rule; write another")
-
-
-@pytest.mark.parametrize("is_regression", [False, pytest.param(True, marks=_NONE_LEFT)])
-def test_the_hand_built_held_out_families_have_a_complete_one_for_every_theory(is_regression):
+def test_the_hand_built_held_out_families_have_a_complete_one_for_every_theory():
     complete = [name for name, own in FAMILIES.items() if name in sets.HELD_OUT and own.is_complete]
-    wanted = {own for own in map(theory, FAMILIES) if ("regression" in own[0]) == is_regression}
-    assert wanted <= set(map(theory, complete))
+    assert set(map(theory, FAMILIES)) == set(map(theory, complete))
 
 
 def test_just_the_graded_families_say_what_a_grade_measures():

@@ -11,6 +11,7 @@ from ..cases import Family
 from . import (
     held_out_adversarial,
     held_out_blind,
+    held_out_plausible,
     induction_copy,
     induction_previous_token,
     one_sparse_aggregation,
@@ -43,4 +44,5 @@ SETTLING: Mapping[str, Family] = {
 HELD_OUT: Mapping[str, Family] = {
     **planted_models.FAMILIES,
     **{name: own for name, own in _WRITTEN_APART.items() if name not in SETTLING},
+    **held_out_plausible.FAMILIES,
 }
