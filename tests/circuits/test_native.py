@@ -210,12 +210,13 @@ def test_an_error_in_one_job_stops_the_others(in_two_threads):
 
 @pytest.mark.parametrize("engine", ["auto", "hooks"])
 @pytest.mark.parametrize("name", ["blocks.1.mlp.W_out", "blocks.0.attn.W_K"])
-def test_a_weight_that_is_changed_in_place_counts(random_model, native_calls, engine, name):
+@pytest.mark.parametrize("edit", [torch.Tensor.zero_, lambda weight: weight.data.neg_()])
+def test_a_weight_that_is_changed_in_place_counts(random_model, native_calls, engine, name, edit):
     used, fresh = (random_model(dtype=torch.float32, d_head=9) for _ in range(2))
     effects = partial(iclprobe.patch, sites="L0H0.z", prompts=32, engine=engine)
     before = effects(used)
     for model in (used, fresh):
-        model.weights[name].zero_()
+        edit(model.weights[name])
     assert effects(used).equals(effects(fresh)) and not effects(used).equals(before)
 
 

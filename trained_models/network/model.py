@@ -1,6 +1,7 @@
 """A model: a config and weights, which runs fused or under TransformerLens hooks."""
 
 import hashlib
+import zlib
 from collections.abc import Callable, Sequence
 from copy import copy
 from dataclasses import dataclass, field, replace
@@ -28,6 +29,7 @@ Hooks = Sequence[tuple[str, Callable[..., Tensor | None]]]
 Built = TypeVar("Built")
 Predictor = Callable[[Batch], Tensor]
 _CHUNK_BYTES, _MAX_CHUNK_BYTES = 64 * 2**20, 2**30
+_MAX_CHECKED_PARAMETERS = 5_000_000
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -94,7 +96,11 @@ class Model:
 
     def derived(self, name: str, build: Callable[[], Built]) -> Built:
         """Something that is built from the weights, and kept until one of them is changed."""
-        state = [(id(own), own.is_inference() or own._version) for own in self.weights.values()]
+        weights = self.weights.values()
+        state: list[object] = [(id(own), own.is_inference() or own._version) for own in weights]
+        if self.device.type == "cpu" and self.shape.parameters <= _MAX_CHECKED_PARAMETERS:
+            # An edit through `.data` leaves the version as it was.
+            state += [zlib.crc32(own.detach().contiguous().numpy()) for own in weights]
         if self._derived.get(name, [None])[0] != state:
             # It is kept, so it must serve gradients whatever the first caller's mode.
             with usual_modes(), torch.no_grad():
