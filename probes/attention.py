@@ -92,14 +92,16 @@ class RoleScores:
         return sums[top], sums[bottom]
 
 
-def score_heads(model: Model, batch: Batch, roles: Sequence[Role]) -> dict[Role, RoleScores]:
+def score_heads(
+    model: Model, batch: Batch, roles: Sequence[Role], allows_bias: bool = False
+) -> dict[Role, RoleScores]:
     """Score every head against every role, on attention read through TransformerLens hooks."""
     examples, size = int(batch.example_of.max()) + 1, model.chunk_size
     # Filled in place: small tensors kept from each chunk would fragment the heap.
     blank = partial(torch.empty, len(batch), len(model.shape.heads), dtype=torch.float32)
     by_prompt: dict[Role, dict[str, Tensor]] = {role: defaultdict(blank) for role in roles}
     by_example: dict[Role, dict[str, Tensor]] = {role: {} for role in roles}
-    fits = fit_heads(model, batch, list(roles))
+    fits = fit_heads(model, batch, roles, allows_bias)
 
     rolled = batch.rolled()
     for start in range(0, len(batch), size):

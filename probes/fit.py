@@ -90,15 +90,17 @@ class Fit:
     gains: Gains
     own: Float[Tensor, "head part"]
     null: Float[Tensor, "head part"]
+    means: Float[Tensor, "head_or_part key"]
+    """Of the heads' weights and then the parts, over the prompts; 0 unless a bias is allowed."""
     products: Float[Tensor, "head_or_part head_or_part"]
-    """Of the heads' weights and then the parts, centred on all of the role's keys."""
+    """Of the same, less those means, and centred on all of the role's keys."""
 
     def terms(
         self, rows: Rows, batch: Batch, other: Batch
     ) -> dict[str, Float[Tensor, "batch head row"]]:
         """Each row's squared deviation from its mean, and how much of it each fit explains."""
         rows = rows.weighed(self.gains)
-        observed = rows.centred(rows.weights, self.reach)
+        observed = self._observed(rows)
 
         def explained(coefficients: Tensor, source: Batch) -> Tensor:
             fitted = self._deviations(rows, coefficients, source)
@@ -118,20 +120,23 @@ class Fit:
         }
 
     def fitted(self, rows: Rows, batch: Batch) -> Float[Tensor, "batch head row key"]:
-        """The attention that the fit predicts, given each row's mean over the role's keys."""
+        """The attention that the fit predicts, given each row's mean and any bias."""
         rows = rows.weighed(self.gains)
-        mean = rows.weights * rows.reached() - rows.centred(rows.weights, self.reach)
+        usual = rows.weights * rows.reached() - self._observed(rows)
         counts = rows.reached().sum(dim=-1, keepdim=True).clamp(min=1)
-        return (mean + self._deviations(rows, self.own, batch)) / (counts * self.gains[:, None])
+        return (usual + self._deviations(rows, self.own, batch)) / (counts * self.gains[:, None])
+
+    def _observed(self, rows: Rows) -> Tensor:
+        return rows.centred(rows.weights - self.means[: len(self.own), None], self.reach)
 
     def _deviations(self, rows: Rows, coefficients: Tensor, source: Batch) -> Tensor:
-        fitted = torch.einsum("hp,bprk->bhrk", coefficients, rows.parts(self.role, source))
-        return rows.centred(fitted, self.reach)
+        parts = rows.parts(self.role, source) - self.means[len(self.own) :, None]
+        return rows.centred(torch.einsum("hp,bprk->bhrk", coefficients, parts), self.reach)
 
     def of(self, heads: list[int]) -> Self:
         kept = [*heads, *range(len(self.own), len(self.products))]
-        reach, gains, own, null = (x[heads] for x in (self.reach, self.gains, self.own, self.null))
-        return type(self)(self.role, reach, gains, own, null, self.products[kept][:, kept])
+        own = {n: getattr(self, n)[heads] for n in ("reach", "gains", "own", "null")}
+        return replace(self, **own, means=self.means[kept], products=self.products[kept][:, kept])
 
     @property
     def together(self) -> float:
@@ -152,28 +157,56 @@ class Fit:
         return found
 
 
-def fit_heads(model: Model, batch: Batch, roles: Sequence[Role]) -> dict[Role, Fit]:
-    """Least squares on the first prompts of `batch`, for those of `roles` that follow something."""
+def fit_heads(
+    model: Model, batch: Batch, roles: Sequence[Role], allows_bias: bool = False
+) -> dict[Role, Fit]:
+    """Least squares on the first prompts of `batch`, for those of `roles` that follow something.
+
+    With `allows_bias`, what a head gives a position in every prompt, as by a preference for recent
+    examples, counts neither for the fit nor against it.
+    """
     if not (roles := [role for role in roles if role.follows]):
         return {}
     batch, size = batch[:FITTING_PROMPTS], model.chunk_size
     reach, gains = _reaches_and_gains(model, batch[:_REACH_PROMPTS], roles)
-    grams, pulls, products = ({role: torch.zeros(()) for role in roles} for _ in range(3))
+    totals: dict[Role, dict[str, Tensor]] = {role: {} for role in roles}
     for chunk, other in zip(batch.chunks(size), batch.rolled().chunks(size), strict=True):
         patterns = attention_patterns(model, chunk, signed=True).flatten(1, 2)
-        for role in roles:
+        for role, total in totals.items():
             rows = Rows.of(role, chunk, patterns).weighed(gains[role])
             parts = torch.stack([rows.parts(role, chunk), rows.parts(role, other)])
-            observed = rows.centred(rows.weights, reach[role])
-            grams[role] = grams[role] + torch.stack([rows.gram(own, reach[role]) for own in parts])
-            pulls[role] = pulls[role] + torch.einsum("bhrk,sbprk->shp", observed, parts)
-            both = torch.cat([rows.centred(rows.weights), parts[0]], dim=1)
-            products[role] = products[role] + torch.einsum("bprk,bqrk->pq", both, both)
-    slopes = {role: (_inverse(grams[role]) @ pulls[role][..., None])[..., 0] for role in roles}
+            for name, own in _moments(rows, parts, reach[role]).items():
+                total[name] = total.get(name, 0) + own
+    return {r: _solved(r, reach[r], gains[r], totals[r], allows_bias) for r in roles}
+
+
+def _moments(
+    rows: Rows, parts: Float[Tensor, "own_or_null batch part row key"], reach: Reach
+) -> dict[str, Tensor]:
+    both = torch.cat([rows.centred(rows.weights), parts[0]], dim=1)
     return {
-        role: Fit(role, reach[role], gains[role], own, null, products[role])
-        for role, (own, null) in slopes.items()
+        "grams": torch.stack([rows.gram(own, reach) for own in parts]),
+        "pulls": torch.einsum("bhrk,sbprk->shp", rows.centred(rows.weights, reach), parts),
+        "products": torch.einsum("bprk,bqrk->pq", both, both),
+        "sums": both.sum(dim=(0, 2)),
+        "counts": rows.keys.sum(dim=(0, 1)),
     }
+
+
+def _solved(
+    role: Role, reach: Reach, gains: Gains, moments: dict[str, Tensor], allows_bias: bool
+) -> Fit:
+    """A bias is allowed for by taking each key's mean over the prompts off both sides."""
+    heads, counts = len(reach), moments["counts"].double()
+    means = allows_bias * moments["sums"] / counts.clamp(min=1)
+    of_weights, of_parts, reached = means[:heads], means[heads:], (reach * counts)[:, None]
+    level = (of_parts * reached).sum(-1, keepdim=True) / reached.sum(-1, keepdim=True).clamp(min=1)
+    sums = (of_parts - level) * reached
+    grams = moments["grams"] - sums @ of_parts.T
+    pulls = moments["pulls"][..., None] - sums @ of_weights[..., None]
+    own, null = (_inverse(grams) @ pulls)[..., 0]
+    products = moments["products"] - means @ moments["sums"].T
+    return Fit(role, reach, gains, own, null, means, products)
 
 
 def _reaches_and_gains(

@@ -77,7 +77,7 @@ class Imposed:
     role: Role
     heads: Heads
     is_flat: bool = False
-    """For a role that follows a quantity: each row's mean weight stands there instead."""
+    """For a role that follows a quantity: the weights without the quantity stand there instead."""
 
 
 @dataclass(frozen=True)
@@ -149,7 +149,7 @@ class Sample:
     def fitted(self) -> dict[Role, RoleScores]:
         """For the roles that follow a quantity."""
         roles = {role.as_patched: role for role in self.roles if role.follows}
-        found = score_heads(self.model, self.batch, list(roles)) if roles else {}
+        found = score_heads(self.model, self.batch, list(roles), allows_bias=True) if roles else {}
         return {role: found[patched] for patched, role in roles.items()}
 
     def fit_of(self, role: Role, heads: Heads) -> Fit:

@@ -20,7 +20,7 @@ REASONS = {
     "no-readers": "no later head plays the role into which the path leads",
     "one-key": "one key alone does as much, so nothing shows that the keys are pooled",
     "loose-fit": "the heads follow the quantity only loosely, and may follow a related one",
-    "flat-suffices": "even weights do as well, so nothing shows that the pattern is used",
+    "flat-suffices": "fixed weights do as well, so nothing shows that the pattern is used",
     "only-erases": "the counterfactual only erases the answer, as breaking the model would",
     "not-enough": "the model fails with the predicted shares put on the predicted keys",
     "rival": "a simple rival pattern describes the heads better",

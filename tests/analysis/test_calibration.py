@@ -107,7 +107,7 @@ def test_near_roles_are_judged_as_if_each_were_alone():
 
 @pytest.mark.slow
 @pytest.mark.parametrize("seed", [100, 101])
-@pytest.mark.parametrize("name", ["chaperone", "loud-keys"])
+@pytest.mark.parametrize("name", ["chaperone", "loud-keys", "recency"])
 def test_a_family_whose_heads_follow_a_quantity_is_judged_rightly(name, seed):
     family = experiment.SETS[experiment.SETTLING][name]
     for grade in family.grades:

@@ -289,6 +289,52 @@ def test_attention_is_weighed_by_values_only_where_they_make_up_for_it(loud, dra
         )
 
 
+def test_with_a_bias_the_fit_is_scikit_learns_r2_beyond_each_positions_mean(monkeypatch):
+    plan = Descent(TASK)
+    late = plan.position("late", 20 + 30 * torch.arange(17.0))
+    heads = [[(plan.x, plan.x), (0.7, plan.y), (1, late)], [(1, late)]]
+    model = plan.assemble(sum(plan.attend(str(i), own, 1) for i, own in enumerate(heads)))
+    monkeypatch.setattr(Model, "chunk_size", 50)
+    monkeypatch.setattr("iclprobe.probes.fit._FLAT", 1e-5)
+    plain, allowing = (
+        score_heads(model, BATCH, [DUAL_STEP], allows_bias=allows)[DUAL_STEP]
+        for allows in (False, True)
+    )
+    similarity = (BATCH.hidden["x"][:, :-1] @ BATCH.hidden["x"][:, -1:].mT)[..., 0]
+    weights = attention_patterns(model, BATCH)[:, 0, 0, -1, :-1].double()
+    columns = torch.stack([weights, similarity.relu(), (-similarity).relu()], dim=-1)
+    columns = columns - columns.mean(dim=1, keepdim=True)
+    columns = (columns - columns.mean(dim=0)).flatten(0, 1).numpy()
+    r2 = LeastSquares().fit(columns[:, 1:], columns[:, 0]).score(columns[:, 1:], columns[:, 0])
+    assert plain.mean("lift")[0] < 0.01 and 0.5 < r2 < 0.9
+    assert allowing.mean("fit").tolist() == pytest.approx([r2, 0], abs=1e-4)
+    assert allowing.fit.of([0]).together == pytest.approx(r2, abs=1e-4)
+
+
+def test_a_quantitys_own_bias_earns_no_lift():
+    plan, ramp = Descent(TASK), 30 * torch.arange(17.0)
+    model = plan.assemble(plan.attend("head", [(plan.x, plan.x), (2, plan.y), (1, 30)], 1))
+    tilted = replace(
+        DUAL_STEP, follows=lambda b: {n: q + ramp for n, q in DUAL_STEP.quantities(b).items()}
+    )
+    scores = score_heads(model, BATCH, [DUAL_STEP, tilted], allows_bias=True)
+    plain, found = (float(own.mean("lift")) for own in scores.values())
+    assert plain < 0.5 and found == pytest.approx(plain, abs=0.02)
+
+
+def test_a_head_that_is_read_for_its_bias_alone_gets_no_support():
+    """It weighs the early examples against the late ones, and follows the quantity to no effect."""
+    plan = Descent(LinearRegression(d=2, examples=41, noise=0.25, layout="encoder"))
+    early = plan.position("early", torch.linspace(9, 1, 41))
+    for sign in (1, -1):
+        scores = [(1, sign * plan.y - MASK * plan.is_query)]
+        w = plan.attend("w", scores, sign * plan.x, add=True)
+    scores = [(0.3 * plan.x, plan.x), (1, early - MASK * plan.is_query)]
+    model = plan.assemble(plan.apply("answer", plan.attend("pool", scores, w / 5)))
+    (row,) = judge(model, [DUAL_STEP], 256).verdicts.itertuples()
+    assert row.lift > 0.9 and row.transfer_low > 0.5 and row.reason == "flat-suffices"
+
+
 def test_random_weights_support_nothing():
     model, generator = construct("ridge,d=2,steps=2"), stream(0)
     weights = {k: 0.3 * torch.randn(w.shape, generator=generator) for k, w in model.weights.items()}

@@ -25,8 +25,14 @@ from . import (
     settling,
 )
 
-_WRITTEN_APART = {**held_out_blind.FAMILIES, **held_out_adversarial.FAMILIES}
-_LED_TO_A_CHANGE = ("bookmark", "dormant-pair", "tide", "chaperone", "loud-keys", "runner-up")
+_WRITTEN_APART = {
+    **held_out_blind.FAMILIES,
+    **held_out_adversarial.FAMILIES,
+    **held_out_plausible.FAMILIES,
+}
+_LED_TO_A_CHANGE = (
+    *("bookmark", "dormant-pair", "tide", "chaperone", "loud-keys", "runner-up", "recency"),
+)
 
 SETTLING: Mapping[str, Family] = {
     **settling.FAMILIES,
@@ -44,5 +50,4 @@ SETTLING: Mapping[str, Family] = {
 HELD_OUT: Mapping[str, Family] = {
     **planted_models.FAMILIES,
     **{name: own for name, own in _WRITTEN_APART.items() if name not in SETTLING},
-    **held_out_plausible.FAMILIES,
 }
