@@ -119,7 +119,16 @@ def _is_plainer(pair: Parse, frame: Frame) -> bool:
         return True
     if frame.is_firm or not pair.varies:
         return False
-    if parse.lsep == "\n" != pair.lsep and not any("\n" in label for label in pair.labels):
+    if (
+        parse.lsep == "\n" != pair.lsep
+        and not any("\n" in label for label in pair.labels)
+        and not (
+            pair.query
+            and not pair.is_open
+            and "\n" not in pair.query
+            and all("\n" in x for x in pair.inputs)
+        )
+    ):
         skips_more = len(pair.instruction or "") > len(parse.instruction or "")
         return len(pair.all_inputs) >= parse.size + 2 * skips_more
     if parse.is_open > pair.is_open:

@@ -7,7 +7,7 @@ explains the most text wins. A guess that misses a label, or adds one, seldom ha
 import re
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
-from itertools import groupby
+from itertools import groupby, pairwise
 from os.path import commonprefix
 
 from .cuts import Cuts, after_lines, after_names, like_the_ending
@@ -15,7 +15,7 @@ from .delimiters import Marks, find
 from .joints import Gaps, Joint
 from .parses import Parse, shortened
 from .splits import HEADING, TABLE_RULE, Split
-from .tokens import LETTER, Tokens, words_of
+from .tokens import Tokens, words_of
 from .trimming import label_delimiter
 
 _MOST_EXAMPLES = 1000
@@ -37,6 +37,8 @@ class Frame:
     is_nested: bool
     """Whether an example holds a break that is more marked than those between examples."""
     fault: str | None
+    inputs_count_up: bool = False
+    """Whether the inputs hold numbers that might only number the examples."""
 
     @property
     def is_firm(self) -> bool:
@@ -45,33 +47,33 @@ class Frame:
 
 
 def best_frame(text: str, is_allowed: Callable[[Parse], bool]) -> Frame | None:
-    """Numbers that count up are the frame's, unless a firmer frame has them as its inputs."""
-    counted = _best_frame(Tokens(text), is_allowed)
-    if all(_firmness(counted)) or not (re.search(r"\d", text) and LETTER.search(text)):
-        return counted
-    return max(counted, _best_frame(Tokens(text, counts=False), is_allowed), key=_firmness)
-
-
-def _firmness(frame: Frame | None) -> tuple[bool, bool]:
-    return (True, frame.parse.is_open) if frame and frame.is_firm else (False, False)
-
-
-def _best_frame(tokens: Tokens, is_allowed: Callable[[Parse], bool]) -> Frame | None:
     """One that the prompt's ending shows, unless that looks like an accident."""
+    tokens = Tokens(text)
 
     def fitting(guesses: Iterable[Cuts]) -> list[Frame]:
         few = (cuts for cuts in dict.fromkeys(guesses) if len(cuts) <= _MOST_EXAMPLES)
-        found = filter(None, (_frame(tokens, cuts) for cuts in few))
+        found = filter(None, (_frame_at(tokens, cuts) for cuts in few))
         return [frame for frame in found if frame.parse.varies and is_allowed(frame.parse)]
 
     endings = fitting(like_the_ending(tokens))
-    ending = _best(endings, lambda f: (f.is_firm, f.is_named, _weight(f), *_uniformity(f)))
+    ending = _best(
+        endings, lambda f: (f.is_firm, f.is_named > f.is_nested, _weight(f), *_uniformity(f))
+    )
     if ending and ending.is_firm:
         return ending
     names = (f for f in fitting(after_names(tokens)) if f.is_named and not f.is_nested)
-    name = _best(names, lambda f: (f.is_firm, not _lacks_lines(f.parse), f.last_cut, f.parse.size))
+    name = _best(
+        names,
+        lambda f: (
+            f.is_firm,
+            not f.inputs_count_up,
+            not f.parse.is_cut_short,
+            f.last_cut,
+            f.parse.size,
+        ),
+    )
     lines = (f for f in fitting(after_lines(tokens)) if f.joint.strength and not f.is_nested)
-    line = _best(lines, lambda f: (_weight(f), *_uniformity(f)))
+    line = _best(lines, lambda f: (not f.parse.is_cut_short, _weight(f), *_uniformity(f)))
     name = None if name and line and _is_in_an_input(name, line) else name
     if name and (not ending or _ends_an_example(ending, name)):
         return name
@@ -95,7 +97,8 @@ def _weight(frame: Frame) -> int:
     parts = opener, lsep, ["|", *re.findall("\n", parse.esep)]
     weight = sum(min(_ENOUGH, sum(min(2, len(word)) for word in part)) for part in parts)
     *others, query = (x.count("\n") for x in inputs)
-    is_regular = not frame.fault and (parse.lsep != "\n" or query <= max(others))
+    has_a_long_query = parse.lsep == "\n" and query > max(others)
+    is_regular = not (frame.fault or parse.relabelled or has_a_long_query)
     return len(others) * (weight + 2 * bool(frame.joint.opener)) * (1 + is_regular)
 
 
@@ -106,18 +109,11 @@ def _uniformity(frame: Frame) -> tuple[int, int]:
     return -inputs - labels, -inputs * bool(frame.joint.opener)
 
 
-def _lacks_lines(closed: Parse) -> bool:
-    """Whether the last field is shorter than the others, as where the cuts miss the labels."""
-    fields = closed.all_inputs if closed.query else closed.labels
-    *others, last = (len(re.findall(r"\n.*[^-=#*\s]", field)) for field in fields)
-    return last < min(others, default=0) and (not last or len({*others}) == 1)
-
-
 def _is_in_an_input(name: Frame, line: Frame) -> bool:
     """Whether the name is no label's, and the labels have no delimiter."""
     extra = len(line.parse.all_inputs) - len(name.parse.all_inputs)
     is_an_opener = line.joint.is_sure and not name.joint.opener and bool(name.parse.instruction)
-    return extra > name.is_firm or (extra >= 0 and (is_an_opener or _lacks_lines(name.parse)))
+    return extra > name.is_firm or (extra >= 0 and (is_an_opener or name.parse.is_cut_short))
 
 
 def _ends_an_example(ending: Frame, name: Frame) -> bool:
@@ -136,15 +132,24 @@ def _is_an_accident(ending: Frame, line: Parse) -> bool:
     return line.is_open and line.size >= parse.size and has_no_sign and is_slight
 
 
-def _frame(tokens: Tokens, cuts: Cuts) -> Frame | None:
-    text = tokens.text
-    if rule := TABLE_RULE.search(text):
+def _frame_at(tokens: Tokens, cuts: Cuts) -> Frame | None:
+    """Numbers that count up before the cuts are the frame's, unless they are firmer as inputs."""
+    if rule := TABLE_RULE.search(tokens.text):
         cuts = tuple(at for at in cuts if tokens.stops[at] > rule.end())
     if len(cuts) < 2 or list(cuts) != sorted(set(cuts)):
         return None
-    gaps = Gaps(tokens, cuts)
-    joints = gaps.joints()
-    lsep = label_delimiter(tokens, cuts, gaps.fixed, bool(joints[0].opener)) if joints else None
+    lasts, room = [at - 1 for at in cuts], min(b - a for a, b in pairwise([0, *cuts]))
+    counted, exact = (tokens.shared(lasts, -1, room, counts) for counts in (True, False))
+    frame = _frame(tokens, cuts, counted)
+    if exact == counted or (frame and frame.is_firm):
+        return frame
+    other = _frame(tokens, cuts, exact)
+    return replace(other, inputs_count_up=True) if other and other.is_firm else frame
+
+
+def _frame(tokens: Tokens, cuts: Cuts, fixed: int) -> Frame | None:
+    text, joints = tokens.text, Gaps(tokens, cuts, fixed).joints()
+    lsep = label_delimiter(tokens, cuts, fixed, bool(joints[0].opener)) if joints else None
     if not lsep or not (len(cuts) > 2 or joints[0].strength or joints[0].is_sure):
         return None
     joint, (parse, *rivals) = joints[0], (_parse(tokens, lsep, one) for one in joints)

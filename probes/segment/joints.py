@@ -14,7 +14,7 @@ from .cuts import Cuts
 from .tokens import MARKUP, Tokens
 
 _END_TAG = r"[<\[]/|(?:<[^>]*|\[\|?|\\)(?i:(?<![a-z])(?:end|eo[st]))"
-_CLOSER = re.compile(rf"\s*(?:{_END_TAG}|\.(?!\.)|[)\]}},;:?!。，])")
+_CLOSER = re.compile(rf"\s*(?:{_END_TAG}|[)\]}}])|(?<!\n)(?:\.(?!\.)|[,;:?!。，])")
 _RULE = re.compile(r" *([-=#*_~+/.%—─])(?: ?\1)+ *$", re.MULTILINE)
 _SIGN_OR_LINE_END = re.compile(r"[^\w\s,'’]|\w *\n")
 _MAX_OPENER = 12
@@ -35,12 +35,12 @@ class Joint:
 
 
 class Gaps:
-    def __init__(self, tokens: Tokens, cuts: Cuts) -> None:
+    """`fixed` is how many tokens before every cut are the frame's."""
+
+    def __init__(self, tokens: Tokens, cuts: Cuts, fixed: int) -> None:
         self.tokens, self.keys, self.cuts = tokens, tokens.keys, cuts
-        room = min(b - a for a, b in pairwise([0, *cuts]))
-        self.fixed = tokens.shared([cut - 1 for cut in cuts], -1, room)  # Tokens before every cut.
-        self.head = self.keys[: cuts[0] - self.fixed]
-        self.gaps = [(a, b - self.fixed) for a, b in pairwise(cuts)]
+        self.head = self.keys[: cuts[0] - fixed]
+        self.gaps = [(a, b - fixed) for a, b in pairwise(cuts)]
 
     def joints(self) -> list[Joint]:
         """The earliest that no later one outweighs, and any that the layout cannot tell from it."""

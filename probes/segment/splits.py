@@ -7,12 +7,13 @@ from functools import cached_property
 from .delimiters import BLANK_LINE, DEFAULTS, Marks, Place
 from .parses import Parse, shortened
 
-TABLE_RULE = re.compile(r"(?m)^(?=.*-)(?=.*\|)[-:+| ]+$")
+TABLE_RULE = re.compile(r"(?m)^(?=.*[-─])(?=.*[|+┼])[-:+|─-╿ ]+$")
 """The line under a table's header, such as `|---|---|`."""
 _LABELS = "answer|category|class|gold|label|output|response|result|sentiment|target|translation"
 HEADING = re.compile(
     r"(?i)(?:(task|instructions?) *[:：].*"  # Task: translate
-    rf"|.*[,;|\t][ \"]*(\w+[ _])?({_LABELS})\W*)(?:\n|\Z)"  # text,true_label
+    rf"|.*[,;|\t>→][ \"]*(\w+[ _])?({_LABELS})\W*"  # text,true_label
+    r"|[^\d\n]*[,;|\t][^\d\n]*(?=\n1[,;|\t].*\n2[,;|\t]))(?:\n|\Z)"  # Above numbered rows.
 )
 """A first line that has the form of an example, but is none."""
 _CUE = r"\b(?i:now|new|your|next|here|this|below|above|following|examples?)\b"
@@ -79,7 +80,7 @@ class Split:
     """A prompt cut into chunks. `first` is where the examples start, if a frame shows that."""
 
     def __init__(self, text: str, lsep: Marks, esep: Marks, first: int | None = None) -> None:
-        if first is None and (rule := TABLE_RULE.search(text)) and lsep.delimiter in rule[0]:
+        if first is None and (rule := TABLE_RULE.search(text)) and lsep.delimiter in rule[0] + "|│":
             first = min(rule.end() + 1, len(text))
         self.text, self.lsep, self.esep, self.first = text, lsep.delimiter, esep.delimiter, first
         self.chunks = _chunks(text, lsep, esep, first or 0)
@@ -100,7 +101,8 @@ class Split:
         start = self._end_of_instruction() if self.faults else 0
         if start is None or len(chunks := self._below(start)) < 2:
             return None
-        start = self._end_of_heading(chunks) or start
+        start = self._end_of_lines_above(chunks) or start
+        start = self._end_of_heading(self._below(start)) or start
         above = [chunk for chunk in self._filled if chunk.start < start]
         instruction = self.text[: min(start, above[-1].stop)].strip() if above else ""
         parse = self._parse(self._below(start), instruction or None, aside)
@@ -185,22 +187,24 @@ class Split:
         is_prose = all(c.parts[-1].partition("\n")[0][-1:] in ".:?!" for c in above if c.cuts)
         return start if is_prose and not examples else None
 
-    def _end_of_heading(self, chunks: list[Chunk]) -> int | None:
-        """Where an instruction ends that makes no fault, as it passes for part of an example."""
-        first, others = chunks[0], [chunk.parts[0] for chunk in chunks[1:]]
-        begin = self.text.index(first.parts[0], first.start)
-        # It ends at a line break that the first input has, and the others lack.
-        breaks = list(_LINE_BREAK.finditer(self.text, begin, begin + len(first.parts[0])))
+    def _end_of_lines_above(self, chunks: list[Chunk]) -> int | None:
+        """An instruction may pass for a part of the first input, which then has extra lines."""
+        first, *others = (chunk.parts[0] for chunk in chunks)
+        begin = self.text.index(first, chunks[0].start)
+        breaks = list(_LINE_BREAK.finditer(self.text, begin, begin + len(first)))
         usual = {len(_LINE_BREAK.findall(other)) for other in others}
         if len(usual) == 1 and len(breaks) > (count := usual.pop()):
             return breaks[-1 - count].end()
         blanks = [one.end() for one in breaks if BLANK_LINE.match(one[0])]
-        if blanks and not any(map(BLANK_LINE.search, others)):
-            return blanks[-1]
-        # Or else it has a line of its own.
-        gap, second = self.text[first.stop : chunks[1].start], chunks[1].start
+        return blanks[-1] if blanks and not any(map(BLANK_LINE.search, others)) else None
+
+    def _end_of_heading(self, chunks: list[Chunk]) -> int | None:
+        """A heading may pass for a whole example."""
+        first, second = chunks[0], chunks[1].start
+        gap = self.text[first.stop : second]
         is_set_apart = BLANK_LINE.search(gap) and not BLANK_LINE.search(self.text, second)
-        is_a_heading = HEADING.fullmatch(self.text[first.start : first.stop].strip())
+        is_a_line = "\n" not in "".join(first.parts)
+        is_a_heading = is_a_line and HEADING.match(self.text[first.start :].lstrip())
         is_no_example = len(chunks) > 2 and "\n" in gap and (is_set_apart or is_a_heading)
         return second if is_no_example else None
 

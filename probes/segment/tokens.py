@@ -2,8 +2,8 @@
 
 import re
 import unicodedata
-from collections.abc import Sequence
-from itertools import pairwise
+from collections.abc import Iterator, Sequence
+from itertools import pairwise, takewhile
 
 # `\w` leaves out combining marks, such as the vowels of Hindi, and the joiners of Persian.
 _MARKS = "".join(c for c in map(chr, range(0x10000)) if unicodedata.category(c)[0] == "M")
@@ -14,6 +14,7 @@ TOKEN = re.compile(
 )
 """A tag, number, word, indent, run of one sign, or else a character, as in Chinese. No space."""
 LETTER = re.compile(r"[^\W\d]")
+STOPS = frozenset(".?!。？！…؟।")
 MAX_SHARED = 60
 """For how many tokens fixed text is followed."""
 
@@ -22,15 +23,24 @@ def words_of(text: str) -> list[str]:
     return [match[0] for match in TOKEN.finditer(text)]
 
 
+def shared_endings(fields: Sequence[str]) -> Iterator[tuple[str, list[str]]]:
+    """Each run of tokens that ends all the fields, longest first, with what it leaves of them."""
+    rows = [list(TOKEN.finditer(field)) for field in fields]
+    columns = zip(*(row[:0:-1] for row in rows), strict=False)
+    shared = list(takewhile(lambda column: len({token[0] for token in column}) == 1, columns))
+    for size in range(min(len(shared), MAX_SHARED), 0, -1):
+        rests = [field[: row[-size - 1].end()] for field, row in zip(fields, rows, strict=True)]
+        yield fields[0][len(rests[0]) :], rests
+
+
 class Tokens:
     """`exact` has a character for each token, and so has `keys`, where all numbers are alike.
 
-    The place before token i reaches from `stops[i]` to `starts[i]` in the text. With `counts`,
-    numbers that rise by one are taken to number the examples.
+    The place before token i reaches from `stops[i]` to `starts[i]` in the text.
     """
 
-    def __init__(self, text: str, counts: bool = True) -> None:
-        matches, self.counts = list(TOKEN.finditer(text)), counts
+    def __init__(self, text: str) -> None:
+        matches = list(TOKEN.finditer(text))
         self.text, self.words = text, [match[0] for match in matches]
         self.starts = [*(match.start() for match in matches), len(text)]
         self.stops = [0, *(match.end() for match in matches)]
@@ -40,10 +50,16 @@ class Tokens:
     def between(self, first: int, stop: int) -> str:
         return self.text[self.starts[first] : self.stops[stop]]
 
-    def shared(self, places: Sequence[int], step: int, most: int) -> int:
-        """How many tokens are alike at all the places, as those move by `step`."""
-        most = min(most, MAX_SHARED)
-        return next((n for n in range(most) if not self._agree(places, n * step)), most)
+    def shared(self, places: Sequence[int], step: int, most: int, counts: bool = True) -> int:
+        """How many tokens are alike at all the places, as those move by `step`.
+
+        With `counts`, so are numbers that rise by one, as in `A1:` and `A2:`.
+        """
+        for size in range(most := min(most, MAX_SHARED)):
+            here = [at + size * step for at in places]
+            if len({self.exact[at] for at in here}) > 1 and not (counts and self._count_up(here)):
+                return size
+        return most
 
     def end_of_text(self, at: int) -> int:
         """The place before any white space that comes before a token."""
@@ -55,14 +71,10 @@ class Tokens:
         """Two for a blank line."""
         return self.keys.count("\n", self.end_of_text(at), at)
 
-    def _agree(self, places: Sequence[int], shift: int) -> bool:
-        """A number that counts the examples is fixed text too."""
-        words = [self.words[at + shift] for at in places]
-        if len({*words}) == 1:
-            return True
-        if not self.counts or len({self.keys[at + shift] for at in places}) > 1:
+    def _count_up(self, places: Sequence[int]) -> bool:
+        if len({self.keys[at] for at in places}) > 1:
             return False
-        numbers = (int(re.findall(r"\d{1,9}", word)[-1]) for word in words)
+        numbers = (int(re.findall(r"\d{1,9}", self.words[at])[-1]) for at in places)
         return all(later == earlier + 1 for earlier, later in pairwise(numbers))
 
 

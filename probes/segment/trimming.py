@@ -1,21 +1,22 @@
-"""Which part of the fixed text around a label is the frame's.
+"""Where a field ends and the frame starts, in the text that all examples share.
 
-Not all of it: every question may end with a `?`, and every answer with a full stop.
+Not all of that text is the frame's: every question may end with a `?`, and every answer with a
+bracket that it has opened.
 """
 
 import re
 from collections.abc import Sequence
 from dataclasses import replace
-from os.path import commonprefix
 
 from .cuts import Cuts
 from .delimiters import DEFAULTS, NUMBER, Marks
 from .parses import Parse
-from .tokens import LETTER, MARKUP, MAX_SHARED, TOKEN, Tokens, words_of
+from .tokens import LETTER, MARKUP, STOPS, Tokens, shared_endings, words_of
 
-_STOPS = frozenset(".?!。？！…")
-_OPENING = dict(zip(")]}）】」”»", "([{（【「“«", strict=True))
+_OPENING = dict(zip(")]}）】」", "([{（【「", strict=True))
 _PAIRED = ('"', "'", '"""', "`", "```", "*", "**", "_", "__", "$")
+_PLAIN_QUOTES = str.maketrans("“”„«»‘’‚", '"""""\'\'\'')
+"""Languages differ in which quotation mark opens, so all are taken alike."""
 _NAME_OR_PHRASE = re.compile(r"[_@#<\[].*|\W.*[:：=(\[{]\W*|(?:.*?\b[^\W\d]+\b){3}.*")
 _REST_OF_A_TERM = re.compile(r"(?: ?[-+*/×÷^%] ?\d+)+(?=\W)|(?:[%°]\w*|(?:[.@]\w+)+)(?=[\s:,])")
 """What every input may end with, as in `2 + 3`, `5%` or `notes.txt`."""
@@ -46,11 +47,7 @@ def label_delimiter(tokens: Tokens, cuts: Cuts, fixed: int, has_opener: bool) ->
 def without_frame_in_labels(parse: Parse) -> Parse:
     """Move the frame's part of what all labels end with to the example delimiter."""
     followed = parse.labels[: len(parse.all_inputs) - 1]
-    rows = [list(TOKEN.finditer(label)) for label in followed]
-    tail = commonprefix([[token[0] for token in reversed(row[1:])] for row in rows])  # noqa: RUF071
-    for size in range(min(len(tail), MAX_SHARED), 0, -1):
-        fields = [label[: row[-size - 1].end()] for label, row in zip(followed, rows, strict=True)]
-        ending = followed[0][len(fields[0]) :]
+    for ending, fields in shared_endings(followed):
         if _is_frame(ending, fields, parse):
             for last in parse.labels[len(followed) :]:  # It may lack what parts two examples.
                 parts = (ending[:stop] for stop in range(len(ending), -1, -1))
@@ -60,6 +57,16 @@ def without_frame_in_labels(parse: Parse) -> Parse:
             esep = ending.strip() + ("" if stands_alone else parse.esep)
             return replace(parse, esep=esep, examples=examples)
     return parse
+
+
+def closes(sign: str, field: str) -> bool:
+    """Whether the field has opened a bracket, quotation or tag that `sign` would close."""
+    sign, field = sign.translate(_PLAIN_QUOTES), field.translate(_PLAIN_QUOTES)
+    if sign in _OPENING:
+        return field.count(_OPENING[sign]) > field.count(sign)
+    if sign in _PAIRED:
+        return words_of(field).count(sign) % 2 == 1
+    return sign[1:2] == "/" and sign.replace("/", "")[:-1] in field
 
 
 def _end_of_input(tokens: Tokens, end: int, fixed: int, has_opener: bool) -> int:
@@ -76,42 +83,35 @@ def _end_of_input(tokens: Tokens, end: int, fixed: int, has_opener: bool) -> int
     names_a_field = is_phrase or _NAME_OR_PHRASE.fullmatch(text) or (has_opener and ends_a_name)
     for at in range(kept, end):
         word = words[at]
-        if word in _STOPS:  # But not the dot of a method's name.
+        if word in STOPS:  # But not the dot of a method's name.
             is_own = at == kept or not LETTER.match(tokens.text, tokens.stops[at + 1])
         elif word.isalnum():
             is_own = not (names_a_field or word in DEFAULTS) or (at == kept and word.isdigit())
         else:
-            is_own = at == kept and _is_open(word, tokens.between(line, at))
+            is_own = at == kept and closes(word, tokens.between(line, at))
         kept = at + 1 if is_own else kept
     return kept
 
 
-def _is_open(closer: str, field: str) -> bool:
-    """Whether the field has opened a bracket, quotation or tag that `closer` would close."""
-    if closer in _OPENING:
-        return field.count(_OPENING[closer]) > field.count(closer)
-    if closer in _PAIRED:
-        return words_of(field).count(closer) % 2 == 1
-    return closer[1:2] == "/" and closer.replace("/", "")[:-1] in field
-
-
 def _is_frame(ending: str, fields: Sequence[str], parse: Parse) -> bool:
     """Whether `ending` is the frame's, which would leave `fields` as the labels."""
-    text = ending.lstrip()
+    text = ending.lstrip().translate(_PLAIN_QUOTES)
     first, line = words_of(text)[0], text.partition("\n")[0]
     closers = {first, *_OPENING.keys() & {*ending}} - {"'"}  # An apostrophe opens nothing.
-    if any(all(_is_open(closer, field) for field in fields) for closer in closers):
+    if any(all(closes(closer, field) for field in fields) for closer in closers):
         return False
     if first in _OPENING or MARKUP.match(first) or _END_MARK.match(ending):
         return True
-    if ending == ";" and parse.esep == " ":  # At the end of a line, it may be a statement's own.
-        return True
-    opening = first if first in _PAIRED else {"“": "„"}.get(first)
-    if opening in words_of(parse.lsep)[-2:]:
+    # Signs are the frame's if they stand before the label too, or nothing else parts the examples.
+    before = words_of(parse.lsep.translate(_PLAIN_QUOTES))[-2:]
+    are_signs = not (re.search(r"[\w:]", line) or first in STOPS)
+    if (first in before and first in _PAIRED) or (
+        are_signs and (first in before or parse.esep == " ")
+    ):
         return True
     # Labels that are all the same, or are long, share words by accident.
     differ, are_short = len({*fields}) > 1, all(len(field.split()) <= 3 for field in fields)
-    if "\n" in ending.removesuffix(text):
+    if "\n" in ending.removesuffix(ending.lstrip()):
         if all(map(_NAME_AND_VALUE.match, (line, *fields))):  # One value may never change.
             return False
         is_prose = line[0].isalnum() and not line.isupper()

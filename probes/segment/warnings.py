@@ -9,11 +9,12 @@ from os.path import commonprefix
 from .delimiters import COLONS, find
 from .parses import Parse, shortened
 from .splits import TABLE_RULE
-from .tokens import words_of
+from .tokens import STOPS, shared_endings, words_of
+from .trimming import closes
 
 _NAMED_LINE = re.compile(r"\n\w+(?: \w+)?[:：]")
 """A line that opens with the name of a field, such as `Final answer:`."""
-_NOT_IN_A_HEADER = re.compile(r"[^\w \t,|]|\d")
+_NOT_IN_A_HEADER = re.compile(r"[^\w \t,;|]|\d")
 """Names of columns seldom hold numbers or punctuation."""
 _SET_APART = "if it is no example, put a blank line below it"
 
@@ -45,8 +46,7 @@ def warnings_about(parse: Parse) -> Iterator[str]:
         )
     if parse.aside:
         yield f"{shortened(parse.aside)!r}, above the query, was read as an instruction"
-    inputs = [x for x, _ in dict.fromkeys(parse.examples)]
-    if twice := [x for x, count in Counter(inputs).items() if count > 1]:
+    if twice := parse.relabelled:
         yield f"the input {shortened(twice[0])!r} has several labels, and may be part of the frame"
     if names := _repeated_names(parse.all_inputs):
         yield (
@@ -81,30 +81,54 @@ def _contrasts(parse: Parse) -> Iterator[str]:
     """The misfits that it takes two examples to show."""
     inputs, labels = parse.all_inputs, parse.labels
     rows = [x + y for x, y in zip(inputs, labels, strict=False)]
-    tail = commonprefix([label[:0:-1] for label in labels])[::-1]  # noqa: RUF071
-    tail = re.sub(r"^\w+", "", tail)  # The end of a word that varies.
-    # Labels that are all the same share a tail anyway. It is suspect only after a phrase.
-    if re.search(r"\W.*\w|\|", tail) and (len({*labels}) > 1 or " " in parse.lsep):
-        yield f"every label ends with {shortened(tail)!r}; if none should, add it to --esep"
+    if ending := _doubtful_ending(labels):
+        yield f"every label ends with {shortened(ending)!r}; if none should, add it to --esep"
     # What was read as the last example may be a query, open at a delimiter that was missed.
     end = words_of(f"- {labels[-1]}")[-1]
     if not parse.query and all(end in row and not row.endswith(end) for row in rows[:-1]):
         yield f"the prompt ends with {end!r}, which every example holds; it may be the --lsep"
-    opener = commonprefix(inputs[1:])  # noqa: RUF071
-    if len(inputs) > 2 and re.search(r"[^\w ]", opener):
-        is_odd = not inputs[0].startswith(opener[:4])
-    else:
-        is_a_list = parse.esep.isspace() and "\n" not in parse.lsep and not parse.instruction
-        lengths = ([len(field.split()) for field in own] for own in (parse.inputs, labels))
-        is_odd = is_a_list and any(first > 2 * max(later) for first, *later in lengths)
-    if is_odd:
-        yield f"the first example is much longer than the others, or opens otherwise; {_SET_APART}"
     could_be_header = [not _NOT_IN_A_HEADER.search(row) for row in rows]
     # Plain words on both sides of every tab are a list of pairs, which seldom has a header.
     is_a_table = parse.esep == "\n" and parse.lsep in {*",;|", "\t" * (not all(could_be_header))}
     has_a_header = parse.lsep in (parse.instruction or "").split("\n")[-1]
     if is_a_table and could_be_header[0] and not has_a_header:
         yield f"the first example could name the columns of a table; {_SET_APART}"
+    *counts, in_query = (len(find(x, parse.lsep).places) for x in inputs)
+    if parse.is_open and parse.lsep not in " \n" and in_query < min(counts):
+        yield f"every input holds {parse.lsep!r} more often than the query; labels may start sooner"
+    if parse.is_cut_short:
+        yield "the last example has fewer lines than the others, and may be a query with no label"
+    if _first_stands_out(parse):
+        yield f"the first example is much longer than the others, or opens otherwise; {_SET_APART}"
+
+
+def _doubtful_ending(labels: list[str]) -> str | None:
+    """What all labels end with, unless it only closes their own brackets or sentences."""
+    ending, rests = next(shared_endings(labels), ("", []))
+    ending = re.sub(r"^\w+", "", ending)  # In Chinese, the end of a word that varies.
+    are_sentences = any(len(words_of(rest)) > 2 for rest in rests)
+    own = {*STOPS, ";"} if are_sentences else {"."}
+    is_own = (
+        word in own or all(closes(word, rest) for rest in rests)
+        for word in words_of("".join(ending.split()))
+    )
+    return None if all(is_own) else ending
+
+
+def _first_stands_out(parse: Parse) -> bool:
+    """Whether the first example may be a header, or the last line of the instruction."""
+    opening, *openings = (re.sub(r"\d", "0", words_of(x)[0][0]) for x in parse.all_inputs)
+    if len(openings) > 1 and len({*openings}) == 1 and not openings[0].isalpha():
+        return opening != openings[0]
+    if "\n" in parse.lsep or not parse.esep.isspace():
+        return False
+    capitals = [field[:1].isupper() for example in parse.examples for field in example if field]
+    if len(capitals) > 4 and all(capitals[:2]) and not any(capitals[2:]):
+        return True
+    if [bool(re.match(r"\w+: ", x)) for x in parse.all_inputs] == [True, *[False] * len(openings)]:
+        return True
+    lengths = ([len(field.split()) for field in own] for own in (parse.inputs, parse.labels))
+    return not parse.instruction and any(first > 2 * max(later) for first, *later in lengths)
 
 
 def _holds_an_example(instruction: str, lsep: str) -> bool:
