@@ -123,7 +123,7 @@ def test_a_large_family_counts_as_one():
 
 def test_no_family_is_both_held_out_and_settled_on():
     held_out, settling = experiment.SETS.values()
-    assert len(held_out) >= 15 and not held_out.keys() & settling.keys()
+    assert len(held_out) >= 26 and not held_out.keys() & settling.keys()
 
 
 @pytest.mark.slow
@@ -135,5 +135,5 @@ def test_the_held_out_rates_are_those_in_the_manual(monkeypatch):
     held.assert_pinned(claims, ["calibration"])
     # Each margin is about one borderline claim, which another processor's rounding may tip.
     power, false, wrong = claims["measured"][:3]
-    assert power == pytest.approx(0.858, abs=0.03) and false == pytest.approx(0.015, abs=0.02)
+    assert power == pytest.approx(0.858, abs=0.03) and false == pytest.approx(0.008, abs=0.012)
     assert wrong <= 0.02
