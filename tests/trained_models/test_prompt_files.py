@@ -68,6 +68,37 @@ def test_a_file_as_people_save_it_reads_like_the_clean_one(tmp_path, text, encod
     assert contents(read(tmp_path, text, encoding=encoding)) == contents(clean)
 
 
+@pytest.mark.parametrize(
+    ("header", "row"),
+    [
+        ("{:30}, {:30}, {:9}, {}", None),
+        ("{:30},{:30},{:9},{:25}", None),
+        ("| {:30} | {:30} | {:9} | {:25} |", None),
+        ("{}, {}, {}, {}", "{:30}, {:30}, {:9}, {}"),
+        ("{},{},{},{}", '"{}","{}", "{}", "{}"'),
+        ("{},{},{},{}", '"{}" , "{}" , "{}" , "{}" '),
+    ],
+)
+def test_spaces_that_only_lay_a_table_out_are_not_read(header, row, tmp_path):
+    cells = [("Peru is in", "Argentina is by", "America", "Chile"), ("1+1=", "2+2=", "2", "4")]
+    lines = [
+        header.format(*HEADER.strip().split(",")),
+        *((row or header).format(*c) for c in cells),
+    ]
+    prompts = read(tmp_path, "\n".join(lines))
+    assert prompts.rows == read(tmp_path, HEADER + "\n".join(map(",".join, cells))).rows
+    assert "'Peru is in' -> ' America'" in prompts.reading
+
+
+def test_spaces_that_are_meant_stay_and_several_are_noted(tmp_path):
+    header = "prompt    , counterfactual , answer , counterfactual_answer\n"
+    prompts = read(
+        tmp_path, header + '"1 + 1 = " , "2 + 2 = " , 2 , 4\n"a ,  " , "b ,  " , c , d\n'
+    )
+    assert [row.answers for row in prompts.rows] == [(" 2",), ("  c",)]
+    assert "In line 3 a prompt ends in several spaces" in " ".join(prompts.notes)
+
+
 def test_an_answer_gets_a_space_only_where_words_would_run_together_and_that_is_said(tmp_path):
     text = HEADER + "from 17,from 18,33,01\n2+2=,2+3=,4,5\nNA,null,None,nan\nto,in,wards,side\n"
     prompts = read(tmp_path, text)

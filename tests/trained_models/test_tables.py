@@ -1,6 +1,7 @@
 """Users' tables of word pairs, and with them the reader that prompt files share."""
 
 import csv
+import json
 import random
 
 import pandas as pd
@@ -8,6 +9,7 @@ import pytest
 
 from iclprobe import InputError, read_prompts
 from iclprobe.trained_models.tasks.prompts.word_pairs import read_pairs
+from iclprobe.trained_models.tasks.specs import as_prompts
 
 PAIRS = [("Chile", "Santiago"), ("Mali", "Bamako"), ("Laos", "Vientiane")]
 MARKS = ',;|"#- \n'
@@ -49,6 +51,7 @@ def rows(pattern):
         "sentence,source,label\n" + rows("{x},web-{n},{y}"),
         "id,source,label\n" + rows("{n},{x},{y}"),
         "target,note,source\n" + rows("{y},,{x}"),
+        "input,label\n" + rows("{x},{y}\n\ufeffInput,Label"),
     ],
 )
 def test_the_forms_that_programs_and_people_write(text, tmp_path):
@@ -85,6 +88,65 @@ def test_a_pair_that_reads_like_headings_stays_a_pair(tmp_path):
 def test_tabs_without_quoting_keep_their_quotation_marks(texts, tmp_path):
     body = "".join(f"{text}\tno\n" for text in texts)
     assert read(tmp_path, "input\tlabel\n" + body)[0] == [(text, "no") for text in texts]
+
+
+@pytest.mark.parametrize(
+    ("header", "rivals"),
+    [
+        ("question,answer,label,x", "'x' or 'label'"),
+        ("source,target,label,id", "'label'"),
+        ("prompt,output,target,id", "'target'"),
+        ("input,label,text,answer", None),
+    ],
+)
+def test_other_columns_that_could_be_meant_are_named(header, rivals, tmp_path):
+    text = f"{header}\n" + rows("{x},{y},yes,{n}")
+    pairs, notes = read(tmp_path, text)
+    assert pairs == PAIRS and (f"By its name, {rivals} could" in notes) == bool(rivals)
+    assert "could" not in read(tmp_path, text, columns=tuple(header.split(",")[:2]))[1]
+
+
+def test_inputs_that_may_be_row_numbers_are_said_to_be(tmp_path):
+    assert "row numbers" in read(tmp_path, "id,label\n" + rows("{n},{y}"))[1]
+    assert "row numbers" not in read(tmp_path, "id,label\n" + BODY)[1]
+
+
+@pytest.mark.parametrize("stray", ["#Peru,Lima", "Peru,NA", "Peru,#N/A", "\nTotal,3"])
+def test_a_row_that_may_be_no_data_is_kept_and_named(stray, tmp_path):
+    pairs, notes = read(tmp_path, f"input,label\n{BODY}{stray}\n")
+    assert len(pairs) == 4 and f"another table: {5 + stray.count(chr(10))}." in notes
+
+
+@pytest.mark.parametrize("pattern", ["{x},#00{n}", "{x},{y}\n"])
+def test_rows_that_are_all_alike_are_not_suspected(pattern, tmp_path):
+    assert "may hold" not in read(tmp_path, "input,label\n" + rows(pattern))[1]
+
+
+def test_pairs_are_read_from_json_and_from_an_index_of_text(tmp_path):
+    path = tmp_path / "pairs.json"
+    path.write_text(json.dumps([{"Output": y, "input": x} for x, y in PAIRS], indent=1))
+    frame = pd.DataFrame(PAIRS, columns=["input", "output"]).assign(n=1).set_index("input")
+    assert read_pairs(path).tasks == read_pairs(frame).tasks == {"output": PAIRS}
+    for stored, message in {
+        '{"a": "b"}': 'no list of "pairs"',
+        '[{"input": "a", "label": NaN}]': "pair 0: 'label' is empty",
+        '[{"input": "a", "label": ["b"]}]': "pair 0: 'label' is a list",
+    }.items():
+        path.write_text(stored)
+        with pytest.raises(InputError, match=message):
+            read_pairs(path)
+    with pytest.raises(InputError, match="is a Series"):
+        read_prompts(frame["output"], shots=2)
+
+
+@pytest.mark.parametrize(
+    "template", ["{input} -> {label}; ", "{input}, {label}, ", "{input}\t{label}\n"]
+)
+@pytest.mark.parametrize("spec", ["{},shots=2,template={}", "{}, template={},shots=2"])
+def test_a_typed_template_is_kept_whole(template, spec, tmp_path):
+    (path := tmp_path / "pairs.csv").write_text("input,label\n" + BODY)
+    typed = spec.format(path, template.encode("unicode_escape").decode())
+    assert as_prompts(typed).rows == read_prompts(path, shots=2, template=template).rows
 
 
 def test_other_separators_inside_cells_do_not_mislead(tmp_path):
@@ -145,6 +207,7 @@ def test_pairs_are_read_as_text_however_they_were_saved(text, tmp_path):
         ("input,label\nLouvre,Paris, France\nTate,London, England\n", "line 2: more cells"),
         ("word,partner\nhot,cold\nanswer,question\nup,down\n", "may be a pair, or the header"),
         ("input\tlabel\nhot\tcold\tadjective\n", "line 2: more cells"),
+        ("input,label\na,b\nlabel,input\nd,c\n", "line 3: the header comes again in another order"),
         ("input,input,label\na,b,c\n", "one column each"),
         ('input,label\na,"b\nc,d\ne,f\n', "line 2: a quotation mark is never closed"),
         ('input,label\na,b\nc,"d\ne,f\n', "line 3: a quotation mark is never closed"),

@@ -31,6 +31,11 @@ class _FileSettings(Settings):
     label_column: str | None = None
 
 
+_NEXT_SETTING = rf",\s*(?:{'|'.join(_FileSettings.model_fields)})\s*="
+_TEMPLATE = re.compile(rf"(\btemplate\s*= *)(.*?)(?={_NEXT_SETTING}|\Z)", re.DOTALL)
+"""It runs to the next setting, since its commas and last spaces are part of it."""
+
+
 def split_spec(spec: str, source: str) -> tuple[str, dict[str, str]]:
     """The name, and the settings after it."""
     name, *settings = (part.strip() for part in spec.split(","))
@@ -55,10 +60,13 @@ def as_prompts(task: AnyTask) -> Prompts | None:
         return task.grid.prompts
     if isinstance(task, Path | pd.DataFrame):
         return read_prompts(task)
-    if isinstance(task, str) and (spec := _FILE_SPEC.fullmatch(task.strip())):
-        typed = spec[2].replace(r"\n", "\0").split(",") if spec[2] else []
-        given = split_settings(typed, "task", f"{spec[1]},metric=kl")
-        settings = _FileSettings.parse({k: v.replace("\0", "\n") for k, v in given.items()}, "task")
+    if isinstance(task, str) and (spec := _FILE_SPEC.fullmatch(task.lstrip())):
+        typed = spec[2] or ""
+        others = _TEMPLATE.sub(r"\1", typed).strip()
+        given = split_settings(others.split(",") if others else [], "task", f"{spec[1]},metric=kl")
+        if template := _TEMPLATE.search(typed):
+            given["template"] = template[2].replace(r"\n", "\n").replace(r"\t", "\t")
+        settings = _FileSettings.parse(given, "task")
         return read_prompts(spec[1], **settings.model_dump(exclude_none=True))
     return task if isinstance(task, Prompts) else None
 

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from itertools import chain
 from numbers import Integral
+from os import PathLike
 from pathlib import Path
 from typing import Any
 
@@ -66,6 +67,8 @@ def read_prompts(
     >>> load("openai-community/gpt2", task=read_prompts("pairs.csv", metric="kl"))
     """
     require_known("metric", metric, METRICS)
+    if not isinstance(source, str | PathLike | pd.DataFrame):
+        raise InputError(f"the source is a {type(source).__name__}; give a path or a DataFrame")
     if shots is not None:
         prompts = few_shot_prompts(source, shots, relation, template, (input_column, label_column))
     elif {relation, template, input_column, label_column} != {None}:
@@ -82,7 +85,8 @@ def read_prompts(
             "this looks like a span that is not well marked; write {{name:words}}, with a name of "
             "one word and no span inside, or set verbatim=true",
         )
-    return _spaced(replace(prompts, metric=metric), verbatim or shots is not None)
+    prompts = _spaced(replace(prompts, metric=metric), verbatim or shots is not None)
+    return prompts if shots else replace(prompts, reading=f"{prompts.reading} {_first(prompts)}")
 
 
 def _pairs(source: str | Path | pd.DataFrame) -> Prompts:
@@ -105,28 +109,30 @@ def _pairs(source: str | Path | pd.DataFrame) -> Prompts:
     for span in spans & set(AUTOMATIC_SETS):
         raise InputError(f"{name}: the token set {span!r} is made for you; rename your span")
     indices = {span: at for span, at in indices.items() if span not in AUTOMATIC_SETS}
-    (prompt, other), right, wrong = rows[0].versions, rows[0].answers[0], rows[0].wrong[0]
-    reading = (
-        f"Read {len(rows):,} rows of {name}, from the columns {', '.join(layout)}. The first pair "
-        f"is {prompt.text!r:.200} -> {right!r:.40} and {other.text!r:.200} -> {wrong!r:.40}."
-    )
+    reading = f"Read {len(rows):,} rows of {name}, from the columns {', '.join(layout)}."
     notes = (*table.notes, *_notes(rows))
     return Prompts(name, rows, _COUNTERFACTUALS, token_spans=indices, notes=notes, reading=reading)
+
+
+def _first(prompts: Prompts) -> str:
+    row = prompts.rows[0]
+    (prompt, other), right, wrong = row.versions, row.answers[0], row.wrong[0]
+    return (
+        f"The first pair is {prompt.text!r:.200} -> {right!r:.40} and {other.text!r:.200} -> "
+        f"{wrong!r:.40}."
+    )
 
 
 def _json(path: Path) -> tuple[Table, dict[str, int]]:
     stored = read_json(path, MAX_BYTES)
     stored = stored if isinstance(stored, dict) else {"prompts": stored}
-    rows, indices = stored.get("prompts"), stored.get("word_idxs") or {}
-    if not (rows and isinstance(rows, list) and all(isinstance(row, dict) for row in rows)):
-        raise InputError(f'{path.name} has no list of "prompts"; give one object for each pair')
+    table = Table.of_json(path.name, stored.get("prompts"), "prompt")
+    indices = stored.get("word_idxs") or {}
     if not (
         isinstance(indices, dict) and all(type(at) is int and at >= 0 for at in indices.values())
     ):
         raise InputError(f'{path.name}: "word_idxs" must give each name an index from 0 on')
-    rows = [{heading(name): cell for name, cell in row.items()} for row in rows]
-    cells = {f"prompt {at}": [*map(row.get, rows[0])] for at, row in enumerate(rows)}
-    return Table(path.name, list(rows[0]), cells), indices
+    return table, indices
 
 
 def _is_header(columns: list[str], above: list[str], is_best: bool) -> bool:
@@ -163,7 +169,7 @@ def _row(name: str, place: str, cells: Mapping[str, Any], layout: tuple[str, ...
         return tuple(int(x) if has_ids and isinstance(x, Integral) else str(x) for x in given)
 
     for column in layout:
-        if cells.get(column) is None or str(cells[column]).strip(" ") in ("", "[]"):
+        if str(cells[column]).strip(" ") in ("", "[]"):
             raise fault(column, "is empty; fill it, or delete the row")
     for column in layout[:2]:
         if not isinstance(cells[column], str):
@@ -181,6 +187,8 @@ def _notes(rows: list[Row]) -> Iterator[str]:
             f"In {places(odd)} a prompt opens with a space, or holds a no-break space or a control "
             "character. The model reads these too."
         )
+    if padded := [row for row in rows if row.versions[0].text.endswith("  ")]:
+        yield f"In {places(padded)} a prompt ends in several spaces, which move to the answer."
     seen = Counter(replace(row, place="") for row in rows)
     if repeats := len(rows) - len(seen):
         yield f"{repeats} of the rows repeat an earlier one, so the intervals are too narrow."
@@ -203,7 +211,7 @@ def _spaced(prompts: Prompts, verbatim: bool) -> Prompts:
         f"In {mended} of the rows an answer would run into the prompt's last word, so it was "
         "given a space. The setting verbatim=true keeps it as it is."
     )
-    return replace(prompts, rows=rows, notes=prompts.notes + (note,) * bool(mended))
+    return replace(prompts, rows=rows, notes=(note,) * bool(mended) + prompts.notes)
 
 
 def _led(prompt: str, answer: str, verbatim: bool) -> str:

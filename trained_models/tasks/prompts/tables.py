@@ -3,6 +3,7 @@
 import csv
 import io
 import re
+import textwrap
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -17,6 +18,8 @@ from ...base.settings import read_text
 _SEPARATORS, _FIRST_LINES, _MOST_TITLES = "\t;,|", 200, 3
 _RULE = re.compile(r"(?=.*\|)(?=.*-)[\s:|-]+|```\w*\s*")
 """What Markdown puts under a header, and around a file."""
+_NO_DATA = re.compile(r"#.*|NA|N/A|NaN|nan|NULL", re.DOTALL)
+"""A comment, or what R, pandas or a spreadsheet writes for a missing value."""
 
 IsHeader = Callable[[list[str], list[str], bool], bool]
 """Whether these headings are the wanted ones, given the rows that stand right above them, and
@@ -33,9 +36,25 @@ class Table:
 
     @classmethod
     def of(cls, frame: pd.DataFrame) -> Self:
+        """An index of text is a column too."""
+        if frame.index.inferred_type == "string":
+            frame = frame.reset_index(allow_duplicates=True)
         cells = frame.astype(object).where(frame.notna(), "").itertuples(index=False, name=None)
         rows = {f"row {at}": own for at, own in enumerate(cells)}
         return cls("the DataFrame", [*map(str, frame.columns)], rows)
+
+    @classmethod
+    def of_json(cls, name: str, stored: object, item: str) -> Self:
+        """From a list with an object for each `item`."""
+        if not (stored and isinstance(stored, list) and all(isinstance(x, dict) for x in stored)):
+            raise InputError(f'{name} has no list of "{item}s"; give one object for each pair')
+        # NaN alone is unequal to itself.
+        rows = [
+            {heading(k): x for k, x in row.items() if x == x and x is not None} for row in stored
+        ]
+        headings = [*dict.fromkeys(map(heading, stored[0]))]
+        cells = {f"{item} {at}": [row.get(h, "") for h in headings] for at, row in enumerate(rows)}
+        return cls(name, headings, cells)
 
 
 class _Row(NamedTuple):
@@ -54,7 +73,7 @@ class _Row(NamedTuple):
 
 def heading(cell: object) -> str:
     """As it is compared: without case, and with any gap between words as an underscore."""
-    return re.sub(r"[\s-]+", "_", str(cell).strip().casefold())
+    return re.sub(r"[\s-]+", "_", str(cell).strip().removeprefix("\ufeff").casefold())
 
 
 def read_table(
@@ -63,17 +82,18 @@ def read_table(
     """The header is the first row that `is_header`, or else the first that is no title.
 
     Without `is_header` there is none, and the columns are headed 1, 2 and so on. With
-    `keeps_spaces`, a cell may open with a space, unless each heading after the first does.
+    `keeps_spaces`, a cell may open with a space, unless each heading after the first does. It may
+    end with one, unless spaces line the columns up.
     """
     name, lines = path.name, io.StringIO(read_text(path, max_bytes)).readlines()
     if any("\0" in line for line in lines):
         raise InputError(f"{name} is not a text file; save it as CSV")
     separator, first = _start(name, lines, is_header)
-    is_padded = first.text.count(f"{separator} ") >= len(first.cells) - 1
-    rows = _body(name, lines, first.line, separator, skips_spaces=is_padded or not keeps_spaces)
+    is_padded = first.text.count(f"{separator} ") >= len(first.filled) - 1
+    rows = _body(name, lines, first, separator, skips_spaces=is_padded or not keeps_spaces)
     headings = [str(column + 1) for column in range(len(first.cells))]
     if is_header:
-        headings, rows = first.headings, [row for row in rows if row.headings != first.headings]
+        headings, rows = first.headings, _without_headers(name, rows, first)
         if rows and all(_has_row_name(row, len(headings), separator) for row in rows):
             headings = ["", *headings]
     for row in (row for row in rows if row.filled[-1] >= len(headings)):
@@ -82,6 +102,7 @@ def read_table(
             f"around a cell that holds {separator!r}"
         )
     joined = next((row.line for row in rows if _joins_rows(row.text, separator, len(headings))), 0)
+    strays = _strays(rows, lines, separator)
     notes = {
         f"What is above line {first.line} is taken as a title.": any(
             separator in line.strip(f"{separator} \n") for line in lines[: first.line - 1]
@@ -91,6 +112,8 @@ def read_table(
         ),
         f"Quotation marks join several lines into one row, from line {joined}, though each of "
         "them looks like a row.": joined,
+        "These lines are read as data, but may hold a comment, a missing value or the start of "
+        f"another table: {textwrap.shorten(', '.join(map(str, strays)), 60)}.": strays,
     }
     blanks = [""] * len(headings)
     cells = {f"line {row.line}": [*row.cells, *blanks][: len(headings)] for row in rows}
@@ -126,21 +149,54 @@ def _is_remark(text: str, separator: str, last_row: str) -> bool:
 
 
 def _body(
-    name: str, lines: list[str], start: int, separator: str, skips_spaces: bool
+    name: str, lines: list[str], first: _Row, separator: str, skips_spaces: bool
 ) -> list[_Row]:
-    """The rows from line `start` on. Many programs write tabs without any quoting."""
-    lines = lines[start - 1 :]
-    # A space after a closing quotation mark is harmless.
-    tight = [re.sub(rf'" +(?=[{separator}\n]|\Z)', '"', line) for line in lines]
+    """The rows from the `first` on. Many programs write tabs without any quoting."""
+    lines, start = lines[first.line - 1 :], first.line
     is_plain = separator == "\t" and len({line.count("\t") for line in lines if line.strip()}) == 1
+    text = "".join(lines)
+    is_lined_up = f" {separator}" in first.text or (skips_spaces and f"  {separator}" in text)
+    tight = _unpadded(text, separator, is_lined_up)
     try:
-        quoted = _split(name, tight, start, separator, skips_spaces, strict=True)
-        is_plain = is_plain and any("\n" in row.text.rstrip("\n") for row in quoted)
+        rows = _split(name, tight, start, separator, skips_spaces, strict=True)
+        if not (is_plain and any("\n" in row.text.rstrip("\n") for row in rows)):
+            return rows
     except InputError:
         if not is_plain:
             raise
-    quoting = csv.QUOTE_NONE if is_plain else csv.QUOTE_MINIMAL
-    return _split(name, lines, start, separator, skips_spaces, quoting=quoting)
+    return _split(name, lines, start, separator, skips_spaces, quoting=csv.QUOTE_NONE)
+
+
+def _unpadded(text: str, separator: str, is_lined_up: bool) -> list[str]:
+    """The lines, less the spaces around a quoted cell and, if lined up, those that end any cell."""
+    edge = f"[^{separator}\n]"
+    quoted, trailing = rf'(?<!{edge}) *("(?:[^"]|"")*+") *(?!{edge})', rf"|(?<! ) +(?!{edge})"
+    return io.StringIO(re.sub(quoted + trailing * is_lined_up, r"\1", text)).readlines()
+
+
+def _without_headers(name: str, rows: list[_Row], header: _Row) -> list[_Row]:
+    """Files that were joined repeat it."""
+    wanted, kept = [*map(heading, header.headings)], []
+    for row in rows:
+        if sorted(own := [*map(heading, row.headings)]) != sorted(wanted):
+            kept.append(row)
+        elif own != wanted:
+            raise InputError(
+                f"{name}, line {row.line}: the header comes again in another order; put the "
+                "columns below it in the first order"
+            )
+    return kept
+
+
+def _strays(rows: list[_Row], lines: list[str], separator: str) -> list[int]:
+    """The lines of the rows that may be no data, unless most are alike."""
+    found = [
+        row.line
+        for at, row in enumerate(rows)
+        if any(map(_NO_DATA.fullmatch, row.headings))
+        or (at and not lines[row.line - 2].strip(f"{separator} \n"))
+    ]
+    return found if 2 * len(found) < len(rows) else []
 
 
 def _split(

@@ -9,12 +9,15 @@ from typing import Self
 import pandas as pd
 
 from ...base.errors import InputError, suggest
+from ...base.settings import read_json
 from .tables import Table, heading, read_table
 
 MAX_BYTES, MAX_TASKS = 5_000_000, 12
 
 _INPUTS = ("input", "x", "question", "prompt", "text", "sentence")
 _LABELS = ("label", "y", "answer", "output", "completion", "target")
+_PARTNERS = (("input", "label"), ("question", "answer"), ("source", "target"))
+"""They go together, whatever other columns there are."""
 _TASKS, _INDICES = ("task", "relation"), ("", "#", "id", "index", "unnamed:_0")
 _TORN = "These inputs have several labels, and are left out"
 _MOST_TITLES = 3
@@ -58,6 +61,10 @@ def read_pairs(
             raise InputError(
                 f"{table.name}, {place}: {table.headings[column]!r} is empty; fill or delete it"
             )
+        for column in (c for c in (x, y) if pd.api.types.is_list_like(row[c])):
+            raise InputError(
+                f"{table.name}, {place}: {table.headings[column]!r} is a list; give one"
+            )
         found[table.headings[y] if task is None else cells[task]][cells[x]].add(cells[y])
     if len(found) > MAX_TASKS:
         raise InputError(f"{table.name} has {len(found)} tasks; keep at most {MAX_TASKS}")
@@ -84,6 +91,9 @@ def read_pairs(
 
 
 def _read(path: Path, chosen: list[str]) -> Table:
+    if path.suffix.lower() == ".json":
+        return Table.of_json(path.name, read_json(path, MAX_BYTES), "pair")
+
     def is_header(names: list[str], above: list[str], is_best: bool) -> bool:
         if chosen or {"input", "label"} <= {*names}:
             return {*chosen} <= {*names}
@@ -104,11 +114,18 @@ def _read(path: Path, chosen: list[str]) -> Table:
     return table
 
 
-def _named(headings: list[str]) -> tuple[int, int] | None:
+def _candidates(headings: list[str]) -> list[list[int]]:
+    """The columns that are named like inputs, and like labels, with the likeliest first."""
     names = [name.removesuffix("s") for name in headings]
     # Among other columns, a `source` often says where a text is from.
     inputs = (*_INPUTS, "source") if "target" in names or len(names) == 2 else _INPUTS
-    x, y = ([names.index(name) for name in own if name in names] for own in (inputs, _LABELS))
+    x, y = next((pair for pair in _PARTNERS if {*pair} <= {*names}), _PARTNERS[0])
+    sides = (dict.fromkeys(own) for own in ((x, *inputs), (y, *_LABELS)))
+    return [[names.index(name) for name in own if name in names] for own in sides]
+
+
+def _named(headings: list[str]) -> tuple[int, int] | None:
+    x, y = _candidates(headings)
     return (x[0], y[0]) if x and y else None
 
 
@@ -128,7 +145,13 @@ def _columns(table: Table, chosen: list[str]) -> tuple[int, int, int | None, str
         x, y = named
         if x == y or names.count(names[x]) > 1 or names.count(names[y]) > 1:
             raise InputError(f"{table.name}: give the inputs and the labels one column each")
-        return x, y, None if task in named else task, ""
+        rivals = [table.headings[at] for side in _candidates(names) for at in side[1:]]
+        remark = (
+            f"By its name, {' or '.join(map(repr, rivals))} could hold the inputs or the labels "
+            "too. If it does, choose the columns."
+        )
+        is_settled = chosen or not rivals or (names[x], names[y]) == _PARTNERS[0]
+        return x, y, None if task in named else task, "" if is_settled else remark
     rest = [at for at in used if at != task]
     if len(rest) > 2:
         rest = [at for at in rest if names[at] not in _INDICES]
@@ -139,6 +162,8 @@ def _columns(table: Table, chosen: list[str]) -> tuple[int, int, int | None, str
             "choose them"
         )
     first, second = (names[at].removesuffix("s") for at in rest)
+    if first in _INDICES and all(str(row[rest[0]]).isdecimal() for row in table.rows.values()):
+        return rest[0], rest[1], task, "The inputs may be row numbers, but there are no others."
     if first == "label" or second == "input":
         return rest[1], rest[0], task, ""
     remark = (
