@@ -111,9 +111,9 @@ def test_inputs_that_may_be_row_numbers_are_said_to_be(tmp_path):
     assert "row numbers" not in read(tmp_path, "id,label\n" + BODY)[1]
 
 
-@pytest.mark.parametrize("stray", ["#Peru,Lima", "Peru,NA", "Peru,#N/A", "\nTotal,3"])
+@pytest.mark.parametrize("stray", ["#Peru,Lima", "Peru,NA", "Peru,#N/A", "\nTotal,3", "a,b,c"])
 def test_a_row_that_may_be_no_data_is_kept_and_named(stray, tmp_path):
-    pairs, notes = read(tmp_path, f"input,label\n{BODY}{stray}\n")
+    pairs, notes = read(tmp_path, f"input,label,\n{BODY}{stray}\n")
     assert len(pairs) == 4 and f"another table: {5 + stray.count(chr(10))}." in notes
 
 

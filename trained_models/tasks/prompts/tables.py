@@ -102,7 +102,7 @@ def read_table(
             f"around a cell that holds {separator!r}"
         )
     joined = next((row.line for row in rows if _joins_rows(row.text, separator, len(headings))), 0)
-    strays = _strays(rows, lines, separator)
+    strays = _strays(rows, headings, lines, separator)
     notes = {
         f"What is above line {first.line} is taken as a title.": any(
             separator in line.strip(f"{separator} \n") for line in lines[: first.line - 1]
@@ -112,8 +112,8 @@ def read_table(
         ),
         f"Quotation marks join several lines into one row, from line {joined}, though each of "
         "them looks like a row.": joined,
-        "These lines are read as data, but may hold a comment, a missing value or the start of "
-        f"another table: {textwrap.shorten(', '.join(map(str, strays)), 60)}.": strays,
+        "These lines are read as data, but may hold a comment, a missing value, a separator "
+        f"too many or another table: {textwrap.shorten(', '.join(map(str, strays)), 60)}.": strays,
     }
     blanks = [""] * len(headings)
     cells = {f"line {row.line}": [*row.cells, *blanks][: len(headings)] for row in rows}
@@ -188,12 +188,13 @@ def _without_headers(name: str, rows: list[_Row], header: _Row) -> list[_Row]:
     return kept
 
 
-def _strays(rows: list[_Row], lines: list[str], separator: str) -> list[int]:
+def _strays(rows: list[_Row], headings: list[str], lines: list[str], separator: str) -> list[int]:
     """The lines of the rows that may be no data, unless most are alike."""
     found = [
         row.line
         for at, row in enumerate(rows)
         if any(map(_NO_DATA.fullmatch, row.headings))
+        or not headings[row.filled[-1]]
         or (at and not lines[row.line - 2].strip(f"{separator} \n"))
     ]
     return found if 2 * len(found) < len(rows) else []
