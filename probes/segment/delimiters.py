@@ -29,13 +29,7 @@ _ROW_END_OR_TAG = r"\|+ *(?:\n|\Z)|<[^<>\s]*>"
 # Combining accents belong to their word too.
 _IN_A_WORD = r"[\w'’\-\u0300-\u036f]"
 _SPACE = r"[^\S\n]"
-_BLANKS = {
-    "\n": rf"\n(?:{_SPACE}*\n)*",
-    "\n\n": rf"\n(?:{_SPACE}*\n)+",
-    "\n\n\n": rf"\n(?:{_SPACE}*\n){{2,}}",
-    "\t": r"\t+",
-    " ": r" +",
-}
+_BLANKS = {" ": f"{_SPACE}+", "\t": r"\t+", "\n": r"\n\s*"}
 
 Place = tuple[int, int]
 
@@ -93,8 +87,8 @@ def last_column(text: str, marks: Marks) -> Marks:
     places = _outside(marks.places, _places(_ROW_END_OR_TAG, text))
     lines = [list(own) for _, own in groupby(places, lambda place: text.rfind("\n", 0, place[0]))]
     last_places = [own[-1] for own in lines if len(own) > 1 and len(own) == len(lines[-1])]
-    # Two lines may differ: a header and its rule.
-    is_a_table = not marks.delimiter.isalpha() and len(last_places) >= max(2, len(lines) - 2)
+    least = max(2, len(lines) - 2)  # Two lines may differ: a header and its rule.
+    is_a_table = not marks.delimiter.isalpha() and len(last_places) >= least
     return Marks(marks.delimiter, tuple(last_places) if is_a_table else ())
 
 
@@ -108,10 +102,9 @@ def _outside(places: Iterable[Place], others: Iterable[Place]) -> tuple[Place, .
 
 
 def _pattern(delimiter: str) -> str:
-    if delimiter in _BLANKS:
-        return _BLANKS[delimiter]
-    pieces = {" ": f"{_SPACE}+", "\n": r"\n\s*"}
-    body = "".join(pieces.get(character, re.escape(character)) for character in delimiter)
+    if delimiter == " ":  # Alone, it must leave tabs to the other delimiter.
+        return " +"
+    body = "".join(_BLANKS.get(character, re.escape(character)) for character in delimiter)
     body = body.replace(re.escape(NUMBER), r"\d+")
     before = f"(?<!{_IN_A_WORD})" if _needs_a_boundary(delimiter[0]) else ""
     after = f"(?!{_IN_A_WORD})" if _needs_a_boundary(delimiter[-1]) else ""

@@ -37,9 +37,10 @@ def feasible_parses(
     """Those parses, and warnings."""
     require_known("objective", objective, ("form", "literal"))
     text = _tidied(prompt)
+    lsep = None if lsep is None else checked(lsep, "lsep")
+    esep = None if esep is None else checked(esep, "esep")
     symbols = candidates(text)
-    labels = symbols if lsep is None else checked(lsep, "lsep")
-    examples = ["\n\n", *symbols] if esep is None else checked(esep, "esep")
+    labels, examples = lsep or symbols, esep or ["\n\n", *symbols]
 
     def trimmed(parse: Parse) -> Parse:
         """A user's own example delimiter is taken as it is."""
@@ -54,11 +55,11 @@ def feasible_parses(
         own = [frame.parse.lsep] if frame and not lsep and frame.parse.lsep not in labels else []
         return _literal_parses(text, own + labels, examples), []
 
-    lseps = [way for one in labels for way in readings(text, one, labels if lsep else symbols)]
+    lseps = [way for one in labels for way in readings(text, one, labels)]
     if not (frame and frame.parse.is_open):
         lseps += [column for way in lseps if (column := last_column(text, way)).places]
-    examples += [] if esep else ["."]
-    eseps = [way for one in examples for way in readings(text, one, examples if esep else symbols)]
+    examples = esep or [*examples, "."]
+    eseps = [way for one in examples for way in readings(text, one, esep or symbols)]
     splits = (Split(text, a, b) for a, b in product(lseps, eseps) if a.delimiter != b.delimiter)
     parses, doubts = _contenders(frame, splits)
     return _distinct(map(trimmed, parses)), doubts
@@ -72,7 +73,7 @@ def _contenders(frame: Frame | None, splits: Iterable[Split]) -> tuple[list[Pars
     most = max((pair.size for pair in pairs), default=0)
     pairs = [pair for pair in pairs if 2 * pair.size > most]
     pairs = [pair for pair in pairs if pair.is_open] or pairs
-    if frame and (parse := frame.parse).size > 2 and frame.joint.strength and not frame.fault:
+    if frame and (parse := frame.parse).size > 2 and frame.joint.strength:
         # Where lines part the examples, a sign that finds more has cut up the instruction.
         pairs = [p for p in pairs if p.esep.isspace() or p.size + bool(p.instruction) <= parse.size]
     if frame and not any(_is_plainer(pair, frame) for pair in pairs):
@@ -86,9 +87,6 @@ def _contenders(frame: Frame | None, splits: Iterable[Split]) -> tuple[list[Pars
         return [parse, *rivals], [doubt for doubt in doubts if doubt]
     if not pairs:
         raise _nothing_fits(nearest)
-    # Of two readings at the same delimiters, one may pass off examples as its instruction.
-    sizes = {(p.lsep, p.esep): p.size for p in sorted(pairs, key=lambda p: p.size)}
-    pairs = [p for p in pairs if p.size == sizes[p.lsep, p.esep] or not p.instruction]
     return pairs, [nearest.describe_fault()] if nearest and nearest.fitting >= 1.5 * most else []
 
 
@@ -114,21 +112,11 @@ def _is_plainer(pair: Parse, frame: Frame) -> bool:
     parse, joint = frame.parse, frame.joint
     # A colon in an instruction proves nothing.
     finds_far_more = pair.size >= 2 * parse.size and pair.lsep in {*DEFAULTS} - {*COLONS}
-    is_marked = parse.is_open and parse.lsep != "\n"
-    if pair.is_open > is_marked or (finds_far_more and _reads_the_instruction(pair, parse)):
+    if finds_far_more and _reads_the_instruction(pair, parse):
         return True
     if frame.is_firm or not pair.varies:
         return False
-    if (
-        parse.lsep == "\n" != pair.lsep
-        and not any("\n" in label for label in pair.labels)
-        and not (
-            pair.query
-            and not pair.is_open
-            and "\n" not in pair.query
-            and all("\n" in x for x in pair.inputs)
-        )
-    ):
+    if parse.lsep == "\n" != pair.lsep and not any("\n" in label for label in pair.labels):
         skips_more = len(pair.instruction or "") > len(parse.instruction or "")
         return len(pair.all_inputs) >= parse.size + 2 * skips_more
     if parse.is_open > pair.is_open:
@@ -137,7 +125,7 @@ def _is_plainer(pair: Parse, frame: Frame) -> bool:
         is_set_off = joint.opener and (joint.strength or joint.is_sure)
         return pair.size > parse.size and not (frame.is_named or is_set_off)
     is_alike = (pair.lsep, pair.labels) == (parse.lsep, parse.labels)
-    return not joint.is_sure and (is_alike or not (joint.strength or joint.opener))
+    return not joint.is_sure and (is_alike or not joint.strength)
 
 
 def _reads_the_instruction(pair: Parse, parse: Parse) -> bool:
@@ -187,5 +175,4 @@ def _tidied(prompt: str) -> str:
 
 
 def _is_among(delimiter: str, given: Sequence[str] | None) -> bool:
-    wanted = [given] if isinstance(given, str) else given
-    return wanted is None or delimiter.strip() in {one.strip() for one in wanted}
+    return given is None or delimiter.strip() in map(str.strip, given)

@@ -7,7 +7,7 @@ explains the most text wins. A guess that misses a label, or adds one, seldom ha
 import re
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
-from itertools import groupby, pairwise
+from itertools import pairwise
 from os.path import commonprefix
 
 from .cuts import Cuts, after_lines, after_names, like_the_ending
@@ -56,71 +56,55 @@ def best_frame(text: str, is_allowed: Callable[[Parse], bool]) -> Frame | None:
         return [frame for frame in found if frame.parse.varies and is_allowed(frame.parse)]
 
     endings = fitting(like_the_ending(tokens))
-    ending = _best(
-        endings, lambda f: (f.is_firm, f.is_named > f.is_nested, _weight(f), *_uniformity(f))
-    )
+    ending = _best(endings, lambda f: (f.is_firm, f.is_named and not f.is_nested, *_fit(f)))
     if ending and ending.is_firm:
         return ending
-    names = (f for f in fitting(after_names(tokens)) if f.is_named and not f.is_nested)
-    name = _best(
-        names,
-        lambda f: (
-            f.is_firm,
-            not f.inputs_count_up,
-            not f.parse.is_cut_short,
-            f.last_cut,
-            f.parse.size,
-        ),
-    )
-    lines = (f for f in fitting(after_lines(tokens)) if f.joint.strength and not f.is_nested)
-    line = _best(lines, lambda f: (not f.parse.is_cut_short, _weight(f), *_uniformity(f)))
-    name = None if name and line and _is_in_an_input(name, line) else name
+    names = [f for f in fitting(after_names(tokens)) if f.is_named and not f.is_nested]
+    names = [f for f in names if f.is_firm and not f.inputs_count_up] or names
+    name = _best(names, lambda f: (f.is_firm, not _lacks_lines(f.parse), f.last_cut, f.parse.size))
+    lines = [f for f in fitting(after_lines(tokens)) if f.joint.strength and not f.is_nested]
+    line = _best(lines, lambda f: (not _lacks_lines(f.parse), *_fit(f)))
+    if name and line:  # The name may stand within the inputs, and the labels have no delimiter.
+        extra = len(line.parse.all_inputs) - len(name.parse.all_inputs)
+        name = None if extra > name.is_firm or (extra >= 0 and _lacks_lines(name.parse)) else name
     if name and (not ending or _ends_an_example(ending, name)):
         return name
     return line if line and (not ending or _is_an_accident(ending, line.parse)) else ending
 
 
-def _best(frames: Iterable[Frame], key: Callable[[Frame], tuple[int, ...]]) -> Frame | None:
+def _best(frames: list[Frame], key: Callable[[Frame], tuple[int, ...]]) -> Frame | None:
     """With the readings of those that tie as its rivals."""
-    _, ties = next(groupby(sorted(frames, key=key, reverse=True), key), (None, ()))
-    tied = list(ties)
+    top = max(map(key, frames), default=None)
+    tied = [frame for frame in frames if key(frame) == top]
     rivals = (parse for frame in tied for parse in (frame.parse, *frame.rivals))
     return replace(tied[0], rivals=tuple(rivals)[1:]) if tied else None
 
 
-def _weight(frame: Frame) -> int:
-    """That of the fixed text around the inputs, times the examples that repeat it."""
-    parse = frame.parse
+def _fit(frame: Frame) -> tuple[int, int, int]:
+    """The weight of the fixed text in all examples, and then how alike the fields are in lines."""
+    parse, has_opener = frame.parse, bool(frame.joint.opener)
     inputs = [words_of(re.sub(r"\d+", "", x)) for x in parse.all_inputs]
     opener, closer = commonprefix(inputs), commonprefix([x[::-1] for x in inputs])  # noqa: RUF071
-    lsep = words_of(parse.lsep) if parse.lsep == "\n" else [*closer, *words_of(parse.lsep)]
-    parts = opener, lsep, ["|", *re.findall("\n", parse.esep)]
+    parts = opener, [*closer, *words_of(parse.lsep)], ["|", *re.findall("\n", parse.esep)]
     weight = sum(min(_ENOUGH, sum(min(2, len(word)) for word in part)) for part in parts)
-    *others, query = (x.count("\n") for x in inputs)
-    has_a_long_query = parse.lsep == "\n" and query > max(others)
-    is_regular = not (frame.fault or parse.relabelled or has_a_long_query)
-    return len(others) * (weight + 2 * bool(frame.joint.opener)) * (1 + is_regular)
+    *others, query = lines = [x.count("\n") for x in inputs]
+    is_odd = frame.fault or (parse.lsep == "\n" and query > max(others))
+    total = len(others) * (weight + 2 * has_opener) * (1 if is_odd else 2)
+    of_inputs, of_labels = len({*lines}), len({y.count("\n") for y in parse.labels})
+    return total, -of_inputs - of_labels, -of_inputs * has_opener
 
 
-def _uniformity(frame: Frame) -> tuple[int, int]:
-    """Fields of one kind tend to have as many lines, and above all inputs with an opener."""
-    fields = frame.parse.all_inputs, frame.parse.labels
-    inputs, labels = (len({field.count("\n") for field in own}) for own in fields)
-    return -inputs - labels, -inputs * bool(frame.joint.opener)
-
-
-def _is_in_an_input(name: Frame, line: Frame) -> bool:
-    """Whether the name is no label's, and the labels have no delimiter."""
-    extra = len(line.parse.all_inputs) - len(name.parse.all_inputs)
-    is_an_opener = line.joint.is_sure and not name.joint.opener and bool(name.parse.instruction)
-    return extra > name.is_firm or (extra >= 0 and (is_an_opener or name.parse.is_cut_short))
+def _lacks_lines(parse: Parse) -> bool:
+    """Whether the last field is shorter than the others, as where the cuts miss an open query."""
+    fields = parse.all_inputs if parse.query else parse.labels
+    *others, last = (len(re.findall(r"\n.*[^-=#*\s]", field)) for field in fields)
+    return not parse.is_open and last < min(others, default=0) and (not last or len({*others}) == 1)
 
 
 def _ends_an_example(ending: Frame, name: Frame) -> bool:
     """Whether the prompt has no open query, though its ending recurs."""
-    is_doubtful = (ending.fault or ending.is_nested) and not name.fault
-    has_more = name.is_firm and name.parse.size > ending.parse.size
-    return bool(is_doubtful) or has_more or name.parse.ends_at_a_label_of(ending.parse)
+    is_doubtful = ending.fault or ending.is_nested or name.parse.ends_at_a_label_of(ending.parse)
+    return bool(is_doubtful) or (name.is_firm and name.parse.size > ending.parse.size)
 
 
 def _is_an_accident(ending: Frame, line: Parse) -> bool:
@@ -141,9 +125,7 @@ def _frame_at(tokens: Tokens, cuts: Cuts) -> Frame | None:
     lasts, room = [at - 1 for at in cuts], min(b - a for a, b in pairwise([0, *cuts]))
     counted, exact = (tokens.shared(lasts, -1, room, counts) for counts in (True, False))
     frame = _frame(tokens, cuts, counted)
-    if exact == counted or (frame and frame.is_firm):
-        return frame
-    other = _frame(tokens, cuts, exact)
+    other = None if exact == counted or (frame and frame.is_firm) else _frame(tokens, cuts, exact)
     return replace(other, inputs_count_up=True) if other and other.is_firm else frame
 
 
@@ -153,7 +135,7 @@ def _frame(tokens: Tokens, cuts: Cuts, fixed: int) -> Frame | None:
     if not lsep or not (len(cuts) > 2 or joints[0].strength or joints[0].is_sure):
         return None
     joint, (parse, *rivals) = joints[0], (_parse(tokens, lsep, one) for one in joints)
-    if not parse or parse.size < len(cuts) - 1 or all(map(_ONLY_MARKUP.match, parse.labels)):
+    if not parse or all(map(_ONLY_MARKUP.match, parse.labels)):
         return None
     # A name may stand twice in each example, as in a dialogue. Two cuts are too few to show that.
     is_many = len(cuts) > 2
@@ -174,20 +156,14 @@ def _frame(tokens: Tokens, cuts: Cuts, fixed: int) -> Frame | None:
 
 def _parse(tokens: Tokens, lsep: Marks, joint: Joint) -> Parse | None:
     places = tuple((tokens.stops[tokens.end_of_text(at)], tokens.starts[at]) for at in joint.starts)
-    blank = "\n" * min(3, *map(tokens.breaks_before, joint.starts)) or " "
+    esep = Marks("\n" * min(3, *map(tokens.breaks_before, joint.starts)) or " ", places)
     # One sign, such as a quotation mark, may open a table's header too.
     has_a_header = joint.opener == range(1) and HEADING.match(tokens.text)
     first = tokens.starts[joint.opener.start] if joint.opener and not has_a_header else None
-    parse = Split(tokens.text, lsep, Marks(blank, places), first).in_form()
-    if parse and joint.opener and len(parse.examples) > 2 and _starts_with_a_form(parse):
-        return Split(tokens.text, lsep, Marks(blank, places), places[0][1]).in_form()
+    parse = Split(tokens.text, lsep, esep, first).in_form()
+    if parse and joint.opener and len(parse.examples) > 2:
+        # The first example may only show the format, as `Answer: <your answer>` does.
+        is_blank, *others = map(_PLACEHOLDER.match, parse.labels)
+        if is_blank and not any(others) and _PLACEHOLDER.search(parse.inputs[0]):
+            return Split(tokens.text, lsep, esep, places[0][1]).in_form()
     return parse
-
-
-def _starts_with_a_form(parse: Parse) -> bool:
-    """Whether the first example only shows the format, as `Answer: <your answer>` does."""
-    first, *others = parse.labels
-    if "\n\n" in first and not any("\n" in label for label in others):
-        return True
-    is_blank = _PLACEHOLDER.match(first) and _PLACEHOLDER.search(parse.inputs[0])
-    return bool(is_blank) and not any(map(_PLACEHOLDER.match, others))

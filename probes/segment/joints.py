@@ -35,12 +35,10 @@ class Joint:
 
 
 class Gaps:
-    """`fixed` is how many tokens before every cut are the frame's."""
-
     def __init__(self, tokens: Tokens, cuts: Cuts, fixed: int) -> None:
         self.tokens, self.keys, self.cuts = tokens, tokens.keys, cuts
         self.head = self.keys[: cuts[0] - fixed]
-        self.gaps = [(a, b - fixed) for a, b in pairwise(cuts)]
+        self.gaps = [(a, b - fixed) for a, b in pairwise(cuts)]  # Without the frame before a cut.
 
     def joints(self) -> list[Joint]:
         """The earliest that no later one outweighs, and any that the layout cannot tell from it."""

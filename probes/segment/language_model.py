@@ -80,10 +80,7 @@ class LanguageModel:
         """
         encoded = [self._encode(text, "the prompt", text) for text, _ in prompts]
         labels = [
-            [
-                [i for i, (a, b) in enumerate(places) if b > start and a < stop]
-                for start, stop in own
-            ]
+            [[i for i, (a, b) in enumerate(places) if b > start and a < end] for start, end in own]
             for (_, places), (_, own) in zip(encoded, prompts, strict=True)
         ]
         if not all(tokens for own in labels for tokens in own):

@@ -1,7 +1,5 @@
 """One reading of a prompt: its delimiters, examples and query."""
 
-import re
-from collections import Counter
 from dataclasses import dataclass
 from itertools import chain
 
@@ -70,23 +68,7 @@ class Parse:
     @property
     def varies(self) -> bool:
         """Whether most inputs differ. If not, they are the names of fields."""
-        words = [re.sub(r"[\W\d]", "", x) for x in self.all_inputs]
-        alternate = len(words) > 3 and words[2:] == words[:-2] and words[0] != words[1]
-        return len({*self.all_inputs}) > max(1, len(words) / 2) and not alternate
-
-    @property
-    def relabelled(self) -> list[str]:
-        """The inputs that have several labels."""
-        counts = Counter(x for x, _ in dict.fromkeys(self.examples))
-        return [x for x, count in counts.items() if count > 1]
-
-    @property
-    def is_cut_short(self) -> bool:
-        """Whether the last field lacks lines that its like have, as where labels were missed."""
-        fields = self.all_inputs if self.query else self.labels
-        *others, last = (len(re.findall(r"\n.*[^-=#*\s]", field)) for field in fields)
-        is_shorter = last < min(others, default=0) and (not last or len({*others}) == 1)
-        return is_shorter and not self.is_open
+        return len({*self.all_inputs}) > max(1, len(self.all_inputs) / 2)
 
     def ends_at_a_label_of(self, other: "Parse") -> bool:
         """Whether the ending that `other` cuts at is only a label here that has come before."""

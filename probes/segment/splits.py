@@ -11,9 +11,9 @@ TABLE_RULE = re.compile(r"(?m)^(?=.*[-─])(?=.*[|+┼])[-:+|─-╿ ]+$")
 """The line under a table's header, such as `|---|---|`."""
 _LABELS = "answer|category|class|gold|label|output|response|result|sentiment|target|translation"
 HEADING = re.compile(
-    r"(?i)(?:(task|instructions?) *[:：].*"  # Task: translate
+    r"(?i)\s*+(?:(task|instructions?) *[:：].*"  # Task: translate
     rf"|.*[,;|\t>→][ \"]*(\w+[ _])?({_LABELS})\W*"  # text,true_label
-    r"|[^\d\n]*[,;|\t][^\d\n]*(?=\n1[,;|\t].*\n2[,;|\t]))(?:\n|\Z)"  # Above numbered rows.
+    r"|[^\d\n]*+(?=\n1[,;|\t].*\n2[,;|\t]))(?:\n|\Z)"  # Above numbered rows.
 )
 """A first line that has the form of an example, but is none."""
 _CUE = r"\b(?i:now|new|your|next|here|this|below|above|following|examples?)\b"
@@ -80,7 +80,7 @@ class Split:
     """A prompt cut into chunks. `first` is where the examples start, if a frame shows that."""
 
     def __init__(self, text: str, lsep: Marks, esep: Marks, first: int | None = None) -> None:
-        if first is None and (rule := TABLE_RULE.search(text)) and lsep.delimiter in rule[0] + "|│":
+        if first is None and (rule := TABLE_RULE.search(text)) and lsep.delimiter in f"{rule[0]}|│":
             first = min(rule.end() + 1, len(text))
         self.text, self.lsep, self.esep, self.first = text, lsep.delimiter, esep.delimiter, first
         self.chunks = _chunks(text, lsep, esep, first or 0)
@@ -125,13 +125,11 @@ class Split:
         fault = next((c for c in self.faults if c.start > first_example), self.faults[-1])
         whole = self.text[fault.start : fault.stop]
         line = 1 + self.text.count("\n", 0, fault.stop - len(whole.lstrip()))
-        cause = {
-            0: f"has no {self.lsep!r}",
-            1: "has no label" if fault.parts[0] else "has no input",
-        }.get(len(fault.cuts), f"has {self.lsep!r} {len(fault.cuts)} times")
+        cuts, lacking = len(fault.cuts), "label" if fault.parts[0] else "input"
+        has = {0: f"no {self.lsep!r}", 1: f"no {lacking}"}.get(cuts, f"{self.lsep!r} {cuts} times")
         return (
             f"lsep {self.lsep!r} with esep {self.esep!r} fits {self.fitting} of "
-            f"{len(self._filled)} pieces, but {shortened(whole.strip())!r} (line {line}) {cause}"
+            f"{len(self._filled)} pieces, but {shortened(whole.strip())!r} (line {line}) has {has}"
         )
 
     @cached_property
@@ -203,10 +201,10 @@ class Split:
         first, second = chunks[0], chunks[1].start
         gap = self.text[first.stop : second]
         is_set_apart = BLANK_LINE.search(gap) and not BLANK_LINE.search(self.text, second)
-        is_a_line = "\n" not in "".join(first.parts)
-        is_a_heading = is_a_line and HEADING.match(self.text[first.start :].lstrip())
-        is_no_example = len(chunks) > 2 and "\n" in gap and (is_set_apart or is_a_heading)
-        return second if is_no_example else None
+        is_a_heading = "\n" not in "".join(first.parts) and HEADING.match(self.text, first.start)
+        return (
+            second if len(chunks) > 2 and "\n" in gap and (is_set_apart or is_a_heading) else None
+        )
 
     def _below(self, start: int) -> list[Chunk]:
         return [c if c.start >= start else c.after(start) for c in self._filled if c.stop > start]

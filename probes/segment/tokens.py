@@ -3,7 +3,8 @@
 import re
 import unicodedata
 from collections.abc import Iterator, Sequence
-from itertools import pairwise, takewhile
+from itertools import pairwise
+from os.path import commonprefix
 
 # `\w` leaves out combining marks, such as the vowels of Hindi, and the joiners of Persian.
 _MARKS = "".join(c for c in map(chr, range(0x10000)) if unicodedata.category(c)[0] == "M")
@@ -26,8 +27,7 @@ def words_of(text: str) -> list[str]:
 def shared_endings(fields: Sequence[str]) -> Iterator[tuple[str, list[str]]]:
     """Each run of tokens that ends all the fields, longest first, with what it leaves of them."""
     rows = [list(TOKEN.finditer(field)) for field in fields]
-    columns = zip(*(row[:0:-1] for row in rows), strict=False)
-    shared = list(takewhile(lambda column: len({token[0] for token in column}) == 1, columns))
+    shared = commonprefix([[token[0] for token in row[:0:-1]] for row in rows])  # noqa: RUF071
     for size in range(min(len(shared), MAX_SHARED), 0, -1):
         rests = [field[: row[-size - 1].end()] for field, row in zip(fields, rows, strict=True)]
         yield fields[0][len(rests[0]) :], rests
@@ -51,15 +51,9 @@ class Tokens:
         return self.text[self.starts[first] : self.stops[stop]]
 
     def shared(self, places: Sequence[int], step: int, most: int, counts: bool = True) -> int:
-        """How many tokens are alike at all the places, as those move by `step`.
-
-        With `counts`, so are numbers that rise by one, as in `A1:` and `A2:`.
-        """
-        for size in range(most := min(most, MAX_SHARED)):
-            here = [at + size * step for at in places]
-            if len({self.exact[at] for at in here}) > 1 and not (counts and self._count_up(here)):
-                return size
-        return most
+        """How many tokens are alike at all the places, as those move by `step`."""
+        most = min(most, MAX_SHARED)
+        return next((n for n in range(most) if not self._agree(places, n * step, counts)), most)
 
     def end_of_text(self, at: int) -> int:
         """The place before any white space that comes before a token."""
@@ -71,10 +65,13 @@ class Tokens:
         """Two for a blank line."""
         return self.keys.count("\n", self.end_of_text(at), at)
 
-    def _count_up(self, places: Sequence[int]) -> bool:
-        if len({self.keys[at] for at in places}) > 1:
-            return False
-        numbers = (int(re.findall(r"\d{1,9}", self.words[at])[-1]) for at in places)
+    def _agree(self, places: Sequence[int], shift: int, counts: bool) -> bool:
+        """With `counts`, numbers that rise by one are alike too, as in `A1:` and `A2:`."""
+        words = [self.words[at + shift] for at in places]
+        is_same = len({*words}) == 1
+        if is_same or not counts or len({self.keys[at + shift] for at in places}) > 1:
+            return is_same
+        numbers = (int(re.findall(r"\d{1,9}", word)[-1]) for word in words)
         return all(later == earlier + 1 for earlier, later in pairwise(numbers))
 
 

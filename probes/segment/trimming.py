@@ -20,7 +20,7 @@ _PLAIN_QUOTES = str.maketrans("“”„«»‘’‚", '"""""\'\'\'')
 _NAME_OR_PHRASE = re.compile(r"[_@#<\[].*|\W.*[:：=(\[{]\W*|(?:.*?\b[^\W\d]+\b){3}.*")
 _REST_OF_A_TERM = re.compile(r"(?: ?[-+*/×÷^%] ?\d+)+(?=\W)|(?:[%°]\w*|(?:[.@]\w+)+)(?=[\s:,])")
 """What every input may end with, as in `2 + 3`, `5%` or `notes.txt`."""
-_BEFORE_A_NAME = re.compile(r"(?! ?[A-Z])[\w .%@]+(?= [A-Z]\w*:$)")
+_BEFORE_A_NAME = re.compile(r"(?! ?[A-Z])[\w .%@]+(?= [A-Z]\w*:$)")  # Q: 5 squared A:
 _NAME_AND_VALUE = re.compile(r"\w[\w ]*[:：] *\w")
 _END_MARK = re.compile(r"\s+(?:[^\w\s.?!][^\w\n]*|END|STOP)$|\s*##|[,|]$", re.MULTILINE)
 
@@ -86,7 +86,7 @@ def _end_of_input(tokens: Tokens, end: int, fixed: int, has_opener: bool) -> int
         if word in STOPS:  # But not the dot of a method's name.
             is_own = at == kept or not LETTER.match(tokens.text, tokens.stops[at + 1])
         elif word.isalnum():
-            is_own = not (names_a_field or word in DEFAULTS) or (at == kept and word.isdigit())
+            is_own = not (names_a_field or word in DEFAULTS)
         else:
             is_own = at == kept and closes(word, tokens.between(line, at))
         kept = at + 1 if is_own else kept
@@ -95,19 +95,18 @@ def _end_of_input(tokens: Tokens, end: int, fixed: int, has_opener: bool) -> int
 
 def _is_frame(ending: str, fields: Sequence[str], parse: Parse) -> bool:
     """Whether `ending` is the frame's, which would leave `fields` as the labels."""
-    text = ending.lstrip().translate(_PLAIN_QUOTES)
+    text, lsep = ending.lstrip().translate(_PLAIN_QUOTES), parse.lsep.translate(_PLAIN_QUOTES)
     first, line = words_of(text)[0], text.partition("\n")[0]
     closers = {first, *_OPENING.keys() & {*ending}} - {"'"}  # An apostrophe opens nothing.
-    if any(all(closes(closer, field) for field in fields) for closer in closers):
+    is_quoted = lsep[-1] in "\"'" and text.find(lsep[-1]) > 0  # A label runs to its closing quote.
+    if is_quoted or any(all(closes(closer, field) for field in fields) for closer in closers):
         return False
     if first in _OPENING or MARKUP.match(first) or _END_MARK.match(ending):
         return True
     # Signs are the frame's if they stand before the label too, or nothing else parts the examples.
-    before = words_of(parse.lsep.translate(_PLAIN_QUOTES))[-2:]
+    is_paired = first in words_of(lsep)
     are_signs = not (re.search(r"[\w:]", line) or first in STOPS)
-    if (first in before and first in _PAIRED) or (
-        are_signs and (first in before or parse.esep == " ")
-    ):
+    if (is_paired and first in _PAIRED) or (are_signs and (is_paired or parse.esep == " ")):
         return True
     # Labels that are all the same, or are long, share words by accident.
     differ, are_short = len({*fields}) > 1, all(len(field.split()) <= 3 for field in fields)

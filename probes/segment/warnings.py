@@ -46,7 +46,8 @@ def warnings_about(parse: Parse) -> Iterator[str]:
         )
     if parse.aside:
         yield f"{shortened(parse.aside)!r}, above the query, was read as an instruction"
-    if twice := parse.relabelled:
+    inputs = Counter(x for x, _ in dict.fromkeys(parse.examples))
+    if twice := [x for x, count in inputs.items() if count > 1]:
         yield f"the input {shortened(twice[0])!r} has several labels, and may be part of the frame"
     if names := _repeated_names(parse.all_inputs):
         yield (
@@ -60,7 +61,9 @@ def _misfits(parse: Parse) -> Iterator[str]:
     inputs, labels = parse.all_inputs, parse.labels
     lines = [x.count("\n") for x in inputs]
     only_the_last_has_lines = len(labels) > 1 and [y for y in labels if "\n" in y] == labels[-1:]
-    if parse.straddles or only_the_last_has_lines or any(map(_NAMED_LINE.search, labels)):
+    pass_their_quote = parse.lsep[-1] in "\"'" and all(parse.lsep[-1] in y for y in labels)
+    hold_a_name = any(map(_NAMED_LINE.search, labels))
+    if parse.straddles or only_the_last_has_lines or pass_their_quote or hold_a_name:
         yield (
             f"the label {shortened(max(labels, key=len))!r} may run on into the frame; "
             "open all examples with the same field, and give that field a name"
@@ -96,7 +99,7 @@ def _contrasts(parse: Parse) -> Iterator[str]:
     *counts, in_query = (len(find(x, parse.lsep).places) for x in inputs)
     if parse.is_open and parse.lsep not in " \n" and in_query < min(counts):
         yield f"every input holds {parse.lsep!r} more often than the query; labels may start sooner"
-    if parse.is_cut_short:
+    if not parse.query and all(y.count("\n") > labels[-1].count("\n") for y in labels[:-1]):
         yield "the last example has fewer lines than the others, and may be a query with no label"
     if _first_stands_out(parse):
         yield f"the first example is much longer than the others, or opens otherwise; {_SET_APART}"
@@ -106,29 +109,25 @@ def _doubtful_ending(labels: list[str]) -> str | None:
     """What all labels end with, unless it only closes their own brackets or sentences."""
     ending, rests = next(shared_endings(labels), ("", []))
     ending = re.sub(r"^\w+", "", ending)  # In Chinese, the end of a word that varies.
-    are_sentences = any(len(words_of(rest)) > 2 for rest in rests)
-    own = {*STOPS, ";"} if are_sentences else {"."}
-    is_own = (
-        word in own or all(closes(word, rest) for rest in rests)
-        for word in words_of("".join(ending.split()))
-    )
-    return None if all(is_own) else ending
+    are_sentences = any(len(words_of(rest)) > 3 for rest in rests)
+    own = {*STOPS, ";"} if are_sentences else {".", "?"}
+    others = {*words_of("".join(ending.split()))} - own
+    return None if all(closes(word, rest) for word in others for rest in rests) else ending
 
 
 def _first_stands_out(parse: Parse) -> bool:
     """Whether the first example may be a header, or the last line of the instruction."""
-    opening, *openings = (re.sub(r"\d", "0", words_of(x)[0][0]) for x in parse.all_inputs)
+    opening, *openings = (re.sub(r"\d", "0", x[:1]) for x in parse.all_inputs)
     if len(openings) > 1 and len({*openings}) == 1 and not openings[0].isalpha():
         return opening != openings[0]
     if "\n" in parse.lsep or not parse.esep.isspace():
         return False
-    capitals = [field[:1].isupper() for example in parse.examples for field in example if field]
-    if len(capitals) > 4 and all(capitals[:2]) and not any(capitals[2:]):
-        return True
-    if [bool(re.match(r"\w+: ", x)) for x in parse.all_inputs] == [True, *[False] * len(openings)]:
-        return True
+    first, *later = (x[:1].isupper() + (y or "")[:1].isupper() for x, y in parse.examples)
+    has_capitals = first == 2 and len(later) > 1 and not any(later)
+    has_a_name = [x for x in parse.all_inputs if re.match(r"\w+: ", x)] == parse.inputs[:1]
     lengths = ([len(field.split()) for field in own] for own in (parse.inputs, parse.labels))
-    return not parse.instruction and any(first > 2 * max(later) for first, *later in lengths)
+    is_long = not parse.instruction and any(own[0] > 2 * max(own[1:]) for own in lengths)
+    return has_capitals or has_a_name or is_long
 
 
 def _holds_an_example(instruction: str, lsep: str) -> bool:

@@ -51,10 +51,10 @@ def test_the_true_reading_of_a_generated_template_is_feasible(seed):
     ("kinds", "missed"),
     [
         (more_templates, set()),
-        (held_out_templates, {"promptsource reading"}),
+        (held_out_templates, set()),
         (unseen_templates, set()),
-        (blind_templates, {"docstrings", "schema comments", "before and after"}),
-        (fresh_templates, {"triple quotes", "cheat sheet", "pasted sheet"}),
+        (blind_templates, {"schema comments", "before and after"}),
+        (fresh_templates, {"triple quotes", "cheat sheet"}),
     ],
 )
 def test_templates_of_other_kinds_are_read_right_or_with_a_warning(kinds, missed, gpt2):

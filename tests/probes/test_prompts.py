@@ -180,6 +180,7 @@ def test_a_pair_that_fits_by_accident_is_set_aside():
 
 def test_own_candidates_replace_the_defaults():
     assert only("cat chat\ndog chien\ncow", lsep=[" "]).examples[1] == ("dog", "chien")
+    assert only("cat chat\tdog chien\tcow ", lsep=[" "], esep=["\t"]).labels == ["chat", "chien"]
     assert only("猫是cat。狗是", lsep="是", esep=["。"]).examples == (("猫", "cat"),)
     assert only("a .* b, c; d .*", lsep=[" .* "], esep=[";"]).examples == (("a", "b, c"),)
 
@@ -315,6 +316,12 @@ def test_the_literal_objective_prefers_delimiters_that_do_not_occur():
         ("id\tword\ttarget\n", "7\t{}\t{}"),
         ("Fill it in.\n| Dish | Kind |\n| --- | :-: |\n", "| {} | {} |"),
         ("Dish | Kind\n--- | ---\n", "{} | {}"),
+        ("Dish | Kind\n-----+-----\n", "{} | {}"),
+        ("input -> output\n", "{} -> {}"),
+        ("", "{} /{}/"),
+        ("", "{} ||{}||"),
+        ("", "»{}« heißt »{}«"),
+        ("", "; {}\n: {}"),
     ],
 )
 def test_the_frame_around_a_label_and_a_header_are_in_no_example(above, form):
@@ -359,6 +366,12 @@ def test_an_input_keeps_what_counts_up_or_never_changes(x, lsep, y, esep, number
     assert ([*parse.examples], parse.query) == (examples, query)
 
 
+def test_a_query_with_fewer_columns_than_the_inputs_gets_a_warning():
+    parses, _ = feasible_parses("s/cow/calf/g\ns/dog/puppy/g\ns/hen/")
+    (late,) = (parse for parse in parses if parse.labels == ["g", "g"])
+    assert "labels may start sooner" in conclude([(late, 0.0)]).warnings[0]
+
+
 def test_a_table_is_limited_by_its_rows_and_not_by_its_cells():
     draw = random.Random(0)
     rows = [",".join(str(draw.randrange(100)) for _ in range(21)) for _ in range(60)]
@@ -376,6 +389,38 @@ def test_a_semicolon_is_the_frame_s_within_a_line_and_the_label_s_at_its_end():
     prompt = "in: wet, out: a; in: far, out: b; in: late, out:"
     assert only(prompt).labels == ["a", "b"]
     assert only(prompt.replace("; ", ";\n")).labels == ["a;", "b;"]
+
+
+@pytest.mark.parametrize("esep", ["&", "；"])
+def test_a_sign_that_alone_parts_the_examples_is_in_no_label(esep):
+    assert only(esep.join(["in=wet out=a", "in=far out=b", "in=late out="])).labels == ["a", "b"]
+
+
+@pytest.mark.parametrize(
+    "labels", [("It is wet!", "Was it so far away!"), ("(a)", "(b c)"), ("f(a, b);", "g(c, 1);")]
+)
+def test_labels_may_end_their_own_sentences_and_brackets_without_a_warning(labels):
+    found = read("Q: x\nA: {}\n\nQ: y\nA: {}\n\nQ: z\nA:".format(*labels))
+    assert (tuple(y for _, y in found.examples), found.warnings) == (labels, [])
+
+
+def test_a_label_runs_to_its_closing_quotation_mark():
+    prompt = "'a' is 'It is wet.' to me\n'b' is 'Go far.' to me\n'c' is '"
+    assert only(prompt).labels == ["It is wet.", "Go far."]
+
+
+def test_the_line_above_numbered_rows_is_a_header():
+    parse = only("Fill it in.\n\nno\tword\tyoung\n1\tcow\tcalf\n2\tdog\tpuppy\n3\then\t")
+    assert (parse.instruction, parse.labels) == (
+        "Fill it in.\n\nno\tword\tyoung",
+        ["calf", "puppy"],
+    )
+
+
+def test_a_fixed_line_within_the_inputs_is_no_label_delimiter():
+    asked = "-- Table: {}\n-- Write one query.\n-- {}\n".format
+    parse = only(f"{asked('a', 'Sum it.')}SUM x\n\n{asked('b', 'Go')}MAX y\n\n{asked('c', 'Top?')}")
+    assert parse.labels == ["SUM x", "MAX y"]
 
 
 def test_an_input_with_two_labels_gets_a_warning():
@@ -407,6 +452,12 @@ def test_what_introduces_the_query_is_an_instruction(form, aside):
         ("Q: a\nA: 10 stars\n\nQ: b\nA: 20 stars\n\nQ: c\nA:", "every label ends with ' stars'"),
         ("Q: a\nA: b\nWhy: c\n\nQ: d\nA: e\nWhy: f\n\nQ: g\nA:", "may run on"),
         ("Q: a\nA: b\n\nQ: c\nA: d\n\nthat is all\n\nQ: e\nA:", "may run on"),
+        ("Q: a\nA: b!\n\nQ: c\nA: d!\n\nQ: e\nA:", "every label ends with '!'"),
+        ("Q: a\nA: b()\n\nQ: c\nA: d()\n\nQ: e\nA:", "every label ends with '()'"),
+        ('x="a" y="b" id="k"\nx="c" y="d" id="m"\nx="e" y="', "may run on"),
+        ("Q: a\nA: b\nc\nd\n\nQ: e\nA: f\ng\nh\ni\n\nQ: j\nA: k\nl", "may be a query"),
+        ("Word - Form\ncow - calf\ndog - puppy\nhen -", "opens otherwise"),
+        ("Form: word -> young\ncow -> calf\ndog -> puppy\nhen ->", "opens otherwise"),
         ("country,capital\nPeru,Lima\nCuba,Havana\nChad,", "name the columns"),
         ('d = {}\nd["a"] = 1\nd["b"] = 2\nd["c"] =', "was read as an instruction"),
         ("Be brief: one word.\n#a: b c\n#d: e f\n#g:", "opens otherwise"),
