@@ -21,6 +21,8 @@ from iclprobe.trained_models.training.learner import initial_weights
 
 _PENALTIES = np.logspace(-3, 5, 9)
 _MIXED = "mixed"
+_ERROR_COPIES = 7
+"""The targets, and four copies of three predictors' errors on half of the prompts."""
 
 
 @dataclass(frozen=True)
@@ -58,8 +60,8 @@ def linear_probes(
     prompts' variables) or `untrained-model` (the same architecture with random weights).
     A variable that each condition holds constant is probed on `mixed` prompts.
     """
-    require_prompts(model.task, prompts, MIN_PROMPTS)
     model.require_fused()
+    require_prompts(model.task, prompts, MIN_PROMPTS, kept=_kept_bytes(model))
     task, untrained, tables = model.task, untrained_twin(model, seed), []
     # Prompts are independent, so a neighbour's variables are shuffled ones.
     runs = {model: {"none": 0, "shuffled-labels": 1}, untrained: {"untrained-model": 0}}
@@ -83,14 +85,29 @@ def linear_probes(
     return pd.concat(tables, ignore_index=True)[columns]
 
 
+def _probed(model: Model, batch: Batch) -> tuple[dict[str, Tensor], Tensor, list[int]]:
+    """The tokens that are read in each region, in any region, and the positions that have one."""
+    regions = {name: _last_example(batch, name) for name in model.task.regions}
+    regions = {name: mask for name, mask in regions.items() if mask.any()}
+    tokens = torch.stack(list(regions.values())).any(dim=0)
+    return regions, tokens, tokens.any(dim=0).nonzero()[:, 0].tolist()
+
+
+def _kept_bytes(model: Model) -> int:
+    """For one prompt: its variables, and at each position read, its streams and squared errors."""
+    batch = model.task.sample(MIN_PROMPTS, stream(0), model.task.conditions[0])
+    variables = model.task.variables(batch).values()
+    streams = model.shape.n_layers * model.shape.d_model * model.dtype.itemsize
+    errors = _ERROR_COPIES * 8 * sum(value.shape[-1] for value in variables)
+    positions = len(_probed(model, batch)[2])
+    return sum(value[0].nbytes for value in variables) + positions * (streams + errors)
+
+
 def _probe(
     model: Model, batch: Batch, variables: Mapping[str, Tensor], shifts: Mapping[str, int]
 ) -> pd.DataFrame:
     """`shifts` names each set of probes, and says how far its training targets are rolled."""
-    regions = {name: _last_example(batch, name) for name in model.task.regions}
-    regions = {name: mask for name, mask in regions.items() if mask.any()}
-    tokens = torch.stack(list(regions.values())).any(dim=0)
-    positions = tokens.any(dim=0).nonzero()[:, 0].tolist()
+    regions, tokens, positions = _probed(model, batch)
     training = torch.arange(len(batch)) < len(batch) // 2
     targets = torch.cat([value[:, positions] for value in variables.values()], dim=-1).double()
     sizes = [value.shape[-1] for value in variables.values()]
@@ -139,11 +156,14 @@ def _last_example(batch: Batch, region: str) -> Bool[Tensor, "batch pos"]:
 def _residuals(
     model: Model, batch: Batch, positions: list[int]
 ) -> Float[Tensor, "layer batch pos model"]:
-    keys, parts = [(layer, "resid") for layer in range(model.shape.n_layers)], []
-    for chunk in batch.chunks(model.chunk_size):
+    keys, size = [(layer, "resid") for layer in range(model.shape.n_layers)], model.chunk_size
+    # Filled in place: small tensors kept from each chunk would fragment the heap.
+    shape = len(keys), len(batch), len(positions), model.shape.d_model
+    kept = torch.empty(shape, dtype=model.dtype, device="cpu")
+    for chunk, rows in zip(batch.chunks(size), kept.split(size, dim=1), strict=True):
         found = read_hooked(model, chunk, keys)
-        parts.append(torch.stack([found[key][:, positions].cpu() for key in keys]))
-    return torch.cat(parts, dim=1)
+        rows.copy_(torch.stack([found[key][:, positions] for key in keys]))
+    return kept
 
 
 def untrained_twin(model: Model, seed: int) -> Model:

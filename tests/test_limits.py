@@ -3,12 +3,15 @@
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 import torch
 
 import iclprobe
 from iclprobe.analysis.cli import main
 from iclprobe.trained_models.base import memory
+from iclprobe.trained_models.network.encodings import Buckets
+from iclprobe.trained_models.training import learner
 from iclprobe.trained_models.training import recipe as recipes
 from iclprobe.trained_models.training.learner import Learner
 
@@ -29,12 +32,14 @@ def test_under_a_cap_of_2_gib(tmp_path):
         "probe construction:ridge,d=128,steps=128",
         "probe construction:one-sparse,m=50 --prompts 100000",
         "train wide.toml --device cpu",
+        "probe construction:ridge,d=20,examples=2000,steps=2 --prompts 16",
     ]
     command = [sys.executable, "-c", CAPPED, *lines]
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
-    assert done.stdout.endswith("[2, 2, 0]\n"), done.stderr
+    assert done.stdout.endswith("[2, 2, 0, 2]\n"), done.stderr
     assert "parameters are past the limit" in done.stderr
     assert "over half of the 2.1 GB of memory here; use fewer prompts" in done.stderr
+    assert "9 heads on a prompt of 2,000 tokens" in done.stderr
 
 
 def test_a_batch_in_parts_has_the_gradient_of_the_whole(monkeypatch):
@@ -42,13 +47,60 @@ def test_a_batch_in_parts_has_the_gradient_of_the_whole(monkeypatch):
     recipe = recipes.Recipe.parse(tables | {"training": {"batch_size": 10}}, "recipe")
 
     def gradients():
-        (learner := Learner(recipe, torch.device("cpu"))).advance()
-        return {name: own.grad for name, own in learner.parameters.items()}
+        (one := Learner(recipe, torch.device("cpu"))).advance()
+        return {name: own.grad for name, own in one.parameters.items()}
 
     whole = gradients()
     monkeypatch.setattr(recipes, "_CHUNK_BYTES", 3 * recipe._activation_bytes)
     assert recipe.chunk_size(on_cpu=True) == 3
     torch.testing.assert_close(gradients(), whole)
+
+
+@pytest.mark.parametrize("encoding", ["raw", "labels-apart", "buckets", "random", "fourier"])
+def test_encoding_in_parts_changes_no_weight(encoding, tmp_path, monkeypatch):
+    recipe = {
+        "task": {"name": "sparse-retrieval"},
+        "encoding": {"name": encoding},
+        "model": {"n_layers": 1, "d_model": 4},
+        "training": {"steps": 2, "batch_size": 5},
+    }
+    whole = iclprobe.train(recipe, tmp_path / "whole")
+    monkeypatch.setattr(learner, "_ENCODED_AT_ONCE", 2 * whole.task.length * whole.shape.d_vocab)
+    assert iclprobe.train(recipe, tmp_path / "parts").fingerprint() == whole.fingerprint()
+
+
+def test_a_wide_code_is_never_worked_out_for_a_whole_batch(monkeypatch):
+    tables = {"task": {"name": "sparse-retrieval"}, "model": {"n_layers": 1, "d_model": 4}}
+    recipe = recipes.Recipe.parse(tables | {"encoding": {"name": "buckets", "epsilon": 0.002}}, "")
+    sizes, code = [], Buckets.code
+    monkeypatch.setattr(Buckets, "code", lambda self, x: sizes.append(len(x)) or code(self, x))
+    Learner(recipe, torch.device("cpu")).advance()
+    assert max(sizes) < sum(sizes) == recipe.training.batch_size
+
+
+def test_linear_probes_count_the_streams_that_they_keep(monkeypatch):
+    monkeypatch.setattr(memory, "memory_limit", lambda: 2**31)
+    with pytest.raises(iclprobe.InputError, match="GB of memory here; use fewer prompts"):
+        iclprobe.linear_probes(iclprobe.load("construction:one-sparse"), prompts=50_000)
+
+
+def test_what_is_held_already_counts_against_an_exact_size(tmp_path, monkeypatch):
+    (tmp_path / "status").write_text("Name:\tpython\nVmData:\t 900 kB\nRssAnon:\t 400 kB\n")
+    monkeypatch.setattr(memory, "_STATUS", tmp_path / "status")
+    monkeypatch.setattr(memory, "memory_limit", lambda: 1024 * 1000)
+    memory.require_room(1024 * 600, "it", "shrink it")
+    caps = {memory.resource.RLIMIT_DATA: (1024 * 1000, -1)}
+    monkeypatch.setattr(memory.resource, "getrlimit", lambda kind: caps.get(kind, (-1, -1)))
+    with pytest.raises(iclprobe.InputError, match="is left of the"):
+        memory.require_room(1024 * 101, "it", "shrink it")
+
+
+@pytest.mark.parametrize("allocate", [torch.empty, np.empty, bytearray])
+def test_a_failed_allocation_is_one_line(allocate, tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(Learner, "__init__", lambda *_: allocate(2**58))
+    assert main(["train", "retrieval-mixed", "--out", str(tmp_path)]) == 2
+    said = capsys.readouterr().err
+    assert said.startswith("iclprobe: out of memory; ") and said.count("\n") == 1
 
 
 @pytest.mark.parametrize("call", [iclprobe.patch, iclprobe.ablate, iclprobe.interchange])

@@ -10,6 +10,7 @@ from collections.abc import Sequence
 import typer
 
 from iclprobe.trained_models.base.errors import InputError
+from iclprobe.trained_models.base.memory import is_out_of_memory
 
 from ..processes import collect_rarely
 from . import models, probing, replicate, segment, sweep
@@ -45,6 +46,8 @@ def run() -> int:
     # Torch's idle threads spin for milliseconds, which on a shared core stalls every small product.
     if "OMP_WAIT_POLICY" not in os.environ:
         os.environ.setdefault("GOMP_SPINCOUNT", "1000")
+    # Arrow, in which pandas keeps text, would reserve 1 GB, and `ulimit` counts that as used.
+    os.environ.setdefault("ARROW_DEFAULT_MEMORY_POOL", "system")
     status = main()
     gc.freeze()  # Exiting would collect several times more.
     return status
@@ -64,10 +67,13 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except OSError as error:
         message = f"{error.filename or 'the system'}: {error.strerror or error}"
     except Exception as error:
+        if is_out_of_memory(error):
+            message = "out of memory; use fewer or shorter prompts, or a smaller model or batch"
         # Typer's usage errors come from click, which some of its releases hold privately.
-        if not hasattr(error, "format_message"):
+        elif hasattr(error, "format_message"):
+            message = f"{error.format_message().rstrip('.')} (see --help)"
+        else:
             raise
-        message = f"{error.format_message().rstrip('.')} (see --help)"
     finally:
         signal.signal(signal.SIGTERM, before)
     print(f"iclprobe: {printable(message)}", file=sys.stderr)

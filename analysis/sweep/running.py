@@ -40,7 +40,7 @@ def plan(
             task = run.recipe.task
             require_probe_limits(run.name, run.recipe.model, run.prompts)
             if is_local:  # A cluster's workers have memory of their own.
-                require_probe_memory(task, run.prompts)
+                require_probe_memory(task, run.recipe.model, run.prompts)
                 run.recipe.require_memory(on_cpu=not torch.cuda.is_available())
             if plugin.path:
                 check_roles(task, chosen_roles(task, plugin.roles))

@@ -5,6 +5,7 @@ from typing import Literal, Self
 
 from iclprobe.trained_models.base.errors import InputError, require_count
 from iclprobe.trained_models.base.intervals import MAX_PROMPTS, MIN_PROMPTS
+from iclprobe.trained_models.base.memory import require_memory
 from iclprobe.trained_models.network.architecture import Architecture
 from iclprobe.trained_models.network.model import Model
 from iclprobe.trained_models.tasks import Task, require_prompts
@@ -21,6 +22,8 @@ MAP_WORK = 8e12
 
 _MAX_PROMPTS_TIMES_HEADS = 1_000_000
 """Each head's scores are kept for each prompt, for the intervals: about 1 KB in all."""
+_BYTES_PER_WEIGHT = 32
+"""Scoring holds about four copies of each attention weight, in float64."""
 _SHOWCASE_PROMPTS = 512
 _FACTOR = 4
 """Behaviour is cheap, and gets this many times the prompts. The maps get as many times fewer."""
@@ -67,10 +70,14 @@ def require_probe_limits(name: str, shape: Architecture, prompts: int) -> None:
         raise InputError(f"with {name}'s many heads, prompts must be at most {most:,}")
 
 
-def require_probe_memory(task: Task, prompts: int) -> None:
+def require_probe_memory(task: Task, shape: Architecture, prompts: int) -> None:
     """A condition has two samples with their counterfactuals, and behaviour's is made too."""
     held = 2 * len(task.conditions) * (1 + len(task.counterfactuals))
     require_prompts(task, prompts, MIN_PROMPTS, copies=held + 2 * _FACTOR)
+    # Prompts are scored in chunks, but no chunk is smaller than one prompt.
+    what = f"the attention of {len(shape.heads):,} heads on a prompt of {task.length:,} tokens"
+    needed = _BYTES_PER_WEIGHT * len(shape.heads) * task.length**2
+    require_memory(needed, what, "use shorter prompts, or a smaller model")
 
 
 def work_per_prompt(model: Model) -> int:

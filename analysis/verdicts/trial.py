@@ -294,7 +294,7 @@ def _runs(group: Group, sample: Sample) -> Iterator[Edits]:
 
 def _check(model: Model, roles: Sequence[Role], prompts: int) -> None:
     require_probe_limits(model.name, model.shape, prompts)
-    require_probe_memory(model.task, prompts)
+    require_probe_memory(model.task, model.shape, prompts)
     if not model.task.sample(1, stream(0)).example_of.any():
         raise InputError(f"{model.name} has one example a prompt, so there is no context to probe")
     check_roles(model.task, roles)

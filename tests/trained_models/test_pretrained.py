@@ -15,6 +15,7 @@ from iclprobe.circuits.engine.run import HookedRun
 from iclprobe.circuits.pairs import Pairs
 from iclprobe.circuits.patching import changes
 from iclprobe.tasks import Induction
+from iclprobe.trained_models.base import memory
 from iclprobe.trained_models.base.seeds import stream
 from iclprobe.trained_models.loading.vocabulary import token_ids
 from iclprobe.trained_models.network.lens import HAS_HOOKED_TRANSFORMER
@@ -173,3 +174,12 @@ def test_with_no_start_token_it_is_the_end_token_or_token_0(tmp_path, special, s
     assert raw.ids[-1] == start
     assert_predicts_as(iclprobe.load(tmp_path, task=TASK), raw)
     assert iclprobe.wrap(bridge(tmp_path), TASK).is_fused
+
+
+@pytest.mark.parametrize(
+    ("left", "what"), [([0], "the weights of"), ([10**9, 0], "the fused engine's copy of")]
+)
+def test_a_model_with_no_room_is_refused(left, what, folder, monkeypatch):
+    monkeypatch.setattr(memory, "memory_left", iter(left).__next__)
+    with pytest.raises(InputError, match=f"^{what} .* choose a smaller model"):
+        iclprobe.load(folder("gpt2"), task=TASK)

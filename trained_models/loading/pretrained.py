@@ -10,6 +10,7 @@ import torch
 from ..base.devices import resolve_device
 from ..base.errors import InputError
 from ..base.files import expanded
+from ..base.memory import is_out_of_memory, require_room
 from ..network.model import Model
 from ..tasks import Task
 from ..tasks.prompts.rows import Prompts
@@ -41,6 +42,8 @@ def language_model(name: str, task: Task | Prompts, device: str) -> Model:
     with _loading(name, f"TransformerLens cannot run this {family}, so choose another model"):
         bridge = bridged(network.to(target), tokenizer)
         bridge(torch.zeros(1, 2, dtype=torch.long, device=target))
+    if target.type == "cpu":
+        _require_room_for(network, f"the fused engine's copy of {name}")
     short_name = expanded(name).absolute().name if _is_folder(name) else name
     return wrapped(Live(bridge, task, None), short_name, network)
 
@@ -66,6 +69,7 @@ def read_pretrained(name: str, with_tokenizer: bool = True, **options: Any) -> t
                 f"{name} has {size:,} parameters, past the limit of "
                 f"{MAX_PRETRAINED_PARAMETERS:,}; choose a smaller model"
             )
+        _require_room_for(outline, f"the weights of {name}")
         tokenizer = AutoTokenizer.from_pretrained(source, **safely) if with_tokenizer else None
         network, report = AutoModelForCausalLM.from_pretrained(
             source, dtype=torch.float32, output_loading_info=True, **safely, **options
@@ -73,6 +77,10 @@ def read_pretrained(name: str, with_tokenizer: bool = True, **options: Any) -> t
     if missing := sorted(report["missing_keys"]):
         raise InputError(f"{name} has no weights for {missing[0]}; choose a causal language model")
     return tokenizer, network
+
+
+def _require_room_for(network: Any, what: str) -> None:
+    require_room(torch.float32.itemsize * network.num_parameters(), what, "choose a smaller model")
 
 
 def _is_folder(name: str) -> bool:
@@ -88,6 +96,8 @@ def _loading(name: str, remedy: str) -> Iterator[None]:
     except InputError:
         raise
     except Exception as error:  # The hub, the files and each architecture raise their own kinds.
+        if is_out_of_memory(error):
+            raise
         cause = " ".join(str(error).split()).split(". ")[0].rstrip(".")[:200]
         raise InputError(
             f"cannot load the language model {name!r}: {cause or type(error).__name__}; {remedy}"

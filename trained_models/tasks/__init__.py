@@ -62,12 +62,15 @@ def prompt_bytes(task: Task) -> int:
     return sum(part.nbytes for part in (*parts, *batch.hidden.values())) // len(batch)
 
 
-def require_prompts(task: Task, prompts: int, least: int, copies: int = 4) -> None:
-    """There must be enough of them, and room for so many batches of that size."""
+def require_prompts(task: Task, prompts: int, least: int, copies: int = 4, kept: int = 0) -> None:
+    """There must be enough of them, and room for so many batches of that size.
+
+    `kept` is the bytes that the caller keeps for each prompt besides.
+    """
     require_count("prompts", prompts, least)
     drawn = min(prompts, task.rows) if isinstance(task, PromptTask) else prompts
     what = f"{prompts:,} prompts of {task.length:,} tokens"
-    require_memory(int(drawn) * copies * prompt_bytes(task), what, "use fewer prompts")
+    require_memory(int(drawn) * (copies * prompt_bytes(task) + kept), what, "use fewer prompts")
 
 
 def _refuse_a_taken_name(task: type[Task], known: Mapping[str, type[Task]]) -> None:

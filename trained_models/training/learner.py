@@ -20,6 +20,7 @@ from .replay import Replay
 from .soap import Soap
 
 _POSITIONS = "pos_embed.W_pos"
+_ENCODED_AT_ONCE = 2**22
 
 
 def initial_weights(
@@ -117,7 +118,16 @@ class Learner:
             self._descend(self._loss(chunk) * (len(chunk) / len(batch)) for chunk in chunks)
 
     def _features(self, batch: Batch) -> Tensor:
-        return self.recipe.encoding.encode(self.recipe.task, batch).float()
+        """In parts, since a code is worked out in several copies, in float64."""
+        task, encode = self.recipe.task, self.recipe.encoding.encode
+        size = max(1, _ENCODED_AT_ONCE // (task.length * self.recipe.model.d_vocab))
+        if len(batch) <= size:
+            return encode(task, batch).float()
+        shape = len(batch), task.length, self.recipe.model.d_vocab
+        features = batch.values.new_empty(shape, dtype=torch.float32)
+        for part, rows in zip(batch.chunks(size), features.split(size), strict=True):
+            rows.copy_(encode(task, part))
+        return features
 
     def _loss(self, batch: Batch) -> Tensor:
         task = self.recipe.task
