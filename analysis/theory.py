@@ -46,6 +46,11 @@ class Experiment:
     def run(self) -> Callable[..., Any]:
         return import_module(self.module).run
 
+    @property
+    def shipped(self) -> Path:
+        """The folder of its result tables, if it takes `retrain`."""
+        return Path(import_module(self.module).SHIPPED)
+
 
 @dataclass(frozen=True, eq=False)
 class Theory:

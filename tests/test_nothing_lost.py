@@ -2,10 +2,15 @@ import json
 
 import pandas as pd
 import pytest
+import torch
 
 import iclprobe
 from iclprobe import InputError
+from iclprobe.analysis.cli import main
+from iclprobe.analysis.replicate import stored
+from iclprobe.analysis.replicate.experiment import Setup
 from iclprobe.analysis.report.page import Page, provenance, report_folder
+from iclprobe.trained_models.training.learner import Learner
 
 RECIPE = {
     "task": {"name": "sparse-retrieval", "m": 2, "examples": 2},
@@ -22,6 +27,27 @@ def put(folder, *names):
 
 def are_intact(folder, *names):
     return all((folder / name).read_text() == '{"model": "mine"}' for name in names)
+
+
+def contents(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def interrupt(*arguments):
+    raise KeyboardInterrupt
+
+
+def stopped_run(folder):
+    recipe = RECIPE | {"training": RECIPE["training"] | {"evaluate_every": 1}}
+    with pytest.raises(KeyboardInterrupt):
+        iclprobe.train(recipe, folder, on_stage=interrupt)
+
+
+def assert_refused(folder, name, **options):
+    before = contents(folder)
+    with pytest.raises(InputError, match=rf"{name} .*was not written by iclprobe"):
+        iclprobe.train(RECIPE, folder, **options)
+    assert contents(folder) == before
 
 
 def report(folder, *tables):
@@ -75,6 +101,92 @@ def test_training_again_clears_only_its_own_snapshots(tmp_path):
     iclprobe.train(RECIPE | {"training": {"steps": 1}}, tmp_path, overwrite=True)
     assert are_intact(tmp_path, *mine) and not list(tmp_path.glob("snapshots/*/*.safetensors"))
     assert not (tmp_path / "snapshots/step-000002").exists()
+
+
+@pytest.mark.parametrize("options", [{}, {"resume": True}, {"overwrite": True}])
+@pytest.mark.parametrize("is_torch", [False, True])
+def test_a_users_resume_file_is_no_run(is_torch, options, tmp_path):
+    put(tmp_path, "resume.pt", "model.safetensors", "curve.csv")
+    if is_torch:
+        torch.save({"recipe": "mine", "weight": torch.ones(2)}, tmp_path / "resume.pt")
+    assert_refused(tmp_path, "resume.pt", **options)
+
+
+def test_the_advice_on_a_damaged_resume_state_works(tmp_path):
+    stopped_run(out := tmp_path / "out")
+    (out / "resume.pt").write_bytes((out / "resume.pt").read_bytes()[:999])
+    with pytest.raises(InputError, match="move it and any snapshots/ beside it away"):
+        iclprobe.train(RECIPE, out, resume=True)
+    for name in ("resume.pt", "snapshots"):
+        (out / name).rename(tmp_path / name)
+    iclprobe.train(RECIPE, out, resume=True)
+
+
+@pytest.mark.parametrize("name", ["model.safetensors", "curve.csv"])
+def test_an_unfinished_run_does_not_own_what_it_has_yet_to_write(name, tmp_path):
+    stopped_run(tmp_path)
+    put(tmp_path, name)
+    assert_refused(tmp_path, name, overwrite=True)
+
+
+def test_a_saved_model_brings_no_curve_and_is_no_snapshot(tmp_path):
+    model = iclprobe.train(RECIPE, tmp_path / "run")
+    iclprobe.save(model, tmp_path / "a")
+    put(tmp_path / "a", "curve.csv")
+    assert_refused(tmp_path / "a", "curve.csv", overwrite=True)
+
+    iclprobe.save(model, tmp_path / "b/snapshots/step-000003")
+    mine = contents(tmp_path / "b")
+    for _ in range(2):
+        iclprobe.train(RECIPE, tmp_path / "b", overwrite=True)
+        assert mine.items() <= contents(tmp_path / "b").items()
+
+    iclprobe.save(model, tmp_path / "run/snapshots/step-000002", overwrite=True)
+    assert_refused(tmp_path / "run", "config.json", overwrite=True)
+
+
+@pytest.mark.parametrize("stopped_in", ["__init__", "advance"])
+def test_the_advice_after_an_interrupted_overwrite_works(stopped_in, tmp_path, monkeypatch, capsys):
+    recipe, out = tmp_path / "recipe.toml", tmp_path / "out"
+    recipe.write_text(
+        'task = {name = "sparse-retrieval", m = 2, examples = 2}\n'
+        "model = {n_layers = 1, d_model = 4}\ntraining = {steps = 2, batch_size = 2}\n"
+    )
+    iclprobe.train(RECIPE, out)
+    old = (out / "model.safetensors").read_bytes()
+    command = ["train", str(recipe), "--out", str(out), "--overwrite"]
+    with monkeypatch.context() as patched:
+        patched.setattr(Learner, stopped_in, interrupt)
+        assert main(command) != 0
+    assert "same command with --resume" in capsys.readouterr().err
+    assert (out / "model.safetensors").read_bytes() == old
+    assert (out / "snapshots").exists() == (stopped_in == "__init__")
+    assert main([*command, "--resume"]) == 0
+    assert iclprobe.load(out).fingerprint() == iclprobe.train(recipe, tmp_path / "b").fingerprint()
+    monkeypatch.setattr(Learner, "advance", interrupt)
+    assert main([*command, "--resume"]) == 0
+
+
+@pytest.mark.parametrize("name", ["runs.csv", "provenance.json"])
+def test_retraining_refuses_a_users_table_before_any_experiment(name, tmp_path, capsys):
+    put(tmp_path / "results/pretraining", name)
+    options = ["--retrain", str(tmp_path), "--out", str(tmp_path / "out")]
+    assert main(["replicate", "deflation", "pretraining", *options]) == 2
+    said = capsys.readouterr().err
+    assert f"{name} was not written by iclprobe" in said and "Running" not in said
+    assert are_intact(tmp_path / "results/pretraining", name)
+
+
+def test_retraining_replaces_only_the_tables_that_it_listed(tmp_path):
+    def retrain(name, value):
+        found = stored.results({name: pd.DataFrame({"x": [value]})}, {}, 16, 0)
+        return stored.obtain(tmp_path / "trial", Setup(retrain=tmp_path), lambda *_: found).tables
+
+    put(tmp_path / "results/trial", "b.csv")
+    assert [retrain("a", value)["a"]["x"].item() for value in (1, 2)] == [1, 2]
+    with pytest.raises(InputError, match=r"b\.csv was not written by iclprobe"):
+        retrain("b", 3)
+    assert are_intact(tmp_path / "results/trial", "b.csv")
 
 
 def test_saving_never_replaces_another_librarys_model(random_model, tmp_path):

@@ -15,6 +15,7 @@ from ..report.page import Page, digits_for, interval, provenance
 from ..report.sentences import counted
 from ..theory import Experiment, Theories, about, named, theories
 from .experiment import Claim, Setup, Writeup, judged
+from .stored import require_replaceable
 
 _COLUMNS = ["experiment", "claim", "measured", "low", "high", "held", "source", "measure"]
 
@@ -58,7 +59,11 @@ def replicate(
     names: Sequence[str] = (), setup: Setup | None = None, own: Theories = ()
 ) -> Replication:
     setup, writeups = setup or Setup(), {}
-    for name in chosen(names, setup, own):
+    names = chosen(names, setup, own)
+    for one in map(named("experiments", own).get, names):
+        if setup.retrain and isinstance(one, Experiment) and "retrain" in one.takes:
+            require_replaceable(one.shipped, setup.retrain)
+    for name in names:
         setup.announce(f"Running {name}")
         theory = next(theory for theory in theories(own) if name in theory.experiments)
         one = theory.experiments[name]

@@ -1,7 +1,8 @@
 """Result tables of the experiments that need training or a language model: shipped, or fresh."""
 
 import json
-from collections.abc import Callable, Mapping
+import os
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import asdict, dataclass, replace
 from importlib.metadata import version
 from pathlib import Path
@@ -15,7 +16,7 @@ from iclprobe.trained_models.base.files import staged, write_atomically
 from iclprobe.trained_models.base.settings import read_json
 from iclprobe.trained_models.network.model import Model
 
-from ..report.page import provenance, write_table
+from ..report.page import own_provenance, provenance, write_table
 from ..verdicts.rule import THRESHOLDS
 from .experiment import Setup
 
@@ -58,9 +59,14 @@ def obtain(
     """Fresh tables are read back from the disk too, so shipping them changes no number."""
     if setup.retrain is None:
         return replace(_read(shipped), is_fresh=False)
-    folder = setup.retrain / "results" / shipped.name
+    folder = _results_folder(shipped, setup.retrain)
     _write(remake(setup, setup.retrain / shipped.name), folder)
     return _read(folder)
+
+
+def require_replaceable(shipped: Path, retrain: Path) -> None:
+    """Before any work: the fresh tables will have the names of the shipped ones."""
+    _refuse_foreign_files(_results_folder(shipped, retrain), _entries(_listed(shipped)))
 
 
 def origin(name: str, setup: Setup, found: StoredTables) -> list[str]:
@@ -86,10 +92,32 @@ def origin(name: str, setup: Setup, found: StoredTables) -> list[str]:
     return remarks
 
 
+def _results_folder(shipped: Path, retrain: Path) -> Path:
+    return retrain / "results" / shipped.name
+
+
+def _entries(tables: Iterable[str]) -> list[str]:
+    """The provenance moves in last, so a folder that has one is complete."""
+    return [*(f"{name}.csv" for name in tables), PROVENANCE]
+
+
+def _listed(folder: Path) -> list[str]:
+    return list(own_provenance(folder / PROVENANCE).get("tables", ()))
+
+
+def _refuse_foreign_files(folder: Path, entries: list[str]) -> None:
+    own = _entries(listed) if (listed := _listed(folder)) else []
+    for name in entries:
+        if name not in own and os.path.lexists(folder / name):
+            raise InputError(
+                f"{folder / name} was not written by iclprobe; move it, or choose another --retrain"
+            )
+
+
 def _write(found: StoredTables, folder: Path) -> None:
-    # The provenance moves in last, so a folder that has one is complete.
-    entries = [*(f"{name}.csv" for name in found.tables), PROVENANCE]
+    entries = _entries(found.tables)
     with staged(folder, entries, overwrite=True) as stage:
+        _refuse_foreign_files(folder, entries)
         for name, table in found.tables.items():
             write_table(table, stage / f"{name}.csv")
         record = {**found.provenance, "tables": list(found.tables)}

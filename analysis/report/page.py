@@ -82,9 +82,13 @@ def _files(folder: Path) -> set[str]:
 
 
 def _last_run(folder: Path) -> dict[str, Any]:
-    """The folder's `run.json`, if iclprobe wrote it."""
+    return own_provenance(folder / "run.json")
+
+
+def own_provenance(path: Path) -> dict[str, Any]:
+    """What the file records, if iclprobe wrote it."""
     with suppress(OSError, ValueError, KeyError, TypeError):
-        run = json.loads((folder / "run.json").read_bytes())
+        run = json.loads(path.read_bytes())
         if "iclprobe" in run["versions"]:
             return dict(run)
     return {}

@@ -1,7 +1,6 @@
 """A run's folder: a checkpoint, and the findings beside it. It is the only record of progress."""
 
 import json
-import pickle
 from dataclasses import asdict
 from importlib.metadata import version
 from pathlib import Path
@@ -13,9 +12,10 @@ import torch
 from iclprobe.circuits.engine.native import accelerator_record
 from iclprobe.trained_models.base.errors import InputError, one_line
 from iclprobe.trained_models.base.files import write_atomically
-from iclprobe.trained_models.loading.checkpoint import CONFIG, read_checkpoint, read_config
+from iclprobe.trained_models.loading.checkpoint import CONFIG, RESUME, read_checkpoint, read_config
 from iclprobe.trained_models.network.model import Model
 from iclprobe.trained_models.training import run as training
+from iclprobe.trained_models.training.folder import read_state
 
 from ..plugins import digest
 from ..processes import Tell
@@ -41,8 +41,8 @@ def run_folder(sweep: Path, run: GridRun) -> Path:
 def state(run: GridRun, folder: Path) -> str:
     """How far the run has come. Raises if the folder holds the work of another recipe."""
     try:
-        if (folder / training.RESUME).exists():
-            _require_recipe(_recipe_in(folder / training.RESUME), run)
+        if (folder / RESUME).exists():
+            _require_recipe(read_state(folder / RESUME)["recipe"], run)
             return "partly trained"
         if not (folder / CONFIG).exists():
             return "new"
@@ -133,13 +133,6 @@ def _identity(run: GridRun, model: Model) -> dict[str, Any]:
         "iclprobe": version("iclprobe"),
         **({"plugin_sha256": digest(run.plugin.source)} if run.plugin.path else {}),
     }
-
-
-def _recipe_in(resume: Path) -> Any:
-    try:
-        return torch.load(resume, map_location="cpu", weights_only=True)["recipe"]
-    except (RuntimeError, KeyError, EOFError, OSError, pickle.UnpicklingError):
-        raise InputError(f"{resume.name} is damaged") from None
 
 
 def _require_recipe(stored: Any, run: GridRun) -> None:

@@ -1,4 +1,5 @@
 import json
+import os
 import re
 import subprocess
 import sys
@@ -106,3 +107,10 @@ def test_saving_never_overwrites_unasked(random_model, folder):
     assert read_checkpoint(folder).fingerprint() == before
     save(other, folder, overwrite=True)
     assert read_checkpoint(folder).fingerprint() == other.fingerprint()
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="other systems refuse such a name")
+def test_a_folders_name_need_not_be_utf8(random_model, tmp_path):
+    model, folder = random_model(), tmp_path / os.fsdecode(b"caf\xe9")
+    save(model, folder)
+    assert read_checkpoint(folder).fingerprint() == model.fingerprint()

@@ -2,7 +2,6 @@
 
 import json
 import os
-from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -15,7 +14,7 @@ from ..base.settings import read_json
 from ..network.config import FORMAT, Config
 from ..network.model import Model
 from ..tasks.prompts.task import PromptTask
-from .tensor_files import MAX_WEIGHTS_BYTES, widened
+from .tensor_files import MAX_WEIGHTS_BYTES, read_safetensors, widened
 
 CONFIG, WEIGHTS, RESUME = "config.json", "model.safetensors", "resume.pt"
 
@@ -27,7 +26,7 @@ def save(model: Model, folder: str | Path, *, overwrite: bool = False) -> None:
             f"a checkpoint cannot hold {model.task.file} or a tokenizer; load {model.name} by name"
         )
     with staged(expanded(folder), (WEIGHTS, CONFIG), overwrite) as stage:
-        refuse_foreign_files(expanded(folder), (CONFIG, WEIGHTS))
+        _refuse_foreign_files(expanded(folder))
         write_checkpoint(model, stage)
 
 
@@ -39,9 +38,9 @@ def holds_checkpoint(folder: Path) -> bool:
     return False
 
 
-def refuse_foreign_files(folder: Path, names: Sequence[str]) -> None:
+def _refuse_foreign_files(folder: Path) -> None:
     """Even under --overwrite, these are replaced only as parts of a checkpoint."""
-    for name in () if holds_checkpoint(folder) else names:
+    for name in () if holds_checkpoint(folder) else (CONFIG, WEIGHTS):
         if os.path.lexists(folder / name):
             raise InputError(f"{folder / name} was not written by iclprobe; choose another --out")
 
@@ -87,7 +86,7 @@ def read_checkpoint(folder: Path) -> Model:
     if path.stat().st_size > MAX_WEIGHTS_BYTES:
         raise InputError(f"{path} is larger than the limit of {MAX_WEIGHTS_BYTES // 2**30} GiB")
     try:
-        stored = safetensors.torch.load_file(path)
+        stored = read_safetensors(path)
     except (safetensors.SafetensorError, OSError) as error:
         raise InputError(f"{path} is truncated or damaged ({error}); copy it again") from None
     weights = {name: widened(weight) for name, weight in stored.items()}

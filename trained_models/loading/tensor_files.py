@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from ..base.errors import InputError
+from ..base.memory import is_out_of_memory
 
 MAX_WEIGHTS_BYTES = 4 * 2**30
 
@@ -38,6 +39,13 @@ def read_tensors(path: Path) -> tuple[dict[str, Tensor], Mapping[str, Any]]:
     return {_WRAPPERS.sub("", str(name)): tensor for name, tensor in tensors.items()}, around
 
 
+def read_safetensors(path: Path) -> dict[str, Tensor]:
+    """The library maps a file by its name, which it takes only in UTF-8."""
+    if str(path).isprintable():
+        return safetensors.torch.load_file(path)
+    return safetensors.torch.load(path.read_bytes())
+
+
 def widened(weight: Tensor) -> Tensor:
     """A copy that is free of the file. Widening half precision is exact."""
     dtype = torch.float32 if weight.dtype in (torch.float16, torch.bfloat16) else weight.dtype
@@ -55,12 +63,12 @@ def _unpacked_size(path: Path) -> int:
 def _load(path: Path) -> Any:
     try:
         if path.suffix.lower() == ".safetensors":
-            return safetensors.torch.load_file(path)
+            return read_safetensors(path)
         with warnings.catch_warnings(action="ignore"):
             return torch.load(path, map_location="cpu", weights_only=True)
-    except PermissionError:
-        raise
     except Exception as error:  # A damaged file can raise almost anything.
+        if isinstance(error, PermissionError) or is_out_of_memory(error):
+            raise
         found = re.search(r"GLOBAL (\S+)", str(error))
         if isinstance(error, pickle.UnpicklingError) and found:
             raise InputError(

@@ -1,12 +1,10 @@
 """A training run in a folder: its curve, its resume state and its final checkpoint."""
 
 import io
-import pickle
-import re
 import time
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -23,16 +21,15 @@ from ..loading.checkpoint import (
     WEIGHTS,
     read_checkpoint,
     read_config,
-    refuse_foreign_files,
     write_checkpoint,
 )
 from ..network.model import Model
 from ..tasks import also_known
 from .evaluation import behaviour, share_learned
+from .folder import CURVE, SNAPSHOTS, EarlierRun, read_state, snapshot_folder
 from .learner import Learner
 from .recipe import Recipe
 
-CURVE, SNAPSHOTS = "curve.csv", "snapshots"
 _CURVE_PROMPTS = 256
 
 Point = dict[str, Any]
@@ -93,12 +90,11 @@ class _Run:
         write_atomically(path, buffer.getvalue())
 
     def restore(self, path: Path) -> None:
+        state = read_state(path)
         try:
-            state = torch.load(path, map_location="cpu", weights_only=True)
-            _require_same_recipe(state["recipe"], self.learner.recipe, path.parent)
             self.learner.restore(state["learner"])
-        except (RuntimeError, KeyError, EOFError, OSError, pickle.UnpicklingError):
-            raise InputError(f"{path} is damaged; start again with --overwrite") from None
+        except (RuntimeError, KeyError):
+            raise InputError(f"{path} is damaged; start again with --overwrite alone") from None
         self.curve, (self.seconds, self.cpu_seconds) = state["curve"], state["seconds"]
 
 
@@ -111,7 +107,10 @@ def train(
     device: str = "auto",
     on_step: OnStep = lambda step, curve: None,
 ) -> Model:
-    """Train into `folder`. With `resume`, go on from wherever an earlier call was stopped."""
+    """Train into `folder`. With `resume`, go on from wherever an earlier call was stopped.
+
+    With `overwrite` too, a run of another recipe is replaced, where it would be refused.
+    """
     train_together({folder: (recipe, on_step)}, resume=resume, overwrite=overwrite, device=device)
     with also_known([type(recipe.task)]):
         return read_checkpoint(folder)
@@ -148,36 +147,21 @@ def train_together(
 
 def is_wanted(recipe: Recipe, folder: Path, resume: bool, overwrite: bool) -> bool:
     """False if the run is finished. Raises if it would replace something unasked."""
-    if resume and overwrite:
-        raise InputError("--resume and --overwrite contradict each other; pass one")
-    unfinished = (folder / RESUME).exists()
-    if resume and not unfinished and (folder / CONFIG).exists():
+    earlier = EarlierRun.of(folder)
+    unfinished = earlier.saved_step is not None
+    if resume and overwrite and not earlier.follows(recipe):
+        resume = False
+    if resume and unfinished:
+        _require_same_recipe(earlier.recipe, recipe, folder)
+    elif resume and (folder / CONFIG).exists():
         _require_same_recipe((read_config(folder).training or {}).get("recipe"), recipe, folder)
         return False
-    if unfinished and not (resume or overwrite):
+    elif unfinished and not overwrite:
         raise InputError(f"{folder} holds an unfinished run; pass --resume or --overwrite")
-    if not (unfinished or overwrite):
+    elif not overwrite:
         refuse_to_overwrite(folder, (CONFIG, WEIGHTS, CURVE, SNAPSHOTS))
-    # A run that was killed may have written these files without their config.
-    for checkpoint in (folder, *_snapshots(folder)):
-        refuse_foreign_files(checkpoint, (CONFIG,) if unfinished else (CONFIG, WEIGHTS, CURVE))
+    earlier.refuse_foreign_files(recipe)
     return True
-
-
-def _snapshots(folder: Path) -> list[Path]:
-    found = (folder / SNAPSHOTS).glob("*/")
-    return [p for p in found if re.fullmatch(r"step-\d{6,}", p.name) and not p.is_symlink()]
-
-
-def _clear_snapshots(folder: Path) -> None:
-    """Whatever else is among them stays."""
-    for snapshot in _snapshots(folder):
-        for name in (WEIGHTS, CONFIG):
-            (snapshot / name).unlink(missing_ok=True)
-        with suppress(OSError):
-            snapshot.rmdir()
-    with suppress(OSError):
-        (folder / SNAPSHOTS).rmdir()
 
 
 def _steps(
@@ -185,16 +169,17 @@ def _steps(
 ) -> Iterator[bool]:
     """The whole run, which pauses after each step."""
     run, schedule = _Run(Learner(recipe, device)), recipe.training
-    if resume and (folder / RESUME).exists():
+    earlier = EarlierRun.of(folder)
+    if resume and earlier.follows(recipe):
         run.restore(folder / RESUME)
     else:
-        _clear_snapshots(folder)
         run.evaluate()
+        earlier.clear()
         run.save(folder / RESUME)
 
     while run.learner.step < schedule.steps:
         if schedule.snapshot_every and run.learner.step % schedule.snapshot_every == 0:
-            write_checkpoint(run.model(), folder / SNAPSHOTS / f"step-{run.learner.step:06d}")
+            write_checkpoint(run.model(), snapshot_folder(folder, run.learner.step))
         taken = run.learner.step + 1
         is_due = taken % schedule.evaluate_every == 0 or taken == schedule.steps
         run.advance(wait=is_due)

@@ -12,6 +12,7 @@ from iclprobe.trained_models.base.intervals import Estimate
 from iclprobe.trained_models.loading.checkpoint import read_checkpoint
 from iclprobe.trained_models.training import run as training
 from iclprobe.trained_models.training.evaluation import LEARNED, PLATEAU, share_learned
+from iclprobe.trained_models.training.folder import snapshot_folder
 from iclprobe.trained_models.training.recipe import read_recipe
 
 from ...figures.style import prompts_title
@@ -39,7 +40,7 @@ def remake(setup: Setup, folder: Path) -> stored.StoredTables:
 
     final = training.train(recipe, folder, resume=True, device=setup.device, on_step=on_step)
     paths = {
-        step: folder / training.SNAPSHOTS / f"step-{step:06d}"
+        step: snapshot_folder(folder, step)
         for step in range(0, schedule.steps, schedule.snapshot_every)
     }
     if lost := [path for path in paths.values() if not path.is_dir()]:
