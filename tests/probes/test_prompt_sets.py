@@ -3,6 +3,7 @@
 import blind_templates
 import fresh_templates
 import held_out_templates
+import latest_templates
 import more_templates
 import pytest
 import templates
@@ -55,6 +56,7 @@ def test_the_true_reading_of_a_generated_template_is_feasible(seed):
         (unseen_templates, set()),
         (blind_templates, {"schema comments", "before and after"}),
         (fresh_templates, {"triple quotes", "cheat sheet"}),
+        (latest_templates, {"spider", "minimax", "owner replies", "samsum"}),
     ],
 )
 def test_templates_of_other_kinds_are_read_right_or_with_a_warning(kinds, missed, gpt2):
