@@ -100,7 +100,7 @@ class Model:
         state: list[object] = [(id(own), own.is_inference() or own._version) for own in weights]
         if self.device.type == "cpu" and self.shape.parameters <= _MAX_CHECKED_PARAMETERS:
             # An edit through `.data` leaves the version as it was.
-            state += [zlib.crc32(own.detach().contiguous().numpy()) for own in weights]
+            state += [zlib.crc32(own.detach().numpy().tobytes()) for own in weights]
         if self._derived.get(name, [None])[0] != state:
             # It is kept, so it must serve gradients whatever the first caller's mode.
             with usual_modes(), torch.no_grad():
