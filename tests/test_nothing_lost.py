@@ -115,11 +115,10 @@ def test_a_users_resume_file_is_no_run(is_torch, options, tmp_path):
 def test_the_advice_on_a_damaged_resume_state_works(tmp_path):
     stopped_run(out := tmp_path / "out")
     (out / "resume.pt").write_bytes((out / "resume.pt").read_bytes()[:999])
-    with pytest.raises(InputError, match="move it and any snapshots/ beside it away"):
+    with pytest.raises(InputError, match="is damaged; start again with --overwrite"):
         iclprobe.train(RECIPE, out, resume=True)
-    for name in ("resume.pt", "snapshots"):
-        (out / name).rename(tmp_path / name)
-    iclprobe.train(RECIPE, out, resume=True)
+    again, fresh = (iclprobe.train(RECIPE, at, overwrite=True) for at in (out, tmp_path / "fresh"))
+    assert again.fingerprint() == fresh.fingerprint()
 
 
 @pytest.mark.parametrize("name", ["model.safetensors", "curve.csv"])
@@ -145,8 +144,7 @@ def test_a_saved_model_brings_no_curve_and_is_no_snapshot(tmp_path):
     assert_refused(tmp_path / "run", "config.json", overwrite=True)
 
 
-@pytest.mark.parametrize("stopped_in", ["__init__", "advance"])
-def test_the_advice_after_an_interrupted_overwrite_works(stopped_in, tmp_path, monkeypatch, capsys):
+def test_the_advice_after_an_interrupted_overwrite_works(tmp_path, monkeypatch, capsys):
     recipe, out = tmp_path / "recipe.toml", tmp_path / "out"
     recipe.write_text(
         'task = {name = "sparse-retrieval", m = 2, examples = 2}\n'
@@ -156,15 +154,12 @@ def test_the_advice_after_an_interrupted_overwrite_works(stopped_in, tmp_path, m
     old = (out / "model.safetensors").read_bytes()
     command = ["train", str(recipe), "--out", str(out), "--overwrite"]
     with monkeypatch.context() as patched:
-        patched.setattr(Learner, stopped_in, interrupt)
+        patched.setattr(Learner, "advance", interrupt)
         assert main(command) != 0
-    assert "same command with --resume" in capsys.readouterr().err
+    assert "with --resume in place of --overwrite" in capsys.readouterr().err
     assert (out / "model.safetensors").read_bytes() == old
-    assert (out / "snapshots").exists() == (stopped_in == "__init__")
-    assert main([*command, "--resume"]) == 0
+    assert main([*command, "--resume"]) == 2 and main([*command[:-1], "--resume"]) == 0
     assert iclprobe.load(out).fingerprint() == iclprobe.train(recipe, tmp_path / "b").fingerprint()
-    monkeypatch.setattr(Learner, "advance", interrupt)
-    assert main([*command, "--resume"]) == 0
 
 
 @pytest.mark.parametrize("name", ["runs.csv", "provenance.json"])

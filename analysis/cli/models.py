@@ -58,7 +58,8 @@ def train(
                 with _progress(recipe) as on_step:
                     training.train(recipe, folder, on_step=on_step, **options)
         except KeyboardInterrupt:
-            say("Stopped. Run the same command with --resume to go on.", stderr=True)
+            flag = "--resume in place of --overwrite" if overwrite else "--resume"
+            say(f"Stopped. Run the same command with {flag} to go on.", stderr=True)
             raise
         for checkpoint in runs or [folder]:
             _summarise(read_checkpoint(checkpoint), recipe)

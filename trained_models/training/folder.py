@@ -1,6 +1,7 @@
 """Which files in a run's folder are the run's own, going by what it recorded there."""
 
 import os
+import re
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,6 +17,7 @@ from .recipe import Recipe
 
 CURVE, SNAPSHOTS = "curve.csv", "snapshots"
 _CURVE_START = b"step,condition,loss,ideal_loss,excess,learned"
+_STATE_START = re.compile(rb"PK.{,200}recipe.{,20}seed.{,40}attention", re.DOTALL)
 
 
 def snapshot_folder(folder: Path, step: int) -> Path:
@@ -23,7 +25,6 @@ def snapshot_folder(folder: Path, step: int) -> Path:
 
 
 def read_state(path: Path) -> dict[str, Any]:
-    """A damaged resume state cannot be told from a user's file, so only they may remove it."""
     try:
         state = torch.load(path, map_location="cpu", weights_only=True)
         if state.keys() >= {"recipe", "learner", "curve", "seconds"}:
@@ -31,10 +32,15 @@ def read_state(path: Path) -> dict[str, Any]:
     except Exception as error:  # A damaged file can raise almost anything.
         if isinstance(error, PermissionError) or is_out_of_memory(error):
             raise
-    raise InputError(
-        f"{path} is damaged, or was not written by iclprobe; move it and any {SNAPSHOTS}/ beside "
-        "it away, and start again"
-    )
+    if _opens_as_a_state(path):
+        raise InputError(f"{path} is damaged; start again with --overwrite")
+    raise InputError(f"{path} is damaged, or was not written by iclprobe; move it, and start again")
+
+
+def _opens_as_a_state(path: Path) -> bool:
+    """So that one which was cut short is still known for ours."""
+    with path.open("rb") as file:
+        return bool(_STATE_START.match(file.read(512)))
 
 
 @dataclass(frozen=True)
@@ -51,13 +57,14 @@ class EarlierRun:
     def of(cls, folder: Path) -> Self:
         if not os.path.lexists(folder / RESUME):
             return cls(folder, _record(folder).get("recipe"))
-        state = read_state(folder / RESUME)
+        try:
+            state = read_state(folder / RESUME)
+        except InputError:
+            if not _opens_as_a_state(folder / RESUME):
+                raise
+            record = _record(snapshot_folder(folder, 0)) or _record(folder)
+            return cls(folder, record.get("recipe"), 0)
         return cls(folder, state["recipe"], state["learner"]["step"])
-
-    def follows(self, recipe: Recipe) -> bool:
-        with suppress(InputError):
-            return self.recipe is not None and not recipe.difference(self.recipe)
-        return False
 
     def refuse_foreign_files(self, recipe: Recipe) -> None:
         """Even under --overwrite, a run of `recipe` replaces only what iclprobe wrote."""

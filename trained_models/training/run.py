@@ -94,7 +94,7 @@ class _Run:
         try:
             self.learner.restore(state["learner"])
         except (RuntimeError, KeyError):
-            raise InputError(f"{path} is damaged; start again with --overwrite alone") from None
+            raise InputError(f"{path} is damaged; start again with --overwrite") from None
         self.curve, (self.seconds, self.cpu_seconds) = state["curve"], state["seconds"]
 
 
@@ -107,10 +107,7 @@ def train(
     device: str = "auto",
     on_step: OnStep = lambda step, curve: None,
 ) -> Model:
-    """Train into `folder`. With `resume`, go on from wherever an earlier call was stopped.
-
-    With `overwrite` too, a run of another recipe is replaced, where it would be refused.
-    """
+    """Train into `folder`. With `resume`, go on from wherever an earlier call was stopped."""
     train_together({folder: (recipe, on_step)}, resume=resume, overwrite=overwrite, device=device)
     with also_known([type(recipe.task)]):
         return read_checkpoint(folder)
@@ -147,12 +144,12 @@ def train_together(
 
 def is_wanted(recipe: Recipe, folder: Path, resume: bool, overwrite: bool) -> bool:
     """False if the run is finished. Raises if it would replace something unasked."""
+    if resume and overwrite:
+        raise InputError("--resume and --overwrite contradict each other; pass one")
     earlier = EarlierRun.of(folder)
     unfinished = earlier.saved_step is not None
-    if resume and overwrite and not earlier.follows(recipe):
-        resume = False
     if resume and unfinished:
-        _require_same_recipe(earlier.recipe, recipe, folder)
+        _require_same_recipe(read_state(folder / RESUME)["recipe"], recipe, folder)
     elif resume and (folder / CONFIG).exists():
         _require_same_recipe((read_config(folder).training or {}).get("recipe"), recipe, folder)
         return False
@@ -169,12 +166,11 @@ def _steps(
 ) -> Iterator[bool]:
     """The whole run, which pauses after each step."""
     run, schedule = _Run(Learner(recipe, device)), recipe.training
-    earlier = EarlierRun.of(folder)
-    if resume and earlier.follows(recipe):
+    if resume and (folder / RESUME).exists():
         run.restore(folder / RESUME)
     else:
         run.evaluate()
-        earlier.clear()
+        EarlierRun.of(folder).clear()
         run.save(folder / RESUME)
 
     while run.learner.step < schedule.steps:
