@@ -6,6 +6,7 @@ import re
 import textwrap
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import takewhile
 from pathlib import Path
 from statistics import mode
 from typing import Any, NamedTuple, Self
@@ -178,7 +179,8 @@ def _without_headers(name: str, rows: list[_Row], header: _Row) -> list[_Row]:
     """Files that were joined repeat it."""
     wanted, kept = [*map(heading, header.headings)], []
     for row in rows:
-        if sorted(own := [*map(heading, row.headings)]) != sorted(wanted):
+        own = [*takewhile(wanted.__contains__, map(heading, row.headings))]
+        if len(own) < len(row.cells) or sorted(own) != sorted(wanted):
             kept.append(row)
         elif own != wanted:
             raise InputError(
