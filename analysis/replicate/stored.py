@@ -1,7 +1,6 @@
 """Result tables of the experiments that need training or a language model: shipped, or fresh."""
 
 import json
-import os
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import asdict, dataclass, replace
 from importlib.metadata import version
@@ -12,7 +11,7 @@ import pandas as pd
 
 from iclprobe.probes.segment.language_model import LanguageModel
 from iclprobe.trained_models.base.errors import InputError
-from iclprobe.trained_models.base.files import staged, write_atomically
+from iclprobe.trained_models.base.files import refuse_foreign, staged, write_atomically
 from iclprobe.trained_models.base.settings import read_json
 from iclprobe.trained_models.network.model import Model
 
@@ -107,11 +106,7 @@ def _listed(folder: Path) -> list[str]:
 
 def _refuse_foreign_files(folder: Path, entries: list[str]) -> None:
     own = _entries(listed) if (listed := _listed(folder)) else []
-    for name in entries:
-        if name not in own and os.path.lexists(folder / name):
-            raise InputError(
-                f"{folder / name} was not written by iclprobe; move it, or choose another --retrain"
-            )
+    refuse_foreign((folder / name for name in entries if name not in own), option="--retrain")
 
 
 def _write(found: StoredTables, folder: Path) -> None:

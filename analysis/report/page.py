@@ -2,7 +2,6 @@
 
 import base64
 import json
-import os
 import platform
 import re
 import shutil
@@ -20,8 +19,7 @@ import torch
 from matplotlib.figure import Figure
 
 from iclprobe.circuits.engine.native import accelerator_record
-from iclprobe.trained_models.base.errors import InputError
-from iclprobe.trained_models.base.files import expanded, staged, write_atomically
+from iclprobe.trained_models.base.files import expanded, refuse_foreign, staged, write_atomically
 from iclprobe.trained_models.network.model import Model
 from iclprobe.trained_models.tasks import TASKS
 
@@ -69,9 +67,9 @@ def report_folder(folder: str | Path, overwrite: bool = False) -> Iterator[Path]
 def _keep_others(folder: Path, stage: Path) -> None:
     """Carry over what the last report did not write. Version 0.1 kept no list of its files."""
     new = _files(stage)
-    for name in _files(folder) - set(_last_run(folder).get("files", new)):
-        if name in new:
-            raise InputError(f"{folder / name} was not written by iclprobe; move it, and run again")
+    others = _files(folder) - set(_last_run(folder).get("files", new))
+    refuse_foreign(folder / name for name in others & new)
+    for name in others:
         (stage / name).parent.mkdir(parents=True, exist_ok=True)
         shutil.copy2(folder / name, stage / name, follow_symlinks=False)
 
@@ -193,9 +191,6 @@ def refuse_foreign_entries(folder: Path, command: str | None = None) -> None:
 
     A paper's folder has `figures` and `tables` too.
     """
-    if (run := _last_run(folder)) and command in (None, run.get("command")):
-        return
-    for name in ENTRIES:
-        if os.path.lexists(folder / name):
-            writer = f"a {command}" if command else "iclprobe"
-            raise InputError(f"{folder / name} was not written by {writer}; choose another --out")
+    if not ((run := _last_run(folder)) and command in (None, run.get("command"))):
+        writer = f"a {command}" if command else "iclprobe"
+        refuse_foreign((folder / name for name in ENTRIES), writer)

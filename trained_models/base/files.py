@@ -3,7 +3,7 @@
 import errno
 import os
 import shutil
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -80,6 +80,12 @@ def refuse_to_overwrite(folder: Path, names: Sequence[str]) -> None:
             raise InputError(
                 f"{folder / name} already exists; choose another --out, or pass --overwrite"
             )
+
+
+def refuse_foreign(paths: Iterable[Path], writer: str = "iclprobe", option: str = "--out") -> None:
+    """`paths` would be replaced, and no record says that they are ours. --overwrite is no help."""
+    for path in filter(os.path.lexists, paths):
+        raise InputError(f"{path} was not written by {writer}; move it, or choose another {option}")
 
 
 @contextmanager

@@ -9,7 +9,7 @@ import safetensors.torch
 import torch
 
 from ..base.errors import InputError
-from ..base.files import expanded, staged, write_atomically
+from ..base.files import expanded, refuse_foreign, staged, write_atomically
 from ..base.settings import read_json
 from ..network.config import FORMAT, Config
 from ..network.model import Model
@@ -25,8 +25,10 @@ def save(model: Model, folder: str | Path, *, overwrite: bool = False) -> None:
         raise InputError(
             f"a checkpoint cannot hold {model.task.file} or a tokenizer; load {model.name} by name"
         )
-    with staged(expanded(folder), (WEIGHTS, CONFIG), overwrite) as stage:
-        _refuse_foreign_files(expanded(folder))
+    folder = expanded(folder)
+    with staged(folder, (WEIGHTS, CONFIG), overwrite) as stage:
+        if not holds_checkpoint(folder):
+            refuse_foreign([folder / CONFIG, folder / WEIGHTS])
         write_checkpoint(model, stage)
 
 
@@ -36,13 +38,6 @@ def holds_checkpoint(folder: Path) -> bool:
         stored = read_json(folder / CONFIG)
         return isinstance(stored, dict) and {"format", "task", "model"} <= stored.keys()
     return False
-
-
-def _refuse_foreign_files(folder: Path) -> None:
-    """Even under --overwrite, these are replaced only as parts of a checkpoint."""
-    for name in () if holds_checkpoint(folder) else (CONFIG, WEIGHTS):
-        if os.path.lexists(folder / name):
-            raise InputError(f"{folder / name} was not written by iclprobe; choose another --out")
 
 
 def write_checkpoint(model: Model, folder: Path) -> None:

@@ -10,6 +10,7 @@ from typing import Any, Self
 import torch
 
 from ..base.errors import InputError
+from ..base.files import refuse_foreign
 from ..base.memory import is_out_of_memory
 from ..base.settings import read_json
 from ..loading.checkpoint import CONFIG, RESUME, WEIGHTS, holds_checkpoint
@@ -72,12 +73,8 @@ class EarlierRun:
         checkpoints = (self.folder, *snapshots.values())
         wanted = [at / name for at in checkpoints for name in (CONFIG, WEIGHTS)]
         own = {*self._results(), *self._leftovers()}
-        for path in (*wanted, self.folder / CURVE):
-            if os.path.lexists(path) and path not in own:
-                raise InputError(
-                    f"{path} was not written by iclprobe for a run in {self.folder}; move it, or "
-                    "choose another --out"
-                )
+        others = [path for path in (*wanted, self.folder / CURVE) if path not in own]
+        refuse_foreign(others, f"iclprobe for a run in {self.folder}")
 
     def clear(self) -> None:
         """Make way for a new run. The checkpoint and curve stay until that has its own."""
