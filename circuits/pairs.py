@@ -1,5 +1,6 @@
 """Counterfactual pairs of prompts, and the effect that a patch has on them."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Self
@@ -30,6 +31,8 @@ class Pairs:
     other: Batch
     model: Model | None = None
     """It names the reference. With none, that is the ideal predictor."""
+    predict: Callable[[Batch], Float[Tensor, " batch"]] | None = None
+    """A quicker way to that model's last prediction on `base` and `other`."""
 
     @classmethod
     def sample(
@@ -54,12 +57,15 @@ class Pairs:
     def _wanted(self, batch: Batch) -> Float[Tensor, " batch"]:
         return (self.model.wanted(batch) if self.model else self.task.ideal(batch))[:, -1]
 
+    def _predicted(self, batch: Batch) -> Float[Tensor, " batch"]:
+        assert self.model is not None
+        return self.predict(batch) if self.predict else self.model.predict(batch)[:, -1]
+
     @cached_property
     def reached(self) -> tuple[Float[Tensor, " batch"], Float[Tensor, " batch"]]:
         """The reference's last prediction on the prompts, and on their counterfactuals."""
-        if self.model and self.is_own:
-            return self.model.predict(self.base)[:, -1], self.model.predict(self.other)[:, -1]
-        return self._wanted(self.base), self._wanted(self.other)
+        predict = self._predicted if self.is_own else self._wanted
+        return predict(self.base), predict(self.other)
 
     @cached_property
     def change(self) -> Float[Tensor, " batch"]:
@@ -96,13 +102,13 @@ class Pairs:
             }
         )
 
-    def whole_effect(self, model: Model, intact: Float[Tensor, "batch 1"]) -> pd.DataFrame:
+    def whole_effect(self, intact: Float[Tensor, "batch 1"]) -> pd.DataFrame:
         """The effect of running the counterfactual prompt itself, for the gate.
 
         Against the model's own change that would always be 1, so it is then against the ideal.
         """
         if not self.is_own:
-            return self.effects(model.predict(self.other)[:, -1:] - intact)
+            return self.effects(self._predicted(self.other)[:, None] - intact)
         both = torch.stack(self.reached)
         if not self.task.ideal_has_a_size:  # From a logit difference to one of probabilities.
             both = (both / 2).tanh()

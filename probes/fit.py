@@ -17,7 +17,13 @@ import torch
 from jaxtyping import Bool, Float
 from torch import Tensor
 
-from iclprobe.trained_models.network.hooks import attention_patterns, written_values
+from iclprobe.trained_models.network.forward import keys_of
+from iclprobe.trained_models.network.hooks import (
+    attention_patterns,
+    patterns_in,
+    read_hooked,
+    written_values,
+)
 from iclprobe.trained_models.network.model import Model
 from iclprobe.trained_models.network.sites import Head, name_heads
 from iclprobe.trained_models.tasks import Batch
@@ -214,8 +220,9 @@ def _reaches_and_gains(
 ) -> tuple[dict[Role, Reach], dict[Role, Gains]]:
     sizes, squares, counts = ({role: torch.zeros(()) for role in roles} for _ in range(3))
     for chunk in batch.chunks(model.chunk_size):
-        patterns = attention_patterns(model, chunk, signed=True).flatten(1, 2)
-        values = written_values(model, chunk).double().square().sum(dim=-1)
+        seen = read_hooked(model, chunk, keys_of(model.shape, ["pattern", "v"]))
+        patterns = patterns_in(seen).flatten(1, 2)
+        values = written_values(model, seen.__getitem__).double().square().sum(dim=-1)
         for role in roles:
             rows = Rows.of(role, chunk, patterns)
             sizes[role] = sizes[role] + (rows.weights.abs() * rows.reached()).sum(dim=(0, 2))

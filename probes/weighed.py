@@ -16,6 +16,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from iclprobe.trained_models.base.intervals import Estimate, ratio_interval
+from iclprobe.trained_models.network.forward import Key
 from iclprobe.trained_models.network.hooks import attention_patterns, written_values
 from iclprobe.trained_models.network.model import Model
 from iclprobe.trained_models.network.sites import Head
@@ -32,6 +33,8 @@ _BACKGROUND = 0.5
 _ROUNDING = 1e-4
 """A value that changes by this share of the head's usual size has not changed."""
 
+Runs = Callable[[Batch, slice], Callable[[Key], Tensor]]
+"""The activations of some of a batch's prompts. The caller may have them already."""
 Found = TypeVar("Found")
 _OfHeads = Callable[["Weighed", Sequence[Head]], Found]
 
@@ -108,10 +111,10 @@ class Weighed:
 
 
 def weigh(
-    model: Model, batch: Batch, partners: Mapping[str, Batch], roles: Sequence[Role]
+    model: Model, batch: Batch, partners: Mapping[str, Batch], roles: Sequence[Role], runs: Runs
 ) -> dict[Role, Weighed]:
     """`partners` has each counterfactual's prompts."""
-    weights = _key_weights(model, batch[:_VALUE_PROMPTS], partners, roles)
+    weights = _key_weights(model, batch, partners, roles, runs)
     size, heads, rolled = model.chunk_size, model.shape.heads, batch.rolled()
     cells = {role: _cells(model, role, batch) for role in roles}
     sums = {role: torch.zeros(2, len(batch), len(heads), dtype=torch.float64) for role in roles}
@@ -176,26 +179,25 @@ def _discounted(shares: Tensor, seen: Tensor, factors: Tensor) -> Tensor:
 
 
 def _key_weights(
-    model: Model, batch: Batch, partners: Mapping[str, Batch], roles: Sequence[Role]
+    model: Model, batch: Batch, partners: Mapping[str, Batch], roles: Sequence[Role], runs: Runs
 ) -> dict[Role, Float[Tensor, "head key"]]:
     """How far each key's value moves, beside what the role says is moved.
 
     The mean is geometric: a value that any one counterfactual leaves alone is not the answer.
     Where a pattern is patched, the values need only differ from another prompt's.
     """
-    others: dict[str | None, Batch] = {None: batch.rolled()}
+    others: dict[str | None, Batch] = {None: batch[:_VALUE_PROMPTS].rolled()}
     others.update(partners.items())
     names = {r: (None,) if r.test.component == "pattern" else r.test.counterfactuals for r in roles}
     moved: dict[str | None, Tensor] = defaultdict(partial(torch.zeros, ()))
     claimed: dict[tuple[Role, str | None], Tensor] = defaultdict(partial(torch.zeros, ()))
     size = torch.zeros(())
-    for start in range(0, len(batch) if roles else 0, model.chunk_size):
-        prompts = slice(start, min(start + model.chunk_size, len(batch)))
-        own = written_values(model, batch[prompts])
+    for prompts in model.chunks(min(len(batch), _VALUE_PROMPTS)) if roles else ():
+        own = written_values(model, runs(batch, prompts))
         size = size + own.square().sum(dim=(0, -1)).mean(dim=-1, keepdim=True)
         for name in dict.fromkeys(chain(*names.values())):
             partner = others[name][prompts]
-            theirs = written_values(model, partner)
+            theirs = written_values(model, runs(others[name], prompts))
             moved[name] = moved[name] + (theirs - own).square().sum(dim=(0, -1))
             for role in (role for role in roles if name in names[role]):
                 before, after = (role.predicted(b)[:, None] for b in (batch[prompts], partner))

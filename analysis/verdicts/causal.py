@@ -99,7 +99,7 @@ def ablations(
     sites = [sites_of(role.test, heads) for role, heads in groups.items()]
     names = _names(sample.condition, [([role], heads) for role, heads in groups.items()])
     losses = partial(ablation_losses, sample.model, sample.batch, reference.batch, sites)
-    return pd.concat(names.join(losses(kind, intact=sample.intact)) for kind in kinds)
+    return pd.concat(names.join(losses(kind, sample.engine, sample.intact)) for kind in kinds)
 
 
 def lacks_keys(role: Role, sample: Sample) -> bool:
@@ -124,7 +124,8 @@ def knockouts(sample: Sample, groups: dict[Role, Heads]) -> pd.DataFrame:
         sites = [Site("pattern", *head, role.queries) for role in roles for head in groups[role]]
         return Confine(sites, lambda batch: first.weights(batch) > 0, first.keeps)
 
-    predictions = sample.intact + changes_under(sample.model, sample.batch, [*map(confined, cases)])
+    moved = changes_under(sample.model, sample.batch, [*map(confined, cases)], sample.engine)
+    predictions = sample.intact + moved
     heads = [tuple(sorted({head for role in roles for head in groups[role]})) for roles in cases]
     names = _names(sample.condition, list(zip(cases, heads, strict=True)))
     return names.join(loss_rises(sample.model, sample.batch, predictions, sample.intact))

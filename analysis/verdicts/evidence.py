@@ -12,7 +12,7 @@ from torch import Tensor
 from iclprobe.circuits.engine import Remembering, ablated, changes_under
 from iclprobe.circuits.engine.interventions import Along, FromKeys, Impose, Patch, Together
 from iclprobe.circuits.engine.native import accelerated
-from iclprobe.circuits.engine.run import Intervention, Source
+from iclprobe.circuits.engine.run import Intervention, Source, Values
 from iclprobe.circuits.pairs import Pairs
 from iclprobe.probes.attention import RoleScores, output_uniformity, score_heads
 from iclprobe.probes.fit import Fit
@@ -115,22 +115,21 @@ class Sample:
         purpose: str,
     ) -> None:
         self.model, self.roles, self.condition = model, roles, condition
-        self.predictor = accelerated(model)
         task, generator = model.task.kept_apart(purpose == "test"), stream(seed, purpose, condition)
         self.batch = task.sample(prompts, generator, condition)
+        others = {c: task.counterfactual(self.batch, c, generator) for c in task.counterfactuals}
+        self.engine = Remembering(model, self.batch, list(others.values()), len(task.conditions))
         self.pairs = {
-            name: Pairs(task, condition, name, self.batch, other, model)
-            for name in task.counterfactuals
-            for other in [task.counterfactual(self.batch, name, generator)]
+            name: Pairs(task, condition, name, self.batch, other, model, self.engine.predict)
+            for name, other in others.items()
         }
-        self.engine = Remembering(model, (1 + len(self.pairs)) * len(task.conditions))
         self.players: dict[str, Heads] = {}
         """By a role's name, its group: what a path may lead into."""
         self._changes: dict[Edits, Tensor] = {(): torch.zeros(len(self.batch), dtype=torch.float64)}
         # Judging under other thresholds asks for the same intervals again.
         self.effect, self.transfers = cache(self._effect), cache(self._transfers)
         self.kept, self.head_uniformity = cache(self._kept), cache(self._head_uniformity)
-        self.output_uniformity = cache(partial(output_uniformity, self.predictor, self.batch))
+        self.output_uniformity = cache(partial(output_uniformity, accelerated(model), self.batch))
         self._components = cache(self._claimed_components)
 
     @cached_property
@@ -142,8 +141,11 @@ class Sample:
         """For the roles that pick out keys."""
         roles = {role.as_patched: role for role in self.roles if not role.follows}
         partners = {name: pairs.other for name, pairs in self.pairs.items()}
-        found = weigh(self.model, self.batch, partners, list(roles))
+        found = weigh(self.model, self.batch, partners, list(roles), self._activations)
         return {role: found[patched] for patched, role in roles.items()}
+
+    def _activations(self, batch: Batch, prompts: slice) -> Values:
+        return self.engine(self.model, batch, prompts).activation
 
     @cached_property
     def fitted(self) -> dict[Role, RoleScores]:
@@ -168,7 +170,7 @@ class Sample:
     @cached_property
     def intact(self) -> Float[Tensor, "batch 1"]:
         """The last prediction, with nothing patched."""
-        return self.predictor.predict(self.batch)[:, -1:]
+        return self.engine.predict(self.batch)[:, None]
 
     def prepare(self, runs: Iterable[Edits]) -> None:
         """Make many runs at once, which shares the unpatched ones among them."""
@@ -255,13 +257,12 @@ class Sample:
 
     def whole_prompt_effects(self) -> pd.DataFrame:
         """The effect of running each counterfactual prompt itself."""
-        return pd.concat(
-            pairs.whole_effect(self.predictor, self.intact) for pairs in self.pairs.values()
-        )
+        return pd.concat(pairs.whole_effect(self.intact) for pairs in self.pairs.values())
 
     @cached_property
     def means(self) -> Source:
-        return ablated(self.model, self.model.task.unrelated(self.batch, self.batch), "mean")
+        unrelated = self.model.task.unrelated(self.batch, self.batch)
+        return ablated(self.model, unrelated, "mean", self.engine)
 
     def readers(self, test: CausalTest) -> Sites:
         return tuple(

@@ -86,33 +86,34 @@ class Trial:
         )
         # Choosing takes many patches, and needs no intervals from them.
         few = max(RELIABLE_PROMPTS, prompts // 4)
-        self.trying = {
-            c: Sample(model, self.roles, c, few, seed, "choose") if few < prompts else sample
-            for c, sample in self.choosing.items()
-        }
+        self.trying = dict(self.choosing)
+        for condition in task.conditions if few < prompts else ():
+            self.trying[condition] = Sample(model, self.roles, condition, few, seed, "choose")
+            self.choosing[condition].engine.prompts = 0  # No patch would use its runs again.
 
-    def _whole_prompt_effects(self) -> pd.DataFrame:
-        effects = pd.concat(
-            [sample.whole_prompt_effects() for sample in self.testing.values()], ignore_index=True
-        )
-        if effects["effect"].isna().any():
+    def judge(self, variants: Sequence[Thresholds]) -> list[RoleVerdicts]:
+        """A judgement under each set of thresholds. Each patch is run once for all of them."""
+        groups: list[dict[tuple[str, Role], Group]] = [{} for _ in variants]
+        effects = []
+        for condition, fresh in self.testing.items():
+            # Each sample is done with before the next is run, so that only one's runs are kept.
+            with self.trying[condition].engine.with_more_room():
+                self._require_numbers(bool(self.trying[condition].intact.isfinite().all()))
+                chosen = self._choose(condition, variants)
+            effects.append(fresh.whole_prompt_effects())
+            self._require_numbers(effects[-1]["effect"].notna().all())
+            for index, role in product(range(len(variants)), self.roles):
+                groups[index][condition, role] = chosen[index, role]
+            fresh.prepare(edits for group in chosen.values() for edits in _runs(group, fresh))
+        gates = pd.concat(effects, ignore_index=True)
+        return [self._judgement(gates, *pair) for pair in zip(groups, variants, strict=True)]
+
+    def _require_numbers(self, are_numbers: bool) -> None:
+        if not are_numbers:
             raise InputError(
                 f"no effect can be measured on {self.model.name}: its predictions are not finite, "
                 "or no counterfactual changes the ideal prediction"
             )
-        return effects
-
-    def judge(self, variants: Sequence[Thresholds]) -> list[RoleVerdicts]:
-        """A judgement under each set of thresholds. Each patch is run once for all of them."""
-        gates = self._whole_prompt_effects()
-        groups: list[dict[tuple[str, Role], Group]] = [{} for _ in variants]
-        for condition, fresh in self.testing.items():
-            with self.trying[condition].engine.with_more_room():
-                chosen = self._choose(condition, variants)
-            for index, role in product(range(len(variants)), self.roles):
-                groups[index][condition, role] = chosen[index, role]
-            fresh.prepare(edits for group in chosen.values() for edits in _runs(group, fresh))
-        return [self._judgement(gates, *pair) for pair in zip(groups, variants, strict=True)]
 
     def _choose(
         self, condition: str, variants: Sequence[Thresholds]

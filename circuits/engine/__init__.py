@@ -41,17 +41,19 @@ ENGINES: Mapping[str, Engine] = {"auto": fastest, "fused": FastRun, "hooks": Hoo
 
 
 class Remembering:
-    """An engine for one batch, which keeps its unpatched runs and its donors' while they fit.
+    """An engine that keeps the unpatched runs of one batch and of its donors, while they fit.
 
     A large model's runs take seconds to make again. A small one has no room, and keeps none.
-    `batches` is how many of that size share the room.
+    `sharing` is how many such engines share the room.
     """
 
-    def __init__(self, model: Model, batches: int) -> None:
+    def __init__(self, model: Model, batch: Batch, donors: Sequence[Batch], sharing: int) -> None:
+        self.model, self.batch, self.donors = model, batch, donors
         room = min(_KEPT_PER_PARAMETER * model.shape.parameters, _MAX_KEPT_BYTES)
-        self.prompts = room // (model.bytes_per_prompt * batches)
+        self.prompts = room // (model.bytes_per_prompt * (1 + len(donors)) * sharing)
         self.briefly = max(self.prompts, _BRIEFLY_KEPT_BYTES // model.bytes_per_prompt)
-        self.runs: dict[tuple[int | None, int | None], Run] = {}
+        self.chunks = accelerated(model).chunks(len(batch))
+        self.runs: dict[int, Run] = {}
 
     @contextmanager
     def with_more_room(self) -> Iterator[None]:
@@ -64,10 +66,19 @@ class Remembering:
             self.runs.clear()
 
     def __call__(self, model: Model, batch: Batch, prompts: slice) -> Run:
-        run = self.runs.get((prompts.start, prompts.stop)) or fastest(model, batch, prompts)
-        if min(prompts.stop, len(batch)) <= self.prompts:
-            self.runs[prompts.start, prompts.stop] = run
-        return run
+        is_known = any(batch is own for own in (self.batch, *self.donors))
+        if not (is_known and prompts.stop <= self.prompts and prompts in self.chunks):
+            return fastest(model, batch, prompts)
+        if prompts.start not in self.runs:
+            self.runs[prompts.start] = fastest(model, self.batch, prompts)
+        run = self.runs[prompts.start]
+        return run if batch is self.batch else run.donor(batch)
+
+    def predict(self, batch: Batch) -> Float[Tensor, " batch"]:
+        """The last prediction. Where no run is kept, a plain pass is quicker than a run."""
+        if self.chunks[0].stop > self.prompts:
+            return accelerated(self.model).predict(batch)[:, -1]
+        return torch.cat([self(self.model, batch, own).prediction for own in self.chunks])
 
 
 def changes_under(
@@ -93,7 +104,7 @@ def changes_under(
     return chunked.in_chunks(len(batch), moved, size)
 
 
-def ablated(model: Model, reference: Batch, ablation: str) -> Source:
+def ablated(model: Model, reference: Batch, ablation: str, engine: Engine = fastest) -> Source:
     """The source for an ablation. `reference` holds prompts unrelated to those being patched."""
     require_known("ablation", ablation, ABLATIONS)
     if ablation == "resample":
@@ -103,8 +114,8 @@ def ablated(model: Model, reference: Batch, ablation: str) -> Source:
         return lambda key: zero
     sums: dict[Key, Tensor] = dict.fromkeys(keys_of(model.shape, HOOKS), zero)
     exact = torch.promote_types(model.dtype, torch.float32)
-    for chunk in reference.chunks(model.chunk_size):
-        run = fastest(model, chunk)
+    for prompts in accelerated(model).chunks(len(reference)):
+        run = engine(model, reference, prompts)
         sums = {key: sums[key] + run.activation(key).sum(dim=0, dtype=exact) for key in sums}
     return {
         key: (total / len(reference)).to(model.dtype) for key, total in sums.items()

@@ -41,17 +41,23 @@ class _Accelerated(Model):
     def network(self) -> Accelerator:
         return self.native
 
+    def chunks(self, prompts: int, size: int | None = None) -> list[slice]:
+        """They come in pairs, and leave no lane idle. No number of threads changes them."""
+        if not self._is_shared(prompts, size):
+            return super().chunks(prompts, size)
+        count = 2 * ceil(prompts / (2 * self.chunk_size))
+        size = _LANES * ceil(prompts / (count * _LANES))
+        return [slice(at, min(at + size, prompts)) for at in range(0, prompts, size)]
+
     def in_chunks(
         self, prompts: int, compute: Callable[[slice], Tensor], size: int | None = None
     ) -> Tensor:
-        """The chunks come in pairs, and leave no lane idle. No number of threads changes them."""
-        if size or not _LANES <= self.chunk_size < prompts:
+        if not self._is_shared(prompts, size):
             return super().in_chunks(prompts, compute, size)
-        count = 2 * ceil(prompts / (2 * self.chunk_size))
-        size = _LANES * ceil(prompts / (count * _LANES))
-        return torch.cat(
-            in_turns(compute, [slice(at, at + size) for at in range(0, prompts, size)])
-        )
+        return torch.cat(in_turns(compute, self.chunks(prompts)))
+
+    def _is_shared(self, prompts: int, size: int | None) -> bool:
+        return not size and _LANES <= self.chunk_size < prompts
 
 
 def accelerated(model: Model) -> Model:

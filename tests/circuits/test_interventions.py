@@ -233,15 +233,20 @@ def test_remembered_runs_are_made_once_and_give_the_same_changes(random_model, m
     model, generator = random_model(), stream(0)
     batch, other = (model.task.sample(6, generator) for _ in range(2))
     patches = [[Patch([Site("z", layer, 0)], other)] for layer in (0, 1)]
-    expected = [changes_under(model, batch, own, size=2) for own in patches]
+    monkeypatch.setattr(type(model), "chunk_size", 2)
+    expected = [changes_under(model, batch, own) for own in patches]
     monkeypatch.setattr(engine, "_KEPT_PER_PARAMETER", 10**9)
     monkeypatch.setattr(engine, "_MAX_KEPT_BYTES", 2 * 5 * model.bytes_per_prompt)
-    remembering, made, fastest = engine.Remembering(model, 2), [], engine.fastest
+    remembering, made, fastest = engine.Remembering(model, batch, [other], 1), [], engine.fastest
     monkeypatch.setattr(engine, "fastest", lambda *given: made.append(given[2]) or fastest(*given))
     for own, moved in zip(patches, expected, strict=True):
-        assert changes_under(model, batch, own, remembering, size=2).equal(moved)
+        assert changes_under(model, batch, own, remembering).equal(moved)
     assert [prompts.stop for prompts in made] == [2, 4, 6, 6]
+    for own in (batch, other, batch.rolled()):
+        torch.testing.assert_close(remembering.predict(own), model.predict(own)[:, -1])
+    assert [prompts.stop for prompts in made[4:]] == [6, 6, 2, 4, 6]
+    del made[4:]
     with remembering.with_more_room():
         for own, moved in zip(patches, expected, strict=True):
-            assert changes_under(model, batch, own, remembering, size=2).equal(moved)
+            assert changes_under(model, batch, own, remembering).equal(moved)
     assert [prompts.stop for prompts in made[4:]] == [6] and not remembering.runs

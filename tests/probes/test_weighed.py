@@ -6,6 +6,7 @@ import torch
 from iclprobe.analysis.theory import roles_for
 from iclprobe.circuits.constructions.retrieval.hard_cases import first_token_sink
 from iclprobe.circuits.constructions.retrieval.tokenised import Tokenised
+from iclprobe.circuits.engine.run import HookedRun
 from iclprobe.probes.attention import score_heads
 from iclprobe.probes.weighed import Weighed, as_predicted, weigh
 from iclprobe.tasks import SparseRetrieval
@@ -43,7 +44,8 @@ def test_attention_on_a_key_that_nothing_moves_is_discounted(level):
     assert score_heads(model, batch, [role])[role].mean("mass").max() == pytest.approx(
         0.1, abs=0.01
     )
-    weighed = weigh(model, batch, partners, [role])[role]
+    weighed = weigh(model, batch, partners, [role], lambda *of: HookedRun(model, *of).activation)
+    weighed = weighed[role]
     own = weighed.attention[:, model.shape.heads.index(head)]
     assert own[..., 0].sum() / own.sum() == pytest.approx(0.009 / (0.1 + 0.009), abs=0.01)
     assert weighed.overlap([head]) == pytest.approx(1)

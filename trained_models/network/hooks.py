@@ -1,6 +1,6 @@
 """Reading and editing a model's activations through TransformerLens hooks."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from functools import partial
 from typing import Any
@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ..base.errors import InputError, require_known
 from ..tasks import Batch
-from .forward import Edits, Key, Layer, keys_of
+from .forward import Cache, Edits, Key, Layer, keys_of
 from .model import Model
 
 HOOKS = {
@@ -96,20 +96,23 @@ def attention_patterns(
     model: Model, batch: Batch, signed: bool = False
 ) -> Float[Tensor, "batch layer head query key"]:
     """Every head's attention, on the CPU: the sizes of its weights, unless `signed`."""
-    keys = [(layer, "pattern") for layer in range(model.shape.n_layers)]
-    patterns = read_hooked(model, batch, keys)
-    stacked = torch.stack([patterns[key] for key in keys], dim=1)
-    stacked = stacked if signed else stacked.abs_()
+    stacked = patterns_in(read_hooked(model, batch, keys_of(model.shape, ["pattern"])))
+    return stacked if signed else stacked.abs_()
+
+
+def patterns_in(seen: Cache) -> Float[Tensor, "batch layer head query key"]:
+    stacked = torch.stack([seen[key] for key in sorted(seen) if key[1] == "pattern"], dim=1)
     return stacked.to("cpu", torch.promote_types(stacked.dtype, torch.float32))
 
 
-def written_values(model: Model, batch: Batch) -> Float[Tensor, "batch head key size"]:
-    """Each value, in a basis in which its length is that of what it writes to the stream."""
-    values = read_hooked(model, batch, keys_of(model.shape, ["v"]))
+def written_values(
+    model: Model, activation: Callable[[Key], Tensor]
+) -> Float[Tensor, "batch head key size"]:
+    """Each value of a run, in a basis in which its length is that of what it writes."""
     found = []
-    for (layer, _), v in sorted(values.items()):
+    for layer in range(model.shape.n_layers):
         basis = torch.linalg.qr(model.head_writers(layer).mT.cpu().float(), mode="r").R
-        found.append(v.cpu().float() @ basis.mT)
+        found.append(activation((layer, "v")).cpu().float() @ basis.mT)
     return torch.cat(found, dim=1)
 
 

@@ -189,6 +189,11 @@ class Model:
         room = min(max(_CHUNK_BYTES, 8 * self.shape.parameters), _MAX_CHUNK_BYTES)
         return max(1, room // self.bytes_per_prompt)
 
+    def chunks(self, prompts: int, size: int | None = None) -> list[slice]:
+        """Even parts of so many prompts, of at most `size`."""
+        size = ceil(prompts / ceil(prompts / (size or self.chunk_size)))
+        return [slice(at, min(at + size, prompts)) for at in range(0, prompts, size)]
+
     def in_chunks(
         self, prompts: int, compute: Callable[[slice], Tensor], size: int | None = None
     ) -> Tensor:
@@ -196,12 +201,12 @@ class Model:
 
         They go straight into place: a small tensor kept from each chunk would fragment the heap.
         """
-        size = ceil(prompts / ceil(prompts / (size or self.chunk_size)))  # Even parts.
-        first = compute(slice(size))
+        start, *later = self.chunks(prompts, size)
+        first = compute(start)
         joined = first.new_empty(prompts, *first.shape[1:])
-        joined[:size] = first
-        for start in range(size, prompts, size):
-            joined[start : start + size] = compute(slice(start, start + size))
+        joined[start] = first
+        for chunk in later:
+            joined[chunk] = compute(chunk)
         return joined
 
     def outputs(
