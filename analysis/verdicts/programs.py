@@ -5,12 +5,11 @@ from math import isnan, nan
 from typing import Any
 
 import pandas as pd
-from jaxtyping import Float
 from torch import Tensor
 
 from iclprobe.probes.linear import untrained_twin
 from iclprobe.probes.programs import Program
-from iclprobe.trained_models.base.intervals import MIN_PROMPTS, Estimate, ratio_interval
+from iclprobe.trained_models.base.intervals import MIN_PROMPTS, Estimate
 from iclprobe.trained_models.base.seeds import stream
 from iclprobe.trained_models.network.model import Model
 
@@ -45,17 +44,6 @@ def fidelities(
         )
     ]
     return pd.DataFrame(rows, columns=list(COLUMNS)).astype(COLUMNS)
-
-
-def fidelity(
-    moved: Float[Tensor, " batch"], predicted: Float[Tensor, " batch"], alpha: float = 0.05
-) -> Estimate[float]:
-    """1 if the model moves as the program does, and 0 if it does not move.
-
-    Pairs on which the program says nothing do not count.
-    """
-    moved, predicted = moved.where(predicted.isfinite(), 0.0), predicted.nan_to_num(0, 0, 0)
-    return ratio_interval(predicted**2 - (moved - predicted) ** 2, predicted**2, alpha).at()
 
 
 def verdict(
@@ -98,14 +86,14 @@ def _compared(
     alpha = THRESHOLDS.alpha / (len(programs) * len(model.task.conditions))
     for column, (index, layers) in enumerate(windows.items()):
         program, row = programs[index], rows[index]
-        found[index] = fidelity(moved[:, column], testing.predicted[:, index], alpha)
+        found[index] = testing.fidelity(moved[:, column], index, alpha)
         row["agreement"] = _agreement(answers, program.traced(testing.base)[0])
         row["untested"] = ", ".join(program.unchanged(testing.base, testing.donor, testing.tokens))
         if is_searched and found[index].low > THRESHOLDS.minor:
             row["layers"] = "-".join(map(str, sorted({layers[0], layers[-1]})))
         if model.is_fused and len(choosing):
             control = choosing.moved(untrained_twin(model, seed), [layers])[:, 0]
-            row["untrained"] = fidelity(control, choosing.predicted[:, index]).value
+            row["untrained"] = choosing.fidelity(control, index).value
     for index in judged:
         least = max(found[index].low, THRESHOLDS.faithful)
         unbeaten = (rival for rival in judged if rival != index and found[rival].high >= least)
@@ -126,9 +114,8 @@ def _agreement(answers: Tensor, own: Tensor) -> float:
 
 def _passes(swaps: Swaps, rival: int, program: int) -> bool:
     """Whether a model that ran the rival exactly would pass for the program."""
-    theirs, own = swaps.predicted[:, rival], swaps.predicted[:, program]
-    speaks = theirs.isfinite()
-    return fidelity(theirs[speaks], own[speaks]).value >= THRESHOLDS.faithful
+    spoken = swaps[swaps.predicted[:, rival].isfinite()]
+    return spoken.fidelity(spoken.predicted[:, rival], program).value >= THRESHOLDS.faithful
 
 
 def _best_windows(model: Model, swaps: Swaps, programs: Sequence[int]) -> dict[int, range]:
@@ -139,7 +126,7 @@ def _best_windows(model: Model, swaps: Swaps, programs: Sequence[int]) -> dict[i
     depth, moved = model.shape.n_layers, dict[range, Tensor]()
 
     def score(program: int, layers: range) -> float:
-        return fidelity(moved[layers], swaps.predicted[:, program]).value
+        return swaps.fidelity(moved[layers], program).value
 
     def narrowest(program: int, narrow_first: list[range]) -> range:
         if new := [layers for layers in narrow_first if layers not in moved]:

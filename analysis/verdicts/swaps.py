@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial
 from typing import Self
 
 import torch
@@ -12,6 +12,7 @@ from torch import Tensor
 from iclprobe.circuits.engine import changes_under
 from iclprobe.circuits.engine.interventions import SeenFrom
 from iclprobe.probes.programs import Program
+from iclprobe.trained_models.base.intervals import Estimate, ratio_interval
 from iclprobe.trained_models.network.hooks import changes_on_seeing
 from iclprobe.trained_models.network.model import Model
 from iclprobe.trained_models.network.sites import Site
@@ -24,6 +25,8 @@ _DISAGREES = 0.9
 """A rival disagrees if it misses a program's change by this share of it."""
 _UNSELECTED = 4
 """So many times more pairs are taken where they are not chosen, since few of them may move."""
+_LARGEST, _CAPPING_ROUNDS = 3, 32
+"""A predicted change counts for at most this many times their root mean square."""
 
 
 @dataclass(frozen=True)
@@ -98,6 +101,26 @@ class Swaps:
     @property
     def tokens(self) -> Bool[Tensor, "batch pos"]:
         return self.base.mask(_SWAPPED)
+
+    @cached_property
+    def scales(self) -> Float[Tensor, " batch"]:
+        """Under 1 for the largest changes, or in a regression five pairs could outweigh all."""
+        sizes = self.predicted.nan_to_num(0, 0, 0).abs().amax(dim=1)
+        cap = torch.tensor(torch.inf)
+        for _ in range(_CAPPING_ROUNDS):  # The mean is itself of the capped sizes.
+            cap = _LARGEST * sizes[sizes > 0].minimum(cap).square().mean().sqrt()
+        return (cap / sizes).clamp(max=1)
+
+    def fidelity(
+        self, moved: Float[Tensor, " batch"], program: int, alpha: float = 0.05
+    ) -> Estimate[float]:
+        """1 if the model moves as the program does, and 0 if it does not move.
+
+        Pairs on which the program says nothing do not count.
+        """
+        both = torch.stack([moved, self.predicted[:, program]]) * self.scales
+        moved, predicted = both.where(self.predicted[:, program].isfinite(), 0.0)
+        return ratio_interval(predicted**2 - (moved - predicted) ** 2, predicted**2, alpha).at()
 
     def __len__(self) -> int:
         return len(self.base)

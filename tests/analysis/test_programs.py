@@ -14,7 +14,7 @@ from iclprobe import InputError, Program, Theory, compare, load, wrap
 from iclprobe.analysis.papers.calibration.families.sets import SETTLING
 from iclprobe.analysis.theory import chosen_programs
 from iclprobe.analysis.verdicts.budget import Budget
-from iclprobe.analysis.verdicts.programs import fidelities, fidelity, verdict
+from iclprobe.analysis.verdicts.programs import fidelities, verdict
 from iclprobe.analysis.verdicts.swaps import Swaps
 from iclprobe.probes.linear import untrained_twin
 from iclprobe.tasks import LinearRegression, SparseRegression, SparseRetrieval, VectorRetrieval
@@ -93,11 +93,20 @@ def test_a_program_says_nothing_of_a_swap_that_splits_its_variable():
 
 @pytest.mark.parametrize("seed", range(3))
 def test_fidelity_is_r_squared_about_zero(seed):
-    predicted, noise = torch.randn(2, 64, generator=stream(seed)).double()
+    predicted, noise = torch.rand(2, 64, generator=stream(seed)).double() - 0.5
     moved = 0.7 * predicted + 0.3 * noise
     # Mirrored, the mean is 0, about which scikit-learn takes its variance.
     expected = r2_score(torch.cat([predicted, -predicted]), torch.cat([moved, -moved]))
-    assert fidelity(moved, predicted).value == pytest.approx(expected)
+    assert Swaps(None, None, predicted[:, None]).fidelity(moved, 0).value == pytest.approx(expected)
+
+
+def test_one_huge_change_does_not_decide_a_fidelity():
+    predicted, moved = torch.ones(2, 109).double()
+    predicted[0], moved[0] = 1e3, 0
+    # Its capped square c is 9 times the mean, (108 + c) / 109, which is 9 in 109 of the sum.
+    assert Swaps(None, None, predicted[:, None]).fidelity(moved, 0).value == pytest.approx(
+        100 / 109
+    )
 
 
 @pytest.mark.parametrize(
