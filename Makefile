@@ -6,29 +6,33 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.installed
 BUILD_INPUTS := pyproject.toml uv.lock setup.py circuits/engine/native.c
+# An install that was cut short, or made before the clone was moved, is made again.
+ifneq ($(shell [ ! -f .venv/.clone ] || [ "$$(cat .venv/.clone)" = "$$(pwd -P)" ] || echo stale),)
+BUILD_INPUTS += stale
+endif
 # Passed through the environment, so that the shell never interprets a path.
 export MODEL CONFIG OUT PYTHON
 # A module is compiled on its first import, and not at install, so that must be kept.
 unexport PYTHONDONTWRITEBYTECODE
 OPTIONS = $${OUT:+--out "$$OUT"} $(ARGS)
 
-.PHONY: probe compare circuit train replicate notebooks install lint bench
+.PHONY: probe compare circuit train replicate notebooks install lint bench stale
 .PHONY: test test-slow test-cuda test-oldest test-newest test-tl4
 
 probe: $(READY)
-	@$(BIN)/iclprobe probe "$$MODEL" $(OPTIONS)
+	@exec $(BIN)/iclprobe probe "$$MODEL" $(OPTIONS)
 
 compare: $(READY)
-	@$(BIN)/iclprobe compare $(MODELS) $(OPTIONS)
+	@exec $(BIN)/iclprobe compare $(MODELS) $(OPTIONS)
 
 circuit: $(READY)
-	@$(BIN)/iclprobe circuit "$$MODEL" $(OPTIONS)
+	@exec $(BIN)/iclprobe circuit "$$MODEL" $(OPTIONS)
 
 train: $(READY)
-	@$(BIN)/iclprobe train "$$CONFIG" $(OPTIONS)
+	@exec $(BIN)/iclprobe train "$$CONFIG" $(OPTIONS)
 
 replicate: $(READY)
-	@$(BIN)/iclprobe replicate $(EXPERIMENTS) $(OPTIONS)
+	@exec $(BIN)/iclprobe replicate $(EXPERIMENTS) $(OPTIONS)
 
 notebooks: $(READY)-notebooks
 	$(BIN)/jupyter lab analysis/notebooks $(ARGS)

@@ -7,14 +7,34 @@ export PIP_DISABLE_PIP_VERSION_CHECK=1
 folder=$1 versions=$2 extras=${3:+[$3]}
 uv=.venv/bin/uv
 
+# In an environment made here, `.clone` names the clone, or else the process that is installing.
+# Nothing can mend one that was cut short or moved, so it is made again. Others are never removed.
+mark() { [ ! -f "$1/.clone" ] || printf '%s\n' "$2" >"$1/.clone"; }
+for own in .venv "$folder"; do
+  [ -f "$own/.clone" ] && state=$(cat "$own/.clone") || continue
+  if [ "$state" != "$(pwd -P)" ] && ! kill -0 "$state" 2>/dev/null; then
+    echo "$own was left unfinished, or made in another folder; making it again."
+    rm -rf "$own"
+  fi
+done
+marked() {
+  mark "$folder" $$
+  "$@" && status=0 || status=$?
+  [ $status -gt 128 ] && exit $status # It was killed.
+  mark "$folder" "$(pwd -P)"
+  return $status
+}
+
 if [ ! -x $uv ]; then
   python=${PYTHON:-python3}
   "$python" -c 'import sys; sys.exit(sys.version_info < (3, 11))' ||
     { echo "$python is not Python 3.11 or later; try make PYTHON=python3.11" >&2; exit 2; }
+  [ -d .venv ] || { mkdir .venv && echo $$ >.venv/.clone; }
   "$python" -m venv .venv
   .venv/bin/pip install -q --no-compile "uv>=0.13,<0.14"
+  mark .venv "$(pwd -P)"
 fi
-[ -d "$folder" ] || $uv venv -q --python .venv/bin/python "$folder"
+[ -d "$folder" ] || { $uv venv -q --python .venv/bin/python "$folder" && : >"$folder/.clone"; }
 
 # uv does not read pip's settings, and a mirror may be the only way to the packages.
 pip_setting() { .venv/bin/pip config get "global.$1" 2>/dev/null || true; }
@@ -36,7 +56,8 @@ if [ "$versions" != locked ]; then # Another torch is gigabytes, so it is taken 
 fi
 
 if [ "$(uname)" = Linux ] && ! nvidia-smi >/dev/null 2>&1; then
-  UV_HTTP_RETRIES=0 $uv pip install -q "$@" --torch-backend cpu 2>"$folder/cpu-torch.log" && exit
+  marked env UV_HTTP_RETRIES=0 $uv pip install -q "$@" --torch-backend cpu \
+    2>"$folder/cpu-torch.log" && exit
   echo "No CPU build of torch from its own index (see $folder/cpu-torch.log); trying the usual one."
 fi
-$uv pip install -q "$@"
+marked $uv pip install -q "$@"
