@@ -274,8 +274,8 @@ def _tested(row: Row) -> str:
             return f"{shown} and {carried}: too little for support, and perhaps next to nothing."
         case "undecided":
             return f"{shown} and {carried}, which does not decide."
-        case "gate" | "no-readers" | "one-key" | "only-erases" | "loose-fit" | "flat-suffices":
-            return f"{shown} and {carried}, but {REASONS[row['reason']]}."
+        case reason if row["verdict"] == "inconclusive":
+            return f"{shown} and {carried}, but {REASONS[reason]}."
     return f"{shown} and {carried}."
 
 

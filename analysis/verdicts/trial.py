@@ -267,6 +267,10 @@ def _obstacle(group: Group, sample: Sample, thresholds: Thresholds, is_spare: bo
     role, heads, given = group.role, group.heads, group.given
     if all(sample.pairs[name].only_erases for name in role.test.counterfactuals):
         return "only-erases"
+    # The tests see only the visible keys, and so would pass a role that is mostly about others.
+    predicted = role.as_patched.predicted(sample.batch[: sample.model.chunk_size])
+    if sample.model.shape.causal and predicted.tril().sum() < thresholds.kept * predicted.sum():
+        return "later-keys"
     if group.is_loose:
         return "loose-fit"
     # A head can have the pattern, and yet only the level of its weights, or one key, be read.

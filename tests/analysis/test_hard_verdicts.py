@@ -86,6 +86,19 @@ def test_an_even_spread_of_which_one_key_is_read_is_no_aggregation(read):
     assert (row["verdict"], row["reason"]) == ("inconclusive", "one-key")
 
 
+@pytest.mark.parametrize(("later", "reason"), [(0.0, "carries"), (1.0, "later-keys")])
+def test_a_role_is_not_supported_by_the_part_of_it_that_a_causal_model_can_see(later, reason):
+    model = load("construction:one-sparse,m=3,examples=5")
+    true = role_named(model, "label-aggregation", "labels")
+
+    def weights(batch):
+        keys = true.keys(batch)
+        return keys + later * keys.any(dim=-1, keepdim=True) * torch.ones_like(keys).triu(1)
+
+    verdicts = judge(model, [replace(true, weights=weights)], 128).verdicts
+    assert set(verdicts["reason"]) == {reason}
+
+
 @pytest.mark.parametrize("factor", [0.0, -1.0])
 @pytest.mark.slow
 def test_breaking_the_answer_has_an_effect_and_no_transfer(factor):

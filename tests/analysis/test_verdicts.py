@@ -15,8 +15,10 @@ from iclprobe.analysis.verdicts.findings import assess
 from iclprobe.analysis.verdicts.groups import opposed, pruned
 from iclprobe.analysis.verdicts.rule import REASONS, THRESHOLDS
 from iclprobe.analysis.verdicts.trial import Trial, judge
+from iclprobe.circuits import engine
 from iclprobe.circuits.constructions.retrieval.one_sparse import uniform_retrieval
 from iclprobe.circuits.constructions.retrieval.tokenised import Duplicating
+from iclprobe.circuits.engine.fast import FastRun
 from iclprobe.tasks import SparseRetrieval
 from iclprobe.trained_models.base.errors import InputError
 from iclprobe.trained_models.base.intervals import Estimate
@@ -257,6 +259,27 @@ def test_a_bidirectional_model_fails_the_gate(built):
     )
     assert not findings.tables["gate"]["passed"].any()
     assert "can read the labels" in opening(findings)
+
+
+def test_counterfactuals_that_change_no_answer_are_refused(built, monkeypatch):
+    monkeypatch.setattr(SparseRetrieval, "counterfactual", lambda self, batch, *_: batch[:])
+    with pytest.raises(InputError, match="no counterfactual changes the ideal prediction"):
+        judge(built, prompts=16)
+
+
+@pytest.mark.parametrize("reference", ["ideal", "model"])
+def test_a_model_with_room_for_its_runs_makes_each_once(built, monkeypatch, reference):
+    model, made, start = built.against(reference), [], FastRun.__init__
+    monkeypatch.setattr(engine, "_KEPT_PER_PARAMETER", 0)
+    roles = [replace(role, claims_uniformity=False) for role in roles_for(model.task)]
+    expected = judge(model, roles, prompts=16)
+    monkeypatch.setattr(engine, "_KEPT_PER_PARAMETER", 10**9)
+    monkeypatch.setattr(FastRun, "__init__", lambda *own: made.append(own[2]) or start(*own))
+    monkeypatch.setattr(type(model), "predict", None)
+    found = judge(model, roles, prompts=16)
+    assert len(made) == len({id(batch) for batch in made})
+    pd.testing.assert_frame_equal(found.gates, expected.gates, atol=1e-5)
+    pd.testing.assert_frame_equal(found.verdicts, expected.verdicts, atol=1e-4)
 
 
 def test_a_model_whose_predictions_overflow_is_refused(random_model):
