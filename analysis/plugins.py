@@ -3,7 +3,8 @@
 import hashlib
 import inspect
 import sys
-from dataclasses import dataclass, field
+import sysconfig
+from dataclasses import dataclass, field, replace
 from functools import cache
 from pathlib import Path
 from types import ModuleType
@@ -21,6 +22,8 @@ class Plugin:
     path: str = ""
     source: str = field(default="", repr=False)
     theories: tuple[Theory, ...] = ()
+    imported: str = field(default="", repr=False)
+    """The digests of the user's other files that it imports."""
 
     @property
     def roles(self) -> Roles:
@@ -28,7 +31,7 @@ class Plugin:
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A worker may share no disk and have imported no paper, so both travel with its job."""
-        return _restored, (tuple(BUILT_IN.values()), self.path, self.source)
+        return _restored, (tuple(BUILT_IN.values()), self.path, self.source, self.imported)
 
 
 NO_PLUGIN = Plugin()
@@ -42,9 +45,9 @@ def digest(text: str) -> str:
     return hashlib.sha256(text.encode(errors="replace")).hexdigest()
 
 
-def _restored(built_in: tuple[Theory, ...], path: str, source: str) -> Plugin:
+def _restored(built_in: tuple[Theory, ...], path: str, source: str, imported: str) -> Plugin:
     install(*built_in)
-    return _run(path, source) if path else NO_PLUGIN
+    return replace(_run(path, source), imported=imported) if path else NO_PLUGIN
 
 
 @cache
@@ -53,6 +56,7 @@ def _run(path: str, source: str) -> Plugin:
     module = ModuleType(f"iclprobe_plugin_{digest(path + source)[:16]}")
     module.__file__ = path
     sys.modules[module.__name__] = module  # Pickle, pydantic and dataclasses look it up.
+    before = set(sys.modules)
     called(path, exec, called(path, compile, source, path, "exec"), vars(module))
     defined = [value for name, value in vars(module).items() if not name.startswith("_")]
     theories = [value for value in defined if isinstance(value, Theory)]
@@ -63,4 +67,14 @@ def _run(path: str, source: str) -> Plugin:
         theories.append(Theory("the plugin", tasks=tasks))
     if not theories:
         raise InputError(f"{path} defines neither a Theory, a Task nor roles(task); add one")
-    return Plugin(path, source, tuple(theories))
+    new = filter(None, map(_users_file, sorted(sys.modules.keys() - before)))
+    imported = "".join(hashlib.sha256(file.read_bytes()).hexdigest() for file in new)
+    return Plugin(path, source, tuple(theories), imported)
+
+
+def _users_file(module: str) -> Path | None:
+    """None for a library's module. Which of those are new depends on what has run before."""
+    file = Path(getattr(sys.modules[module], "__file__", None) or "")
+    is_installed = {"site-packages", "dist-packages"} & {*file.parts}
+    is_builtin = module.startswith("iclprobe.") or file.is_relative_to(sysconfig.get_path("stdlib"))
+    return file if file.is_file() and not (is_installed or is_builtin) else None

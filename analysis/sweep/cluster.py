@@ -40,6 +40,7 @@ def run_on_cluster(
     named = {run.name: run for run in runs}
     stages: SimpleQueue[tuple[str, str]] = SimpleQueue()
     sent: dict[Any, GridRun] = {}
+    given: dict[Any, dict[str, int]] = {}
     with _connected(address) as client:
         client.subscribe_topic(topic, lambda event: stages.put(event[1]))
         threads = 0
@@ -54,7 +55,7 @@ def run_on_cluster(
                 files = _read(run_folder(sweep, run))
                 with _reaching(address):
                     job = client.submit(_work, pickle.dumps(run), files, device, topic, pure=False)
-                sent[job] = run
+                sent[job], given[job] = run, {name: hash(own) for name, own in files.items()}
                 on_stage(run, "sent" if threads else "waiting for a worker to join")
             with suppress(Empty):
                 name, stage = stages.get(timeout=_POLL_SECONDS)
@@ -64,8 +65,9 @@ def run_on_cluster(
                 run = sent.pop(job)
                 with _reaching(address):
                     files, error = _outcome(job)
+                folder, as_sent = run_folder(sweep, run), given.pop(job)
                 if files:
-                    _store(files, run_folder(sweep, run))
+                    _store(_with_changes(_read(folder), as_sent, files), folder)
                 job.release()  # Or Dask would compute it again, should its worker die.
                 on_end(run, error)
 
@@ -111,6 +113,12 @@ def _read(folder: Path) -> Files:
     """Hidden files are locks and scratch."""
     paths = {path.relative_to(folder).as_posix(): path for path in folder.rglob("*")}
     return {n: p.read_bytes() for n, p in paths.items() if p.is_file() and not n.startswith(".")}
+
+
+def _with_changes(now: Files, before: Mapping[str, int], after: Files) -> Files:
+    """Only what the worker changed is applied to a folder, which its user may have changed too."""
+    kept = {name: own for name, own in now.items() if name in after or name not in before}
+    return kept | {name: own for name, own in after.items() if hash(own) != before.get(name)}
 
 
 def _store(files: Files, folder: Path) -> None:

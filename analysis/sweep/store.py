@@ -123,15 +123,16 @@ def _write_findings(run: GridRun, found: Measurements, folder: Path) -> None:
 
 def _identity(run: GridRun, model: Model) -> dict[str, Any]:
     """Everything that the findings depend on."""
+    plugin = run.plugin
     return {
         "weights_sha256": model.fingerprint(),
         "prompts": run.prompts,
         "seed": run.probe_seed,
-        "roles": [role.label for role in chosen_roles(model.task, run.plugin.roles)],
-        "programs": [own.name for own in chosen_programs(model.task, run.plugin.roles)],
+        "roles": [role.label for role in chosen_roles(model.task, plugin.roles)],
+        "programs": [own.name for own in chosen_programs(model.task, plugin.roles)],
         "thresholds": asdict(THRESHOLDS),
         "iclprobe": version("iclprobe"),
-        **({"plugin_sha256": digest(run.plugin.source)} if run.plugin.path else {}),
+        **({"plugin_sha256": digest(plugin.source + plugin.imported)} if plugin.path else {}),
     }
 
 

@@ -1,6 +1,7 @@
 """What a sweep stores, reuses and reports. The runs are done in this process, to stay quick."""
 
 import json
+import pickle
 import shutil
 import socket
 import sys
@@ -10,7 +11,9 @@ import pandas as pd
 import pytest
 from scipy.stats import binom
 
+from iclprobe import load
 from iclprobe.analysis.cli import main
+from iclprobe.analysis.plugins import read_plugin
 from iclprobe.analysis.report import page
 from iclprobe.analysis.sweep import cluster, running, store
 from iclprobe.analysis.sweep.grid import read_grid
@@ -137,6 +140,31 @@ def test_findings_that_are_damaged_or_of_other_weights_are_not_used(finished, tm
     training.train(run.recipe.replacing(seed=5), tmp_path / "other")
     shutil.copy(tmp_path / "other" / "model.safetensors", folder)
     assert store.state(run, folder) == "trained"
+
+
+def test_a_change_to_a_file_that_the_plugin_imports_is_a_change_to_it(tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(tmp_path)
+    source = "import colorsys, its_helper\nfrom iclprobe import roles_for as roles\n"
+    (run, _), model, found = first_run(tmp_path), load("construction:one-sparse,m=2,examples=2"), []
+    for name, helper in (("a", "x = 1"), ("b", "x = 1"), ("c", "x = 22")):
+        (tmp_path / "its_helper.py").write_text(helper)
+        (tmp_path / f"{name}.py").write_text(source)
+        plugin = pickle.loads(pickle.dumps(read_plugin(tmp_path / f"{name}.py")))
+        found.append(store._identity(replace(run, plugin=plugin), model))
+        del sys.modules["its_helper"]
+    assert found[0] == found[1] != found[2]
+
+
+def test_a_workers_files_leave_what_the_user_changed_meanwhile():
+    sent = {"resume.pt": b"state", "notes.txt": b"old", "removed.txt": b"", "curve.csv": b"1"}
+    now = {"resume.pt": b"state", "notes.txt": b"new", "snapshots/mine": b"", "curve.csv": b"1"}
+    back = {"notes.txt": b"old", "removed.txt": b"", "curve.csv": b"12", "config.json": b"{}"}
+    assert cluster._with_changes(now, {name: hash(own) for name, own in sent.items()}, back) == {
+        "notes.txt": b"new",
+        "snapshots/mine": b"",
+        "curve.csv": b"12",
+        "config.json": b"{}",
+    }
 
 
 def interrupt(step, curve):
