@@ -17,6 +17,7 @@ import pandas as pd
 from iclprobe.trained_models.base.devices import usual_modes
 from iclprobe.trained_models.base.errors import InputError
 from iclprobe.trained_models.base.files import expanded
+from iclprobe.trained_models.base.seeds import plain
 from iclprobe.trained_models.network.model import Model
 from iclprobe.trained_models.tasks.prompts.task import PromptTask
 
@@ -40,10 +41,15 @@ class _Reported(ABC):
     def _summary(self) -> tuple[str, pd.DataFrame]:
         """The report's opening sentences, and its first table."""
 
+    @abstractmethod
+    def _require_same_weights(self) -> None:
+        """Figures run the model again, and would show another one than the verdicts do."""
+
     @cached_property
     @usual_modes()
     def figures(self) -> Mapping[str, "Figure"]:
         """The report's figures, by the names of their files."""
+        self._require_same_weights()
         return self._page().figures
 
     @usual_modes()
@@ -51,6 +57,7 @@ class _Reported(ABC):
         """Write the report, its tables and its figures. Returns the page's path."""
         from .report.page import REPORT, report_folder
 
+        self._require_same_weights()
         with report_folder(folder, overwrite) as stage:
             self._page().write(stage)
         return expanded(folder) / REPORT
@@ -67,6 +74,15 @@ class Findings(Measurements, _Reported):
 
     theories: Theories = field(default=(), repr=False, kw_only=True)
     """The user's own, which the report cites."""
+    fingerprint: str = field(default="", repr=False, kw_only=True)
+    """Of the weights that were measured."""
+
+    def _require_same_weights(self) -> None:
+        if self.fingerprint and self.fingerprint != self.model.fingerprint():
+            raise InputError(
+                f"the weights of {self.model.name} have changed since it was probed; put them "
+                "back, or probe it again"
+            )
 
     def _page(self) -> "Page":
         from .report.probe_page import probe_page
@@ -98,6 +114,11 @@ class Comparison(Lineup, _Reported):
     def is_on_own_prompts(self) -> bool:
         return any(is_own(found.model) for found in self.findings.values())
 
+    def _require_same_weights(self) -> None:
+        for found in self.findings.values():
+            if isinstance(found, Findings):
+                found._require_same_weights()
+
     def _page(self) -> "Page":
         from .report.comparison_page import comparison_page
         from .report.prompts_page import prompts_page
@@ -123,6 +144,14 @@ def is_own(model: Model) -> bool:
     return isinstance(model.task, PromptTask)
 
 
+def _require_model(model: object) -> None:
+    if not isinstance(model, Model):
+        remedy = "load" if isinstance(model, str | Path) else "wrap"
+        raise InputError(
+            f"a {type(model).__name__} is no Model; give it to iclprobe.{remedy} first"
+        )
+
+
 @usual_modes()
 def probe(
     model: Model,
@@ -142,13 +171,15 @@ def probe(
 
     On your own prompts no roles are needed: it gives behaviour, maps and the top heads' attention.
     """
+    _require_model(model)
+    prompts, seed = plain(prompts), plain(seed)
     if not is_own(model):
         measured = measure(model, roles, prompts, seed, fit, full, on_stage)
     elif fit:
         raise InputError("a file of prompts names no hidden variables to fit; leave out fit")
     else:
         measured = measure_prompts(model, roles, prompts, seed, full, on_stage)
-    return Findings(**vars(measured), theories=theories_in(roles))
+    return Findings(**vars(measured), theories=theories_in(roles), fingerprint=model.fingerprint())
 
 
 @usual_modes()
@@ -166,6 +197,9 @@ def compare(
     """
     if len(models) < 2:
         raise InputError("a comparison needs two or more models; for one, use probe")
+    for model in models:
+        _require_model(model)
+    prompts, seed = plain(prompts), plain(seed)
     files = [m.task.grid.prompts if isinstance(m.task, PromptTask) else None for m in models]
     if any(own != files[0] for own in files):
         raise InputError("the models differ in their prompts or metric; give all the same task")
@@ -182,5 +216,5 @@ def compare(
             measured = measure_prompts(model, roles, prompts, seed, is_brief=True)
         else:
             measured = assess(model, roles, prompts, seed)
-        findings[name] = Findings(**vars(measured))
+        findings[name] = Findings(**vars(measured), fingerprint=model.fingerprint())
     return Comparison(findings)

@@ -7,8 +7,11 @@ import os
 import sys
 import warnings
 from contextlib import contextmanager
+from copy import deepcopy
+from dataclasses import replace
 from functools import cache, partial
 
+import numpy as np
 import pandas as pd
 import pytest
 import torch
@@ -100,6 +103,47 @@ def test_public_calls_give_their_usual_tables(calls, mode):
         assert (torch.is_grad_enabled(), torch.is_autocast_enabled("cpu")) == state
     for own, expected in zip(found, usual(calls), strict=True):
         pd.testing.assert_frame_equal(own, expected, check_dtype=False, atol=1e-4, rtol=1e-3)
+
+
+def test_a_model_that_is_copied_under_inference_mode_has_gradients():
+    model = iclprobe.load(STORED / "trained")
+    with torch.inference_mode():
+        scaled = {name: 1.0 * weight for name, weight in model.weights.items()}
+        copies = [deepcopy(model), replace(model, weights=scaled)]
+    for copy in copies:
+        pd.testing.assert_frame_equal(*(iclprobe.attribute(m, prompts=16) for m in (copy, model)))
+
+
+def test_an_edit_of_a_moved_copy_leaves_the_original():
+    model = iclprobe.load(STORED / "trained")
+    before = model.fingerprint()
+    model.to("cpu").weights["blocks.0.attn.W_O"].zero_()
+    assert model.fingerprint() == before
+
+
+@pytest.mark.parametrize("one", [np.int64(1), torch.tensor(1), 1.0])
+def test_a_seed_of_any_type_draws_the_same(one):
+    assert stream(one, "a").initial_seed() == stream(1, "a").initial_seed()
+
+
+@pytest.mark.slow
+def test_a_report_is_of_the_weights_that_were_probed(tmp_path):
+    model, numbers = (
+        iclprobe.load(STORED / "trained"),
+        {"prompts": np.int64(16), "seed": np.int8(1)},
+    )
+    results = iclprobe.probe(model, **numbers), iclprobe.compare([model.to(), model], **numbers)
+    model.weights["blocks.0.attn.W_O"].neg_()
+    for found in results:
+        with pytest.raises(iclprobe.InputError, match="have changed since it was probed"):
+            found.write(tmp_path)
+    model.weights["blocks.0.attn.W_O"].neg_()
+    assert all(found.write(tmp_path, overwrite=True).exists() for found in results)
+
+
+def test_a_name_in_place_of_a_model_is_one_line():
+    with pytest.raises(iclprobe.InputError, match=r"give it to iclprobe\.load"):
+        iclprobe.compare(["retrieval-mixed", "retrieval-paper"])
 
 
 @every_mode

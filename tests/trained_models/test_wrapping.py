@@ -1,5 +1,7 @@
 """`wrap`, against the wrapped model's own forward pass and hooks."""
 
+from dataclasses import replace
+
 import pandas as pd
 import pytest
 import torch
@@ -175,6 +177,14 @@ def test_a_lookup_table_reads_real_values_as_features(settings, fused):
     expected = outputs[:, list(NUMBERS.readout_positions), 0]
     torch.testing.assert_close(model.predict(batch).float(), expected, atol=1e-4, rtol=0)
     torch.testing.assert_close(attention_patterns(model, batch)[:, 1], cache["pattern", 1])
+
+
+@only_on_3
+def test_a_users_hook_on_the_embedding_sees_the_real_values():
+    module, batch = hooked_transformer(d_vocab=1), NUMBERS.sample(4, stream(0))
+    expected = wrap(module, NUMBERS).predict(replace(batch, values=-batch.values))
+    module.add_hook("hook_embed", lambda embedded, hook: -embedded)
+    torch.testing.assert_close(wrap(module, NUMBERS).predict(batch), expected, atol=1e-4, rtol=0)
 
 
 def test_mistakes_get_one_line(folders):

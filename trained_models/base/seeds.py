@@ -2,16 +2,22 @@
 
 import hashlib
 from collections.abc import Sequence
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 
 Choice = TypeVar("Choice")
 
 
+def plain(number: Any) -> Any:
+    """A whole number as Python's own, whether it came from NumPy, from torch or as a float."""
+    number = number.item() if getattr(number, "shape", None) == () else number
+    return int(number) if isinstance(number, float) and number.is_integer() else number
+
+
 def stream(seed: int, *purpose: object) -> torch.Generator:
     """The CPU generator for one `purpose`, so that no draw depends on the order of others."""
-    key = "/".join(str(part) for part in (seed, *purpose))
+    key = "/".join(str(part) for part in (plain(seed), *purpose))
     digest = hashlib.sha256(key.encode()).digest()
     return torch.Generator().manual_seed(int.from_bytes(digest[:8], "little"))
 

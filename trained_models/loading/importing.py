@@ -197,7 +197,7 @@ def _assumptions(untold: Untold, given: Mapping[str, str], shape: Architecture) 
     }
     assumed = [f"{key}={value}" for key, value in usual.items() if value and key not in given]
     assumed += ["standard positions (not ALiBi or shortformer)", "global attention"]
-    assumed += ["no soft caps", "no scaling of attention by layer"]
+    assumed += ["no soft caps", "no scaling of attention by layer", "no final_rms"]
     return (
         "The weights were not processed. Tensors cannot tell these, so they are assumed: "
         f"{', '.join(assumed)}, and each MLP after its attention."

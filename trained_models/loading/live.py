@@ -138,17 +138,18 @@ class Live:
     def _on_features(self, values: Tensor) -> Tensor:
         """A lookup table reads real values as `values @ W_E`, as it does one-hot ones."""
         blank = torch.zeros(values.shape[:2], dtype=torch.long, device=values.device)
-        with self._hooked([("hook_embed", lambda _, hook: values @ self.module.embed.W_E)]):
+        embedding = ("hook_embed", lambda _, hook: values @ self.module.embed.W_E)
+        with self._hooked([embedding], before_the_users=True):
             return self.module(blank)
 
     @contextmanager
-    def _hooked(self, hooks: Hooks) -> Iterator[None]:
+    def _hooked(self, hooks: Hooks, before_the_users: bool = False) -> Iterator[None]:
         with ExitStack() as stack:
             for name, function in hooks:
                 if name not in self.points:
                     raise InputError(f"the model has no {name}, so it cannot be probed")
                 stack.callback(self.points[name].remove_hooks, level=_OUR_LEVEL)
-                self.points[name].add_hook(function, level=_OUR_LEVEL)
+                self.points[name].add_hook(function, level=_OUR_LEVEL, prepend=before_the_users)
             yield
 
     @contextmanager

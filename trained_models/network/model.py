@@ -54,6 +54,9 @@ class Model:
                 raise InputError(
                     f"{name} holds NaN or infinite values; use a run that did not diverge"
                 )
+        if any(weight.is_inference() for weight in self.weights.values()):
+            with usual_modes():  # No gradient could be taken through them.
+                vars(self)["weights"] = {name: w.clone() for name, w in self.weights.items()}
 
     @property
     def task(self) -> Task:
@@ -110,6 +113,10 @@ class Model:
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_derived": {}}
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self.__post_init__()
+
     @property
     def network(self) -> Network:
         return self.derived(
@@ -119,7 +126,7 @@ class Model:
     @usual_modes()
     def to(self, device: str | None = None, dtype: torch.dtype | None = None) -> Self:
         target = self.device if device is None else resolve_device(device)
-        moved = {name: weight.to(target, dtype) for name, weight in self.weights.items()}
+        moved = {name: weight.to(target, dtype, copy=True) for name, weight in self.weights.items()}
         return replace(self, weights=moved)
 
     def against(self, reference: str | Predictor) -> Self:
