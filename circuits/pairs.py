@@ -15,7 +15,7 @@ from iclprobe.trained_models.base.intervals import Estimate, ratio_interval
 from iclprobe.trained_models.network.model import Model
 from iclprobe.trained_models.tasks import Batch, Task
 
-_ROUNDING = 1e-12
+_ROUNDING, _FLOAT32_ROUNDING = 1e-12, 1e-5
 _LEAST_NEWS = 0.05
 """With less of its variance left by the old answer, the new one is as good as fixed by it."""
 
@@ -75,8 +75,10 @@ class Pairs:
     @cached_property
     def gap(self) -> Float[Tensor, " batch"]:
         """How the counterfactual changes the ideal last prediction."""
-        gap = self._wanted(self.other) - self._wanted(self.base)
-        return gap.where(gap.abs() > _ROUNDING, 0.0)
+        old = self._wanted(self.base)
+        gap = self._wanted(self.other) - old
+        is_rounding = gap.norm() < _FLOAT32_ROUNDING * old.norm()
+        return gap.where((gap.abs() > _ROUNDING) & ~is_rounding, 0.0)
 
     def effect(self, changes: Float[Tensor, "batch patch"]) -> Float[Tensor, " patch"]:
         """The share of the reference's change that each patch brings about."""

@@ -104,6 +104,7 @@ def score_heads(
     fits = fit_heads(model, batch, roles, allows_bias)
 
     rolled = batch.rolled()
+    varying = {role for role in roles if role not in fits and role.keys_vary(batch, size)}
     for start in range(0, len(batch), size):
         prompts = slice(start, start + size)
         chunk, other = batch[prompts], rolled[prompts]
@@ -112,7 +113,7 @@ def score_heads(
         terms = {
             role: _fit_terms(fits[role], patterns, chunk, other)
             if role in fits
-            else _row_terms(role, shares, chunk, other, model)
+            else _row_terms(role, shares, chunk, other if role in varying else None, model)
             for role in roles
         }
         in_example = torch.nn.functional.one_hot(chunk.example_of, examples).double()
@@ -157,17 +158,20 @@ def _row_terms(
     role: Role,
     patterns: Float[Tensor, "batch head query key"],
     batch: Batch,
-    other: Batch,
+    other: Batch | None,
     model: Model,
 ) -> dict[str, Float[Tensor, "batch head query"]]:
-    """Each row's part in the sums of `_RATIOS`, and 0 on the rows that are not scored."""
+    """Each row's part in the sums of `_RATIOS`, and 0 on the rows that are not scored.
+
+    The null is the mass on the keys of the `other` prompts or, with none, that of even attention.
+    """
     predicted = role.predicted(batch)
     used: Bool[Tensor, " query"] = predicted.any(dim=-1).any(dim=0)
     predicted = predicted[:, None, used]
     observed = as_scored(role, patterns)[:, :, used].double()
     keys = predicted > 0
     mass = (observed * keys).sum(dim=-1)
-    if role.depends_on == "content":
+    if other is not None:
         null = (observed * (role.predicted(other)[:, None, used] > 0)).sum(dim=-1)
     else:
         even = as_scored(role, normalised(visible_keys(model, batch)))

@@ -116,6 +116,7 @@ def weigh(
     """`partners` has each counterfactual's prompts."""
     weights = _key_weights(model, batch, partners, roles, runs)
     size, heads, rolled = model.chunk_size, model.shape.heads, batch.rolled()
+    varying = {role for role in roles if role.keys_vary(batch, size)}
     cells = {role: _cells(model, role, batch) for role in roles}
     sums = {role: torch.zeros(2, len(batch), len(heads), dtype=torch.float64) for role in roles}
     kept: dict[Role, list[tuple[Tensor, Tensor]]] = {role: [] for role in roles}
@@ -130,7 +131,7 @@ def weigh(
             attention = _discounted(shares[:, :, rows], seen, factors)
             attention *= predicted.any(dim=-1)[:, None, :, None]
             keys, total = (predicted > 0)[:, None], attention.sum(dim=-1)
-            if role.depends_on == "content":
+            if role in varying:
                 null = (attention * role.keys(rolled[prompts])[:, None, rows]).sum(dim=-1)
             else:
                 null = total * (normalised(seen) * keys).sum(dim=-1)

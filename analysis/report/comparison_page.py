@@ -14,7 +14,7 @@ from iclprobe.trained_models.training.evaluation import share_learned
 
 from ..figures import attention, curves
 from ..figures.style import name_prompts
-from ..verdicts.findings import CLAIM, Lineup, Measurements
+from ..verdicts.findings import CLAIM, NOT_JUDGED, Lineup, Measurements
 from ..verdicts.programs import BEST
 from ..verdicts.trial import as_judged
 from . import sentences
@@ -87,12 +87,15 @@ def comparison_page(comparison: Lineup, command: str = "compare") -> Page:
 def opening(comparison: Lineup) -> str:
     differs = comparison.differs()
     names = dict.fromkeys(f"{role} ({queries})" for _, role, queries in differs.index[differs])
-    text = (
-        f"The verdicts differ on {int(differs.sum())} of {len(differs)} claims, which concern "
-        f"{sentences.listed(names)}."
-        if names
-        else "Wherever a claim was judged on several models, they got the same verdict."
-    )
+    if names:
+        text = (
+            f"The verdicts differ on {int(differs.sum())} of {len(differs)} claims, which concern "
+            f"{sentences.listed(names)}."
+        )
+    elif (comparison.verdicts != NOT_JUDGED).sum(axis=1).max() > 1:
+        text = "Wherever a claim was judged on several models, they got the same verdict."
+    else:
+        text = "No claim was judged on more than one model."
     text += _leading_programs(comparison)
     for name, found in comparison.findings.items():
         if failed := sentences.unlearned_conditions(found):

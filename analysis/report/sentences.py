@@ -11,17 +11,18 @@ from iclprobe.probes.roles import Role
 from iclprobe.trained_models.base.intervals import RELIABLE_PROMPTS
 from iclprobe.trained_models.base.seeds import stream
 from iclprobe.trained_models.network.model import Model
-from iclprobe.trained_models.network.sites import name_heads
+from iclprobe.trained_models.network.sites import name_heads, parse_heads
 from iclprobe.trained_models.training.evaluation import PLATEAU, share_learned
 
 from ..verdicts.budget import USUAL_PROMPTS
 from ..verdicts.findings import CLAIM, Measurements
-from ..verdicts.rule import REASONS, THRESHOLDS
+from ..verdicts.rule import PLAYED, REASONS, THRESHOLDS
 from ..verdicts.trial import with_ends
 from .page import interval, number, spoken
 
 Row = dict[str, Any]
 _MAX_NAMED = 12
+_PLAIN_LIFT = "which also counts rows that are not patched, and keys that carry nothing."
 
 
 def listed(words: Iterable[str]) -> str:
@@ -122,8 +123,8 @@ def learning(findings: Measurements) -> str:
     """Whether the model has learned the task."""
     if findings.model.config.sees_answers:
         return (
-            "This model is bidirectional, so it can read the labels that it is to predict. It "
-            "fails the gate for that reason, and no role can be supported."
+            "This model is bidirectional and makes several predictions a prompt, so we assume that "
+            "it can read the labels. It fails the gate, and no role can be supported."
         )
     gates, failed = findings.tables["gate"], unlearned_conditions(findings)
     if findings.model.reference == "model":
@@ -209,8 +210,8 @@ def claims(findings: Measurements) -> list[Row]:
         rows = findings.verdicts[findings.verdicts["queries"] == role.queries]
         wordings = {
             role.name: (role.label, role.claim),
-            f"{role.name}-uniformity": (None, "each such head spreads its attention evenly"),
-            f"{role.name}-output-uniformity": (None, "the output weighs those inputs equally"),
+            f"{role.name}-uniformity": (None, "each such head gives its keys their shares"),
+            f"{role.name}-output-uniformity": (None, "the output weighs them by those shares"),
         }
         for name, (title, claim) in wordings.items():
             if own := rows[rows["role"] == name].to_dict("records"):
@@ -243,7 +244,19 @@ def result(findings: Measurements, row: Row) -> str:
         ],
     }
     notes = (f"{text}: {_named(heads)}." for text, heads in asides.items() if heads)
-    return " ".join([_tested(row), *notes])
+    return " ".join([_tested(row), *notes, *_low_lift(findings, row)])
+
+
+def _low_lift(findings: Measurements, row: Row) -> Iterator[str]:
+    """A verdict rests on the patched rows alone, and the role may be false of the others."""
+    scores, heads = _scores_of(row, findings.tables["attention"]), parse_heads(row["heads"])
+    lift = scores.set_index(["layer", "head"]).loc[list(heads), "lift"].max()
+    if row["verdict"] in PLAYED and lift < THRESHOLDS.supported:
+        yield f"The plain lift is only {number(lift)}, {_PLAIN_LIFT}"
+
+
+def _scores_of(row: Row, scores: pd.DataFrame) -> pd.DataFrame:
+    return scores[(scores[CLAIM] == [row[key] for key in CLAIM]).all(axis=1)]
 
 
 def _tested(row: Row) -> str:
@@ -290,12 +303,10 @@ def _no_group(row: Row, scores: pd.DataFrame) -> str:
     if row["reason"] != "no-lift":
         return f"{REASONS[row['reason']]}."
     text = f"no head shows the pattern; the highest weighed lift is {number(row['lift'])}."
-    scores = scores[(scores[CLAIM] == [row[key] for key in CLAIM]).all(axis=1)]
+    scores = _scores_of(row, scores)
     for best in scores[scores["lift"] >= THRESHOLDS.lift].nlargest(1, "lift").itertuples():
-        text += (
-            f" {name_heads([(best.layer, best.head)])} has a plain lift of {number(best.lift)}, "
-            "but that also counts rows that are not patched, and keys that carry nothing."
-        )
+        head = name_heads([(best.layer, best.head)])
+        text += f" {head} has a plain lift of {number(best.lift)}, {_PLAIN_LIFT}"
     return text
 
 
@@ -316,6 +327,7 @@ def remarks(findings: Measurements) -> list[str]:
             f"{interval(row['effect'], row['low'], row['high'])} {on([row['condition']])}."
         )
     knockout = findings.tables["knockout"]
+    blind = findings.tables["behaviour"].groupby("condition")["context_free_loss"].last()
     for condition, rows in knockout.groupby("condition", sort=False):
         row = rows.iloc[-1]
         keeps = next(
@@ -323,7 +335,7 @@ def remarks(findings: Measurements) -> list[str]:
         )
         reading = (
             "so the model relies on more than that"
-            if row["low"] > 0.01
+            if row["low"] > 0.01 * blind[condition]
             else "so no more is shown to be needed"
         )
         found.append(

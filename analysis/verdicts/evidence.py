@@ -18,7 +18,12 @@ from iclprobe.probes.attention import RoleScores, output_uniformity, score_heads
 from iclprobe.probes.fit import Fit
 from iclprobe.probes.roles import CausalTest, Role
 from iclprobe.probes.weighed import Weighed, as_predicted, weigh
-from iclprobe.trained_models.base.intervals import MIN_PROMPTS, Estimate, ratio_interval
+from iclprobe.trained_models.base.intervals import (
+    MIN_PROMPTS,
+    Estimate,
+    mean_interval,
+    ratio_interval,
+)
 from iclprobe.trained_models.base.seeds import stream
 from iclprobe.trained_models.network.model import Model
 from iclprobe.trained_models.network.sites import Head, Site, parse_heads
@@ -28,6 +33,8 @@ Heads = tuple[Head, ...]
 Sites = tuple[Site, ...]
 _SINGLE_KEYS = 16
 """How many are tried from each end of a row."""
+_PLAIN_BIAS = 1e-4
+"""How seldom a sound `context_free` is taken for a biased one."""
 
 
 def sites_of(test: CausalTest, heads: Heads) -> Sites:
@@ -130,7 +137,7 @@ class Sample:
         self.effect, self.transfers = cache(self._effect), cache(self._transfers)
         self.kept, self.head_uniformity = cache(self._kept), cache(self._head_uniformity)
         self.output_uniformity = cache(partial(output_uniformity, accelerated(model), self.batch))
-        self._components = cache(self._claimed_components)
+        self.pattern_stays = cache(self._pattern_stays)
 
     @cached_property
     def scores(self) -> dict[Role, RoleScores]:
@@ -228,6 +235,9 @@ class Sample:
         wanted = self.model.wanted(self.batch)[:, -1]
         reached = self.intact[:, 0] if self.model.reference == "model" else wanted
         blind = self.model.task.context_free(self.batch)[:, -1]
+        bias = mean_interval(wanted - blind, _PLAIN_BIAS).at()
+        if self.model.task.ideal_has_a_size and bias.low * bias.high > 0:
+            blind = blind + bias.value  # Or a mean ablation would seem to keep some of the answer.
         shown = reached - blind
         if not self.model.task.ideal_has_a_size:  # Ignorance is midway between the two answers.
             shown = -next(iter(self.pairs.values())).change / 2
@@ -301,18 +311,20 @@ class Sample:
         fit = self.fit_of(role, edit.heads)
         return Impose(sites, (replace(fit, own=0 * fit.own) if edit.is_flat else fit).imposed)
 
-    def _claimed_components(self, role: Role, counterfactual: str) -> tuple[str, ...]:
+    def _components(self, role: Role, counterfactual: str) -> tuple[str, ...]:
         """Where the theory's pattern stays as it is, the answer must be in the values."""
         if role.test.component == "pattern":
             return ("pattern",)
+        return ("v",) if self.pattern_stays(role, counterfactual) else ("pattern", "v")
+
+    def _pattern_stays(self, role: Role, counterfactual: str) -> bool:
         chunks = (
             b.chunks(self.model.chunk_size) for b in (self.batch, self.pairs[counterfactual].other)
         )
         predicted = role.as_patched.predicted
-        stays = not (role.follows or role.picks) and all(
+        return not (role.follows or role.picks) and all(
             torch.equal(predicted(a), predicted(b)) for a, b in zip(*chunks, strict=True)
         )
-        return ("v",) if stays else ("pattern", "v")
 
 
 def least(estimates: Iterable[Estimate[float]]) -> Estimate[float]:

@@ -223,7 +223,7 @@ def _assessment(
         joined = joined_tables(
             table(sample, s).assign(condition=sample.condition) for sample, s in scored
         )
-        return joined[["condition", *joined.columns[:-1]]]
+        return joined[["condition", *joined.columns.drop("condition")]]
 
     tables = {
         "verdicts": judgement.verdicts,

@@ -63,7 +63,9 @@ class Swaps:
                 wanted = wanted - taken.sum(dim=0)
                 if not (telling.any(dim=0) & (wanted > 0)).any():
                     break
-        base, donor = (_joined([getattr(own, side) for own in found]) for side in ("base", "donor"))
+        base, donor = (
+            Batch.joined([getattr(own, side) for own in found]) for side in ("base", "donor")
+        )
         return cls(base, donor, torch.cat([own.predicted for own in found]))
 
     @classmethod
@@ -157,16 +159,3 @@ def _is_query(batch: Batch) -> Bool[Tensor, "batch pos"]:
 
 def _read_by_query(batch: Batch) -> Bool[Tensor, "batch query key"]:
     return _is_query(batch)[:, :, None] & batch.mask(_SWAPPED)[:, None]
-
-
-def _joined(batches: Sequence[Batch]) -> Batch:
-    def whole(part: str) -> Tensor:
-        return torch.cat([getattr(batch, part) for batch in batches])
-
-    def by_name(part: str) -> dict[str, Tensor]:
-        each = [getattr(batch, part) for batch in batches]
-        return {name: torch.cat([own[name] for own in each]) for name in each[0]}
-
-    return Batch(
-        whole("values"), whole("targets"), whole("example_of"), by_name("masks"), by_name("hidden")
-    )

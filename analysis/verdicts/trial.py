@@ -6,6 +6,8 @@ from itertools import product
 from typing import Any
 
 import pandas as pd
+import torch
+from torch import Tensor
 
 from iclprobe.probes.roles import Role, check_roles
 from iclprobe.trained_models.base.errors import InputError
@@ -84,6 +86,8 @@ class Trial:
             {c: Sample(model, self.roles, c, prompts, seed, purpose) for c in task.conditions}
             for purpose in ("choose", "test")
         )
+        for sample in self.testing.values():
+            _require_changes(sample)
         # Choosing takes many patches, and needs no intervals from them.
         few = max(RELIABLE_PROMPTS, prompts // 4)
         self.trying = dict(self.choosing)
@@ -98,21 +102,20 @@ class Trial:
         for condition, fresh in self.testing.items():
             # Each sample is done with before the next is run, so that only one's runs are kept.
             with self.trying[condition].engine.with_more_room():
-                self._require_numbers(bool(self.trying[condition].intact.isfinite().all()))
+                self._require_finite(self.trying[condition].intact)
                 chosen = self._choose(condition, variants)
             effects.append(fresh.whole_prompt_effects())
-            self._require_numbers(effects[-1]["effect"].notna().all())
+            self._require_finite(torch.tensor(effects[-1]["effect"].to_numpy()))
             for index, role in product(range(len(variants)), self.roles):
                 groups[index][condition, role] = chosen[index, role]
             fresh.prepare(edits for group in chosen.values() for edits in _runs(group, fresh))
         gates = pd.concat(effects, ignore_index=True)
         return [self._judgement(gates, *pair) for pair in zip(groups, variants, strict=True)]
 
-    def _require_numbers(self, are_numbers: bool) -> None:
-        if not are_numbers:
+    def _require_finite(self, numbers: Tensor) -> None:
+        if not numbers.isfinite().all():
             raise InputError(
-                f"no effect can be measured on {self.model.name}: its predictions are not finite, "
-                "or no counterfactual changes the ideal prediction"
+                f"no effect can be measured on {self.model.name}: its predictions are not finite"
             )
 
     def _choose(
@@ -205,6 +208,9 @@ class Trial:
         first = min(layer for layer, _ in group.heads)
         if role.test.into and all((s.layer or 0) <= first for s in sample.readers(role.test)):
             verdict, reason = "inconclusive", "no-readers"
+        if reason in ("nothing", "small") and role.test.component == "pattern":
+            stays = any(sample.pattern_stays(role, name) for name in role.test.counterfactuals)
+            verdict, reason = ("inconclusive", "same-pattern") if stays else (verdict, reason)
         if not learned and self.model.reference == "model":  # Its transfers are shares of noise.
             verdict, reason = "inconclusive", "gate"
         if verdict in PLAYED:
@@ -228,11 +234,9 @@ class Trial:
             return []
         members = [scores.heads.index(head) for head in heads]
         each = sample.head_uniformity(role, alpha / len(heads))
-        output = sample.output_uniformity(role, alpha)
-        claims = {
-            "uniformity": (name_heads(heads), [float(x[members].min()) for x in each]),
-            "output-uniformity": ("", list(output.at())),
-        }
+        claims = {"uniformity": (name_heads(heads), [float(x[members].min()) for x in each])}
+        if self.model.task.has_scalar_tokens:  # Otherwise a key has no one weight in the output.
+            claims["output-uniformity"] = "", list(sample.output_uniformity(role, alpha).at())
         return [
             {
                 "condition": condition,
@@ -295,6 +299,15 @@ def _runs(group: Group, sample: Sample) -> Iterator[Edits]:
     if group.heads:
         yield from ((_whole(group),), group.imposed, *group.ablations)
         yield from sample.transfer_runs(group.role, group.heads, group.given)
+
+
+def _require_changes(sample: Sample) -> None:
+    for name in (name for name, pairs in sample.pairs.items() if not pairs.gap.any()):
+        raise InputError(
+            f"no effect can be measured under {name!r}, which changed the ideal prediction in none "
+            f"of {len(sample.batch):,} {sample.condition} prompts; take it out of the task's "
+            "counterfactuals"
+        )
 
 
 def _check(model: Model, roles: Sequence[Role], prompts: int) -> None:

@@ -121,14 +121,9 @@ class Blueprint:
         self._require_current(readout, inf, "the readout")
         features = self.encoding.features(self.task)
         shape = shape_of(self._parts, self.task.length, features, readout.width, self.causal)
-        config = Config(
-            format=1,
-            task=self.task,
-            model=shape,
-            encoding=self.encoding,
-            attention=self.attention,
-            circuit=circuit_of(self._parts, readout, uniform),
-        )
+        fields = {"format": 1, "task": self.task, "model": shape, "encoding": self.encoding}
+        circuit = circuit_of(self._parts, readout, uniform)
+        config = Config.parse(fields | {"attention": self.attention, "circuit": circuit}, name)
         return Model(config, weights_of(shape, self._parts, readout), name)
 
     def _ready(self, inputs: Mapping[str, Signal], name: str = "") -> int:

@@ -61,7 +61,7 @@ def test_a_refutation_beside_a_high_lift_says_why(findings):
     row = findings.verdicts.iloc[0].to_dict() | {"heads": "", "reason": "no-lift", "lift": 0.0}
     lifted = findings.tables["attention"].assign(lift=lambda t: (t["layer"] == 2).astype(float))
     said = sentences.result(replace(findings, tables={"attention": lifted}), row)
-    assert "L2H0 has a plain lift of 1.00, but" in said
+    assert "L2H0 has a plain lift of 1.00, which also counts" in said
     said = sentences.result(findings, row | {"reason": "rival", "with_pattern": "L2H0", "lift": 1})
     assert said.startswith("L2H0 has a weighed lift of 1.00, but another pattern fits better.")
 

@@ -261,12 +261,6 @@ def test_a_bidirectional_model_fails_the_gate(built):
     assert "can read the labels" in opening(findings)
 
 
-def test_counterfactuals_that_change_no_answer_are_refused(built, monkeypatch):
-    monkeypatch.setattr(SparseRetrieval, "counterfactual", lambda self, batch, *_: batch[:])
-    with pytest.raises(InputError, match="no counterfactual changes the ideal prediction"):
-        judge(built, prompts=16)
-
-
 @pytest.mark.parametrize("reference", ["ideal", "model"])
 def test_a_model_with_room_for_its_runs_makes_each_once(built, monkeypatch, reference):
     model, made, start = built.against(reference), [], FastRun.__init__

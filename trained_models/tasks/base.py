@@ -1,7 +1,7 @@
 """What every task provides, and the batch of prompts that it samples."""
 
 from abc import abstractmethod
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import ClassVar, Self
 
@@ -44,14 +44,19 @@ class Batch:
     def chunks(self, size: int) -> Iterator["Batch"]:
         return (self[start : start + size] for start in range(0, len(self), size))
 
-    def _map(self, change: Callable[[Tensor], Tensor]) -> "Batch":
+    @staticmethod
+    def joined(batches: Sequence["Batch"]) -> "Batch":
+        return batches[0]._map(lambda *parts: torch.cat(parts), *batches[1:])
+
+    def _map(self, change: Callable[..., Tensor], *others: "Batch") -> "Batch":
+        every = (self, *others)
         return Batch(
-            change(self.values),
-            change(self.targets),
-            change(self.example_of),
-            {name: change(mask) for name, mask in self.masks.items()},
-            {name: change(tensor) for name, tensor in self.hidden.items()},
-            None if self.padding is None else change(self.padding),
+            change(*(own.values for own in every)),
+            change(*(own.targets for own in every)),
+            change(*(own.example_of for own in every)),
+            {name: change(*(own.masks[name] for own in every)) for name in self.masks},
+            {name: change(*(own.hidden[name] for own in every)) for name in self.hidden},
+            None if self.padding is None else change(*(own.padding for own in every)),
         )
 
 
