@@ -203,6 +203,8 @@ def compare(
     files = [m.task.grid.prompts if isinstance(m.task, PromptTask) else None for m in models]
     if any(own != files[0] for own in files):
         raise InputError("the models differ in their prompts or metric; give all the same task")
+    if len({tuple(m.task.grid.spelt_ids) for m in models if isinstance(m.task, PromptTask)}) > 1:
+        raise InputError("the models spell the answers' token ids differently; give them as text")
     if prompts is None and not is_own(models[0]):
         prompts = min(Budget.of(model).prompts for model in models)
     findings, seen = {}, Counter[str]()

@@ -68,11 +68,11 @@ class Ablated:
             )
         if ablation not in ABLATIONS:
             values: Source = task.counterfactual(batch, ablation, generator)
-        elif task is model.task:
-            drawn = task.sample(prompts, generator, condition)
+        else:
+            # A second draw from a few rows would pair some of them with themselves.
+            is_finite = task is not model.task
+            drawn = batch.rolled() if is_finite else task.sample(prompts, generator, condition)
             values = ablated(model, task.unrelated(batch, drawn), ablation)
-        else:  # A second draw from a few rows would pair some of them with themselves.
-            values = ablated(model, batch.rolled(), ablation)
         intact = model.predict(batch)[:, -1:]
         if task.ideal_has_a_size:
             centre = intact.mean()

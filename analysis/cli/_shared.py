@@ -1,6 +1,7 @@
 """What commands share: reports, progress and tables. A user's text is never read as markup."""
 
 import re
+import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -32,11 +33,13 @@ def opened(plugin: Path | None) -> "Plugin":
 
 def read_task(task: str | None) -> "str | Prompts | None":
     """A file of prompts is read once, before any work, and what was read is shown."""
+    from iclprobe.trained_models.tasks.prompts.rows import PromptFileWarning
     from iclprobe.trained_models.tasks.specs import as_prompts
 
     if task is None or (prompts := as_prompts(task)) is None:
         return task
     say(prompts.reading)
+    warnings.simplefilter("ignore", PromptFileWarning)  # The report has these notes.
     return prompts
 
 

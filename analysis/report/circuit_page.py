@@ -171,7 +171,7 @@ def opening(findings: CircuitFindings) -> str:
     notes = [preview(found.prompts[1]), leak(model)]
     if isinstance(model.task, PromptTask):
         few = f"With under {RELIABLE_PROMPTS} rows to test on, the intervals can be too narrow."
-        notes = [few * (found.prompts[1] < RELIABLE_PROMPTS), *model.task.grid.prompts.notes]
+        notes = [few * (found.prompts[1] < RELIABLE_PROMPTS), *model.task.grid.notes]
     return " ".join(filter(None, (_result(findings), found.warning, _economies(found), *notes)))
 
 

@@ -151,29 +151,24 @@ def warnings(found: Measurements) -> list[str]:
 def notes(found: Measurements) -> list[str]:
     """How the file was read, and what was left out."""
     task, patching = task_of(found.model), found.tables["patching"]
-    grid, fewest = task.grid, int(patching["pairs"].min())
+    fewest = int(patching["pairs"].min())
     mapped = set(patching.dropna(subset="head")["positions"])
     is_probe = patching["head"].isna().any()
-    uneven = int((grid.padding != grid.padding[0]).any(dim=0).any(dim=-1).sum())
+    tested = found.tables["gate"]["pairs"].min() if found.roles else found.prompts
     cases = {
         f"{found.prompts:,} of its {task.rows:,} rows were drawn at random; --prompts sets how "
         "many.": found.prompts < task.rows,
-        f"In {grid.long_answers:,} of the rows an answer has several tokens. The first token at "
-        "which the answers differ is scored, after any that they share.": grid.long_answers,
-        f"In {uneven:,} of the rows the versions differ in length. Their spans are lined up at the "
-        "ends: a patch cannot bring in a longer one's extra tokens, and after it also carries the "
-        "shift in position.": uneven,
         f"The few-shot roles need {MIN_PROMPTS} pairs and the logit difference, and were not "
         "tested.": task.shots and not found.roles,
         f"For the model's size, the maps before the last token use {fewest} rows; --full gives "
         "them all.": fewest < found.prompts,
         "For the model's size, single heads were patched at the last token only; --full patches "
         "them everywhere.": is_probe and len(mapped) < len(task.regions),
-        f"With under {RELIABLE_PROMPTS} rows, the intervals can be too narrow.": (
-            found.prompts < RELIABLE_PROMPTS
+        f"With under {RELIABLE_PROMPTS} rows in a sample, the intervals can be too narrow.": (
+            min(tested, found.prompts) < RELIABLE_PROMPTS
         ),
     }
-    return [*grid.prompts.notes, *(text for text, holds in cases.items() if holds)]
+    return [*task.grid.notes, *(text for text, holds in cases.items() if holds)]
 
 
 def _heads(found: Measurements) -> Iterator[dict[str, Any]]:

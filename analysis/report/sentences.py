@@ -350,9 +350,10 @@ def on_groups(findings: Measurements) -> list[str]:
 
 
 def _outside(findings: Measurements) -> Iterator[str]:
+    played = set(findings.verdicts.query(f"verdict in {PLAYED}")["condition"])
     for condition, rows in findings.tables["outside"].groupby("condition", sort=False):
         row = rows.loc[rows["effect"].abs().idxmax()]
-        if abs(row["effect"]) >= THRESHOLDS.unexplained:
+        if abs(row["effect"]) >= THRESHOLDS.unexplained and condition in played:
             yield (
                 f"The supported roles leave something out {on([condition])}: patching the "
                 f"{counted(len(row['heads'].split()), 'head')} outside them, all together, has an "

@@ -19,6 +19,7 @@ from iclprobe.trained_models.base.intervals import (
 from iclprobe.trained_models.base.seeds import stream
 from iclprobe.trained_models.network.model import Model
 from iclprobe.trained_models.network.sites import Site, name_heads, name_sites, parse_heads
+from iclprobe.trained_models.tasks.prompts.rows import alike
 from iclprobe.trained_models.tasks.prompts.task import PromptTask
 
 from ..theory import Roles, chosen_roles
@@ -319,10 +320,10 @@ def _check(model: Model, roles: Sequence[Role], prompts: int) -> None:
     if isinstance(task := model.task, PromptTask):
         if task.metric != "logit-difference":
             raise InputError("roles are judged on the logit difference; drop them, or the metric")
-        if task.rows < MIN_PROMPTS:
+        if (rows := len(alike(task.grid.prompts.rows))) < MIN_PROMPTS:
             raise InputError(
-                f"{task.file} has {task.rows} rows, and a role is chosen on one half and tested on "
-                f"the other; give at least {MIN_PROMPTS}"
+                f"{task.file} has {rows} different rows, and a role is chosen on one half and "
+                f"tested on the other; give at least {MIN_PROMPTS}"
             )
     for role in (role for role in roles if role.test.into):
         if not model.is_fused or model.shape.normalises_stream:

@@ -1,5 +1,6 @@
 """Probing and comparing on a file of prompts."""
 
+import pickle
 from dataclasses import replace
 
 import pandas as pd
@@ -12,7 +13,9 @@ from iclprobe import InputError
 from iclprobe.analysis.cli import main
 from iclprobe.analysis.verdicts import own_prompts
 from iclprobe.analysis.verdicts.trial import judge
+from iclprobe.circuits.faithfulness import Ablated
 from iclprobe.probes.attention import score_heads
+from iclprobe.trained_models.base.seeds import stream
 
 pytestmark = pytest.mark.lens
 
@@ -111,6 +114,32 @@ def test_a_lone_carrier_is_needed_though_every_row_has_the_same_answer(folder):
     assert (row.heads, row.verdict) == ("L1H0", "supported") and row.transfer > 0.85
     rises = [iclprobe.ablate(model, "L1H0.z", ablation=a)["rise"][0] for a in ("mean", "resample")]
     assert rises == pytest.approx([8, 8], abs=0.01)
+
+
+@pytest.mark.parametrize("ablation", ["mean", "resample"])
+def test_no_empty_circuit_is_faithful_because_the_rows_share_an_answer(folder, ablation):
+    table = TABLE.assign(prompt="x=", counterfactual=[f"{at:c}=" for at in range(65, 83)])
+    sample = Ablated.sample(iclprobe.load(folder, task=table), ablation, None, 8, stream(0), 2**28)
+    assert float(sample.share(sample.alone([[]]))) > 0.1
+
+
+def test_kl_is_from_the_model_as_it_is_now(folder):
+    model = iclprobe.load(folder, task=iclprobe.read_prompts(TABLE, metric="kl"))
+    model = pickle.loads(pickle.dumps(model))
+    model.weights["blocks.0.mlp.W_out"].mul_(-30)
+    found = iclprobe.ablate(model, "L1H0.z@last")
+    assert found["intact_loss"][0] == pytest.approx(0, abs=1e-5)
+
+
+def test_token_ids_are_spelt_out_and_not_compared_across_tokenizers(folder):
+    ids = {"answer": "correct_idx", "counterfactual_answer": "incorrect_idx"}
+    table = TABLE.rename(columns={"prompt": "clean", "counterfactual": "corrupted", **ids})
+    with pytest.warns(UserWarning, match="The answers are token ids"):
+        models = [iclprobe.load(folder, task=table)]
+    models.append(iclprobe.load(folder, task=models[0].task.grid.prompts))
+    vars(models[1].task.grid)["spelt_ids"] = ["un", "ct"]
+    with pytest.raises(InputError, match="spell the answers' token ids differently"):
+        iclprobe.compare(models)
 
 
 def test_a_comparison_without_roles_and_a_study_of_ones_own(model):

@@ -1,6 +1,7 @@
 """Reading files of prompts, and laying them out as tokens."""
 
 import json
+from itertools import compress
 
 import numpy as np
 import pandas as pd
@@ -8,7 +9,7 @@ import pytest
 import torch
 from byte_model import byte_tokenizer
 
-from iclprobe import InputError, read_prompts
+from iclprobe import InputError, Site, read_prompts
 from iclprobe.trained_models.base.seeds import stream
 from iclprobe.trained_models.loading.vocabulary import tokenised
 from iclprobe.trained_models.tasks.specs import as_prompts
@@ -157,6 +158,50 @@ def test_spans_line_up_prompts_of_different_lengths():
     assert spelt(task, 1) == ["<s>a__wbqrc", "<s>_____kno"]
     assert spelt(task, 1, "who") == ["w", "k"] and spelt(task, 0, "between") == ["b", "n"]
     assert task.regions == ("who", "it", "between", "last")
+
+
+def test_an_index_counts_a_prompts_own_tokens_whatever_the_other_rows():
+    task = task_of(("abc=", "aBc=", "1", "2"), ("defghi=", "dEfghi=", "1", "2"))
+    batch = task.batch(torch.arange(2))
+    marked = Site.parse("L0.mlp@2,-1").mask(batch).tolist()
+    chosen = ["".join(compress(*row)) for row in zip(task.words(batch), marked, strict=True)]
+    assert chosen == ["b=", "e="]
+
+
+@pytest.mark.parametrize(
+    ("prompt", "other", "note"),
+    [
+        ("x y=", "x {{s:z}}=", "'s' is not marked in the prompt of row 1"),
+        ("{{s:x}} y=", "y {{s:z}}=", "In 1 of the rows a span is at another place"),
+    ],
+)
+def test_a_span_that_is_missing_or_elsewhere_is_named(prompt, other, note):
+    sound = ("x {{s:y}}=", "x {{s:z}}=", "1", "2")
+    assert not task_of(sound, ("v {{s:y}}=", "v {{s:z}}=", "1", "2")).grid.notes
+    with pytest.warns(UserWarning, match=note):
+        task_of(sound, (prompt, other, "1", "2"))
+
+
+def test_copies_of_a_row_fall_in_one_half():
+    task = task_of(*[(f"{at % 4}a=", f"{at % 4}b=", "1", "2") for at in range(12)])
+    halves = [task.kept_apart(own).sample(12, stream(0)).hidden["row"] for own in (False, True)]
+    assert [len(own) for own in halves] == [6, 6]
+    assert not {*(halves[0] % 4).tolist()} & {*(halves[1] % 4).tolist()}
+
+
+def test_a_templates_long_ending_makes_no_answer_long():
+    pairs = pd.DataFrame({"input": [*"abcd"], "label": ["w", "x", "y", "zz"]})
+    prompts = read_prompts(pairs, shots=2, template="{input}={label};; ")
+    assert tokenised(prompts, TOKENIZER, len(TOKENIZER)).grid.long_answers == 1
+
+
+@pytest.mark.parametrize(
+    ("prompt", "answer", "read"),
+    [("nằm ở", "Paris", " Paris"), ("هي", "باريس", " باريس"), ("首都是", "巴黎", "巴黎")],
+)
+def test_an_answer_gets_a_space_in_any_script_that_has_them(prompt, answer, read):
+    table = pd.DataFrame([(prompt, "x", answer, "y")] * 2, columns=HEADER.strip().split(","))
+    assert read_prompts(table).rows[0].answers == (read,)
 
 
 def test_answers_are_told_apart_at_their_first_different_token():

@@ -1,5 +1,6 @@
 """Which of a language model's tokens stand for a task's symbols."""
 
+import warnings
 from typing import Any
 
 import torch
@@ -9,7 +10,7 @@ from torch import Tensor
 from ..base.errors import InputError
 from ..base.seeds import stream
 from ..tasks.prompts.grid import lay_out
-from ..tasks.prompts.rows import Prompts
+from ..tasks.prompts.rows import PromptFileWarning, Prompts
 from ..tasks.prompts.task import PromptTask
 from ..tasks.tokens import START, TokenTask
 
@@ -40,7 +41,10 @@ def tokenised(prompts: Prompts, tokenizer: Any, size: int) -> PromptTask:
         raise InputError(
             f"{prompts.source} holds text, and the model has no tokenizer; give it one"
         )
-    return PromptTask.on(lay_out(prompts, tokenizer, _start_token(tokenizer, size), size), size)
+    grid = lay_out(prompts, tokenizer, _start_token(tokenizer, size), size)
+    if notes := [note for note in grid.notes if not prompts.reading.startswith(note)]:
+        warnings.warn(f"{prompts.source}: {' '.join(notes)}", PromptFileWarning, stacklevel=1)
+    return PromptTask.on(grid, size)
 
 
 def _working(tokenizer: Any) -> Any:

@@ -54,8 +54,12 @@ class Model:
                 raise InputError(
                     f"{name} holds NaN or infinite values; use a run that did not diverge"
                 )
-        if any(weight.is_inference() for weight in self.weights.values()):
-            with usual_modes():  # No gradient could be taken through them.
+        self._leave_inference_mode()
+
+    def _leave_inference_mode(self) -> None:
+        """No gradient could be taken through weights that were made in it."""
+        if self.is_fused and any(weight.is_inference() for weight in self.weights.values()):
+            with usual_modes():
                 vars(self)["weights"] = {name: w.clone() for name, w in self.weights.items()}
 
     @property
@@ -115,7 +119,7 @@ class Model:
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
-        self.__post_init__()
+        self._leave_inference_mode()
 
     @property
     def network(self) -> Network:

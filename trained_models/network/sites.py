@@ -31,7 +31,8 @@ class Site:
     `resid` is the stream entering a layer, `z` a head's output before `W_O`, `pattern` its
     attention, and `mlp` the MLP's output. `q`, `k`, `v`, `embed` and `readout` are ends of edges.
     No `head` means all of the layer's heads. `positions` is the name of one of the task's token
-    sets, or indices, or None for every position; for a pattern they are the queries.
+    sets, or indices, or None for every position; for a pattern they are the queries. An index
+    from 0 on counts a prompt's own tokens, without padding.
     """
 
     component: str
@@ -90,9 +91,12 @@ class Site:
         indices = range(length) if self.positions is None else self.positions
         if not all(-length <= index < length for index in indices):
             raise InputError(f"no site {self}: the positions are 0 to {length - 1}")
-        row = torch.zeros(length, dtype=torch.bool)
-        row[list(indices)] = True
-        return row.expand(len(batch), -1)
+        places = torch.arange(length).expand(len(batch), -1)
+        chosen = torch.tensor(indices, dtype=torch.long)
+        if self.positions is None or batch.padding is None:
+            return torch.isin(places[0], chosen % length).expand_as(places)
+        own = (~batch.padding).cumsum(dim=-1) - 1  # Or one long prompt would move all the indices.
+        return torch.isin(places - length, chosen) | (torch.isin(own, chosen) & ~batch.padding)
 
 
 @dataclass(frozen=True)

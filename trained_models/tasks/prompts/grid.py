@@ -7,6 +7,7 @@ the start token, and in front of a span that is longer in another version of its
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import groupby, takewhile
 from typing import Any, NamedTuple
 
@@ -16,7 +17,7 @@ from torch import Tensor
 
 from ...base.errors import InputError
 from ..base import MAX_TOKENS
-from .rows import Prompts, Row, Text, refuse
+from .rows import AUTOMATIC_SETS, Prompts, Row, Text, refuse
 
 _MAX_CELLS = 20_000_000
 
@@ -47,13 +48,44 @@ class Grid:
     long_answers: int
     """How many rows have an answer of several tokens."""
 
+    @property
+    def notes(self) -> list[str]:
+        """What a reader should know of how the file was read, and of its tokens."""
+        uneven = int((self.padding != self.padding[0]).any(dim=0).any(dim=-1).sum())
+        ends = torch.stack([mask & ~mask.roll(-1, dims=-1) for mask in self.masks.values()])
+        ends = ends[[name not in AUTOMATIC_SETS for name in self.masks]]
+        is_elsewhere = (
+            (ends != ends[:, :1]).any(dim=-1) & ends.any(dim=-1) & ends[:, :1].any(dim=-1)
+        )
+        moved = int(is_elsewhere.flatten(0, 1).any(dim=0).sum())
+        cases = {
+            "The answers are token ids, and for this model the first are "
+            f"{' and '.join(map(repr, self.spelt_ids[:2]))}.": self.spelt_ids,
+            f"In {self.long_answers:,} of the rows an answer has several tokens. The first token "
+            "at which the answers differ is scored, after any that they share.": self.long_answers,
+            f"In {uneven:,} of the rows the versions differ in length. Their spans are lined up at "
+            "the ends: a patch cannot bring in a longer one's extra tokens, and after it also "
+            "carries the shift in position.": uneven,
+            f"In {moved:,} of the rows a span is at another place in the counterfactual. A patch "
+            "takes what stands at the prompt's place.": moved,
+        }
+        return [*self.prompts.notes, *(text for text, holds in cases.items() if holds)]
+
+    @cached_property
+    def spelt_ids(self) -> list[str]:
+        """What this tokenizer makes of the answers that were given as ids."""
+        given = (one for row in self.prompts.rows for one in (*row.answers, *row.wrong))
+        return [
+            self.tokenizer.decode([one]) for one in dict.fromkeys(given) if isinstance(one, int)
+        ]
+
 
 def lay_out(prompts: Prompts, tokenizer: Any, start: int, vocabulary: int) -> Grid:
     lined, contrasts, long_answers, faults = [], [], 0, defaultdict(list)
     for row in prompts.rows:
         try:
             versions = [_cells(text, tokenizer, start) for text in row.versions]
-            shared, contrast, longest = _contrast(row, tokenizer, vocabulary)
+            shared, contrast, spelt = _contrast(row, tokenizer, vocabulary)
             lined.append([[*own, *map(Cell, shared)] for own in _aligned(versions)])
             if len(lined[-1][0]) >= MAX_TOKENS:
                 raise _Fault(f"the prompt is past the limit of {MAX_TOKENS:,} tokens; shorten it")
@@ -61,7 +93,8 @@ def lay_out(prompts: Prompts, tokenizer: Any, start: int, vocabulary: int) -> Gr
             faults[str(fault)].append(row)
             continue
         contrasts.append(contrast)
-        long_answers += longest > 1 + bool(prompts.shots)  # A label has a token that ends it.
+        ending = _shared([own[::-1] for own in spelt]) if prompts.shots else []  # The template's.
+        long_answers += max(map(len, spelt)) > 1 + max(len(ending), bool(prompts.shots))
     for message, rows in faults.items():
         refuse(prompts.source, rows, message)
 
@@ -142,10 +175,10 @@ def _padded(cells: list[Cell], length: int) -> list[Cell]:
     return [cells[0]._replace(is_padding=True)] * (length - len(cells)) + cells
 
 
-def _contrast(row: Row, tokenizer: Any, vocabulary: int) -> tuple[list[int], dict[int, float], int]:
-    """The tokens with which all the answers begin, the weight of each one's next token, and the
-    length of the longest.
-    """
+def _contrast(
+    row: Row, tokenizer: Any, vocabulary: int
+) -> tuple[list[int], dict[int, float], list[list[int]]]:
+    """The tokens with which all the answers begin, the weight of each one's next, and them all."""
 
     def encoded(text: str) -> list[int]:
         return tokenizer.encode(text, add_special_tokens=False)
@@ -162,8 +195,7 @@ def _contrast(row: Row, tokenizer: Any, vocabulary: int) -> tuple[list[int], dic
 
     sides = [[*map(tokens, answers)] for answers in (row.answers, row.wrong)]
     every = [*sides[0], *sides[1]]
-    steps = zip(*every, strict=False)
-    shared = [step[0] for step in takewhile(lambda step: len(set(step)) == 1, steps)]
+    shared = _shared(every)
     right, wrong = ({own[len(shared)] for own in side if own != shared} for side in sides)
     if shared in every or right & wrong:
         raise _Fault("no token tells the answers apart; neither may be the start of the other")
@@ -172,7 +204,12 @@ def _contrast(row: Row, tokenizer: Any, vocabulary: int) -> tuple[list[int], dic
     if not all(0 <= token < vocabulary for token in right | wrong):
         raise _Fault(f"the model's tokens end at {vocabulary - 1:,}; give the answers as text")
     weights = dict.fromkeys(right, 1 / len(right)) | dict.fromkeys(wrong, -1 / len(wrong))
-    return shared, weights, max(map(len, every))
+    return shared, weights, every
+
+
+def _shared(answers: Sequence[list[int]]) -> list[int]:
+    steps = zip(*answers, strict=False)
+    return [step[0] for step in takewhile(lambda step: len(set(step)) == 1, steps)]
 
 
 def _token_sets(tokens: Tensor, spans: Mapping[str, Tensor]) -> dict[str, Tensor]:

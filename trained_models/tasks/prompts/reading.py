@@ -1,7 +1,6 @@
 """`read_prompts`: a table of prompt pairs, in our layout or EAP-IG's or auto-circuit's."""
 
 import re
-from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from itertools import chain
@@ -24,6 +23,7 @@ from .rows import (
     Prompts,
     Row,
     Text,
+    alike,
     places,
     refuse,
 )
@@ -36,7 +36,9 @@ LAYOUTS = (
     ("clean", "corrupt", "answers", "wrong_answers"),  # auto-circuit
 )
 _COUNTERFACTUALS = {"counterfactual": Counterfactual("is the row's other prompt", -1)}
-_RUN_TOGETHER = re.compile(r"[A-Za-zÀ-ɏͰ-ӿ]\0\w|[\d.,:;?!]\0[A-Za-zÀ-ɏͰ-ӿ]")
+_SPACED = r"[A-Za-z\u00c0-\u024f\u0370-\u0dff\u1e00-\u1fff\uac00-\ud7a3]"
+"""Letters of the scripts that put spaces between words: Latin to Sinhala, and Korean."""
+_RUN_TOGETHER = re.compile(rf"{_SPACED}\0\w|[\d.,:;?!]\0{_SPACED}")
 """A prompt's end and an answer's start that spaced writing would never join."""
 _LIST, _STRAY = r"\[\s*['\"].*['\"]\s*\]", re.compile(r"\{\{[^{}]*:")
 _UNSEEN = re.compile(r"\A |[\x00-\x08\x0b-\x1f\xa0\u200b\u202f\ufeff]")
@@ -189,8 +191,13 @@ def _notes(rows: list[Row]) -> Iterator[str]:
         )
     if padded := [row for row in rows if row.versions[0].text.endswith("  ")]:
         yield f"In {places(padded)} a prompt ends in several spaces, which move to the answer."
-    seen = Counter(replace(row, place="") for row in rows)
-    if repeats := len(rows) - len(seen):
+    for name in dict.fromkeys(s.name for row in rows for text in row.versions for s in text.spans):
+        if unmarked := [row for row in rows if all(s.name != name for s in row.versions[0].spans)]:
+            yield (
+                f"The span {name!r} is not marked in the prompt of {places(unmarked)}. Nothing is "
+                "patched or attended to there, which dilutes its effects."
+            )
+    if repeats := len(rows) - len(alike(rows)):
         yield f"{repeats} of the rows repeat an earlier one, so the intervals are too narrow."
 
 

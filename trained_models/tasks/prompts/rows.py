@@ -1,6 +1,7 @@
 """Prompts as text, before any tokenizer has seen them."""
 
 import re
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -14,6 +15,10 @@ _NAMED_AT_MOST = 10
 
 Answers = tuple[str | int, ...]
 """Texts, or token ids."""
+
+
+class PromptFileWarning(UserWarning):
+    """How a file was read, for those who call from Python and may never see a report."""
 
 
 class Span(NamedTuple):
@@ -75,6 +80,14 @@ class Prompts:
 
     def __repr__(self) -> str:
         return f"Prompts({self.source!r}, {len(self.rows)} rows, {self.metric})"
+
+
+def alike(rows: Sequence[Row]) -> list[list[int]]:
+    """For each distinct row, the indices of its copies."""
+    copies = defaultdict(list)
+    for index, row in enumerate(rows):
+        copies[row.versions, row.answers, row.wrong].append(index)
+    return list(copies.values())
 
 
 def places(rows: Sequence[Row]) -> str:

@@ -12,9 +12,22 @@ from ...base.errors import InputError, require_known
 from ...base.seeds import stream
 from ..base import Batch, Task
 from .grid import Grid
-from .rows import AUTOMATIC_SETS
+from .rows import AUTOMATIC_SETS, alike
 
 _MAX_KEPT_LOGITS = 2**28
+
+
+class _Intact:
+    """What the unpatched model predicts. A user may edit or hook it at any time."""
+
+    def __init__(self, logits: Callable[[Batch], Tensor], rows: int) -> None:
+        self.logits, self.rows = logits, torch.arange(rows)
+        self.first_row = self.log_probabilities = torch.empty(0)
+
+    def refresh(self, batch: Callable[[Tensor], Batch]) -> None:
+        if not (first_row := self.logits(batch(self.rows[:1])).cpu()).equal(self.first_row):
+            self.log_probabilities = self.logits(batch(self.rows)).log_softmax(dim=-1)
+            self.first_row = first_row
 
 
 class PromptTask(Task):
@@ -36,7 +49,7 @@ class PromptTask(Task):
     _grid: Grid = PrivateAttr()
     _drawn_from: range | list[int] = PrivateAttr()
     _vocabulary: int = PrivateAttr()
-    _intact: list[Tensor] = PrivateAttr(default_factory=list)
+    _intact: _Intact | None = PrivateAttr(None)
 
     @classmethod
     def on(cls, grid: Grid, vocabulary: int) -> Self:
@@ -94,12 +107,15 @@ class PromptTask(Task):
         self, prompts: int, generator: torch.Generator, condition: str | None = None
     ) -> Batch:
         self.chosen_conditions(condition)
+        if self._intact:
+            self._intact.refresh(self.batch)
         order = torch.randperm(len(self._drawn_from), generator=generator)[:prompts]
         return self.batch(torch.tensor(self._drawn_from)[order])
 
     def kept_apart(self, is_for_testing: bool) -> Self:
-        half, order = self.model_copy(), torch.randperm(self.rows, generator=stream(0, "halves"))
-        half._drawn_from = order[is_for_testing::2].tolist()
+        half, copies = self.model_copy(), alike(self.grid.prompts.rows)
+        order = torch.randperm(len(copies), generator=stream(0, "halves"))
+        half._drawn_from = [row for at in order[is_for_testing::2] for row in copies[at]]
         return half
 
     def batch(self, rows: Int[Tensor, " batch"], version: int | Tensor = 0) -> Batch:
@@ -153,13 +169,14 @@ class PromptTask(Task):
     def note_intact(self, logits: Callable[[Batch], Tensor]) -> None:
         """For `kl`: what the model predicts on each prompt, from which the divergence is taken."""
         if self.metric == "kl":
-            self._intact[:] = [logits(self.batch(torch.arange(self.rows))).log_softmax(dim=-1)]
+            self._intact = _Intact(logits, self.rows)
+            self._intact.refresh(self.batch)
 
     def read_predictions(
         self, outputs: Float[Tensor, "*stack batch read output"], batch: Batch
     ) -> Float[Tensor, "*stack batch read"]:
-        if self.metric == "kl":
-            intact = self._intact[0][batch.hidden["row"]].to(outputs)
+        if self._intact:
+            intact = self._intact.log_probabilities[batch.hidden["row"]].to(outputs)
             return (intact.exp() * (outputs.log_softmax(dim=-1) - intact)).sum(dim=-1)
         if self.metric == "probability":
             return answer_probability(outputs, batch)
