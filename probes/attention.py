@@ -4,13 +4,14 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import Literal
 
 import pandas as pd
 import torch
 from jaxtyping import Bool, Float
 from torch import Tensor
 
-from iclprobe.trained_models.base.intervals import Estimate, ratio_interval
+from iclprobe.trained_models.base.intervals import RELIABLE_PROMPTS, Estimate, ratio_interval
 from iclprobe.trained_models.network.hooks import attention_patterns
 from iclprobe.trained_models.network.model import Model
 from iclprobe.trained_models.network.sites import Head
@@ -28,6 +29,8 @@ _RATIOS = {
     "uniformity": ("uniformity", "ambiguous"),
 }
 _FIT_RATIOS = {"fit": ("fit", "spread"), "null": ("null", "spread"), "lift": _RATIOS["lift"]}
+_LEAST_ROOM = {"other": 0.02, "even": 0.15}
+Null = Literal["other", "even"] | None
 SCORES = ("mass", "null", "lift", "overlap", "uniformity")
 
 
@@ -104,7 +107,7 @@ def score_heads(
     fits = fit_heads(model, batch, roles, allows_bias)
 
     rolled = batch.rolled()
-    varying = {role for role in roles if role not in fits and role.keys_vary(batch, size)}
+    nulls = {role: null_of(model, role, batch) for role in roles if role not in fits}
     for start in range(0, len(batch), size):
         prompts = slice(start, start + size)
         chunk, other = batch[prompts], rolled[prompts]
@@ -113,7 +116,7 @@ def score_heads(
         terms = {
             role: _fit_terms(fits[role], patterns, chunk, other)
             if role in fits
-            else _row_terms(role, shares, chunk, other if role in varying else None, model)
+            else _row_terms(role, shares, chunk, other, model, nulls[role])
             for role in roles
         }
         in_example = torch.nn.functional.one_hot(chunk.example_of, examples).double()
@@ -126,6 +129,22 @@ def score_heads(
         role: RoleScores(role, model.shape.heads, dict(sums), by_example[role], fits.get(role))
         for role, sums in by_prompt.items()
     }
+
+
+def null_of(model: Model, role: Role, batch: Batch) -> Null:
+    """The role's own null if that leaves it room, or else the even one, or else none.
+
+    A kernel has much the same keys in every prompt, and a running mean has all that can be seen.
+    """
+    few, rooms, rows = batch[:RELIABLE_PROMPTS], torch.zeros(2), 0.0
+    for own, other in zip(*(b.chunks(model.chunk_size) for b in (few, few.rolled())), strict=True):
+        predicted = role.predicted(own)
+        even = as_scored(role, normalised(visible_keys(model, own)))
+        outside = predicted * ~role.keys(other), even * (predicted == 0) * predicted.sum(-1, True)
+        rooms, rows = rooms + torch.stack([x.sum() for x in outside]), rows + float(predicted.sum())
+    if role.depends_on == "content" and rooms[0] >= _LEAST_ROOM["other"] * rows:
+        return "other"
+    return "even" if rooms[1] >= _LEAST_ROOM["even"] * rows else None
 
 
 def visible_keys(model: Model, batch: Batch) -> Float[Tensor, "prompts query key"]:
@@ -158,20 +177,18 @@ def _row_terms(
     role: Role,
     patterns: Float[Tensor, "batch head query key"],
     batch: Batch,
-    other: Batch | None,
+    other: Batch,
     model: Model,
+    kind: Null,
 ) -> dict[str, Float[Tensor, "batch head query"]]:
-    """Each row's part in the sums of `_RATIOS`, and 0 on the rows that are not scored.
-
-    The null is the mass on the keys of the `other` prompts or, with none, that of even attention.
-    """
+    """Each row's part in the sums of `_RATIOS`, and 0 on the rows that are not scored."""
     predicted = role.predicted(batch)
     used: Bool[Tensor, " query"] = predicted.any(dim=-1).any(dim=0)
     predicted = predicted[:, None, used]
     observed = as_scored(role, patterns)[:, :, used].double()
     keys = predicted > 0
     mass = (observed * keys).sum(dim=-1)
-    if other is not None:
+    if kind == "other":
         null = (observed * (role.predicted(other)[:, None, used] > 0)).sum(dim=-1)
     else:
         even = as_scored(role, normalised(visible_keys(model, batch)))
@@ -181,8 +198,8 @@ def _row_terms(
         "rows": torch.ones_like(mass),
         "mass": mass,
         "null": null,
-        "above_null": mass - null,
-        "room": 1 - null,
+        "above_null": (mass - null) * bool(kind),
+        "room": (1 - null) * bool(kind),
         "overlap": torch.minimum(observed, predicted).sum(dim=-1),
         "ambiguous": ambiguous,
         "uniformity": ambiguous * overlap_within(observed, predicted),

@@ -68,7 +68,7 @@ class Role:
     """The predicted attention up to scale. Rows of zeros are not scored."""
     test: CausalTest
     depends_on: Literal["content", "position"]
-    """Sets the null: the mass on another prompt's keys, if they differ, or even attention's."""
+    """Sets the null: the mass on another prompt's keys, or the mass of uniform attention."""
     _: KW_ONLY
     ignores_self: bool = False
     claims_uniformity: bool = False
@@ -100,11 +100,13 @@ class Role:
     def keys(self, batch: Batch) -> Bool[Tensor, "batch query key"]:
         return self._scored(batch).bool()
 
-    def keys_vary(self, batch: Batch, size: int) -> bool:
-        """Whether another prompt's keys can be the null. A kernel has the same in every prompt."""
-        chunks = zip(batch.chunks(size), batch.rolled().chunks(size), strict=True)
-        differ = (not self.keys(own).equal(self.keys(other)) for own, other in chunks)
-        return self.depends_on == "content" and any(differ)
+    def is_same(self, batch: Batch, other: Batch) -> bool:
+        """Whether it predicts the same of both."""
+        ours, theirs = (
+            [self.predicted(own), *(self.quantities(own).values() if self.follows else ())]
+            for own in (batch, other)
+        )
+        return all(map(torch.equal, ours, theirs))
 
     def _scored(self, batch: Batch) -> Tensor:
         """The weights at the scored queries. If they are `bool` they stay so, which is quicker."""

@@ -22,7 +22,7 @@ from iclprobe.trained_models.network.model import Model
 from iclprobe.trained_models.network.sites import Head
 from iclprobe.trained_models.tasks import Batch
 
-from .attention import as_shares, normalised, visible_keys
+from .attention import as_shares, normalised, null_of, visible_keys
 from .roles import Role
 
 _VALUE_PROMPTS, _KEPT_PROMPTS, _KEPT_WEIGHTS = 64, 256, 2**23
@@ -116,7 +116,7 @@ def weigh(
     """`partners` has each counterfactual's prompts."""
     weights = _key_weights(model, batch, partners, roles, runs)
     size, heads, rolled = model.chunk_size, model.shape.heads, batch.rolled()
-    varying = {role for role in roles if role.keys_vary(batch, size)}
+    nulls = {role: null_of(model, role, batch) for role in roles}
     cells = {role: _cells(model, role, batch) for role in roles}
     sums = {role: torch.zeros(2, len(batch), len(heads), dtype=torch.float64) for role in roles}
     kept: dict[Role, list[tuple[Tensor, Tensor]]] = {role: [] for role in roles}
@@ -131,11 +131,14 @@ def weigh(
             attention = _discounted(shares[:, :, rows], seen, factors)
             attention *= predicted.any(dim=-1)[:, None, :, None]
             keys, total = (predicted > 0)[:, None], attention.sum(dim=-1)
-            if role in varying:
-                null = (attention * role.keys(rolled[prompts])[:, None, rows]).sum(dim=-1)
-            else:
-                null = total * (normalised(seen) * keys).sum(dim=-1)
             mass = (attention * keys).sum(dim=-1)
+            if nulls[role] == "other":
+                null = (attention * role.keys(rolled[prompts])[:, None, rows]).sum(dim=-1)
+            elif nulls[role] == "even":
+                null = total * (normalised(seen) * keys).sum(dim=-1)
+            else:  # The keys say nothing, so the lift is the overlap with their shares.
+                wanted = total[..., None] * predicted[:, None]
+                mass, null = attention.minimum(wanted).sum(dim=-1), 0 * total
             sums[role][:, prompts] = torch.stack([mass - null, total - null]).sum(dim=-1)
             if start < _KEPT_PROMPTS and start * attention[0].numel() < _KEPT_WEIGHTS:
                 kept[role].append((attention, predicted.to(attention)))

@@ -1,6 +1,7 @@
 """Ordinary choices and slips in a user's own theory, on one head that is known to do the task."""
 
 from dataclasses import replace
+from functools import partial
 from typing import ClassVar
 
 import pytest
@@ -10,6 +11,8 @@ import torch.nn.functional as F
 from iclprobe import Batch, CausalTest, InputError, Program, Role, Task, Theory, compare, probe
 from iclprobe.analysis.report import comparison_page, sentences
 from iclprobe.analysis.verdicts.findings import assess
+from iclprobe.analysis.verdicts.other_heads import describe_heads
+from iclprobe.analysis.verdicts.rule import PLAYED
 from iclprobe.weights import Blueprint
 
 pytestmark = pytest.mark.lens
@@ -32,7 +35,9 @@ class Smoothing(Task):
 
     name: str = "smoothing"
     is_even: bool = False
-    is_padded: bool = False
+    padded: float = 0.0
+    """The share of the prompts that may be shorter."""
+    slope: float = 0.0
     scale: float = 1.0
     level: float = 0.0
 
@@ -45,7 +50,8 @@ class Smoothing(Task):
 
     def sample(self, prompts, generator, condition=None):
         x = torch.randn(prompts, self.length, 2, generator=generator).double()
-        start = self.is_padded * torch.randint(EXAMPLES - 1, (prompts, 1), generator=generator)
+        start = torch.randint(EXAMPLES - 1, (prompts, 1), generator=generator)
+        start *= torch.rand(prompts, 1, generator=generator) < self.padded
         return self.labelled(F.normalize(x, dim=-1), start, generator)
 
     def labelled(self, x, start, generator):
@@ -53,7 +59,7 @@ class Smoothing(Task):
         y = self.level + self.scale * torch.randn(at.shape, generator=generator).double()
         y = (y * (at < EXAMPLES)).gather(1, at.maximum(start))
         masks = {"context": (at >= start) & (at < EXAMPLES), "query": at == EXAMPLES, "all": at > 0}
-        padding = at < start if self.is_padded else None
+        padding = at < start if self.padded else None
         batch = Batch(torch.cat([x, y[..., None]], -1), y, at, masks, {"start": start}, padding)
         return replace(batch, targets=self.ideal(batch))
 
@@ -62,7 +68,8 @@ class Smoothing(Task):
 
     def ideal(self, batch):
         weights = (context if self.is_even else kernel)(batch)[:, -1:].double()
-        return (F.normalize(weights, p=1, dim=-1) @ batch.values[..., 2:])[..., 0]
+        mean = (F.normalize(weights, p=1, dim=-1) @ batch.values[..., 2:])[..., 0]
+        return mean + self.slope * batch.values[:, -1:, 0]
 
     def context_free(self, batch):
         return 0 * batch.targets
@@ -77,22 +84,89 @@ def solver(task, hiding=10):
     x, y = plan.token("x", slice(2)), plan.token("y", slice(2, None))
     is_query = plan.position("is-query", (torch.arange(task.length) == EXAMPLES).long())
     scores = [(SHARPNESS * (not task.is_even) * x, x), (-hiding, is_query)]
-    return plan.assemble(plan.attend("mean", scores, y))
+    return plan.assemble(plan.attend("mean", scores, y) + task.slope * x[:1])
 
 
 def role(weights=kernel, test=RELABEL, name="smooth", queries="query", **options):
     return Role(name, queries, "it smooths", "a test", weights, test, "content", **options)
 
 
-def verdicts(task, *roles):
-    found = assess(solver(task), roles, prompts=256).verdicts
+def verdicts(task, *roles, hiding=10):
+    found = assess(solver(task, hiding), roles, prompts=256).verdicts
     return list(zip(found["role"], found["verdict"], found["reason"], strict=True))
 
 
-def test_a_kernel_on_the_same_keys_in_every_prompt_is_found_and_a_wrong_one_is_not():
+@pytest.mark.parametrize("padded", [0, 0.02])
+def test_a_kernel_on_much_the_same_keys_in_every_prompt_is_found_and_a_wrong_one_is_not(padded):
     wrong = role(lambda batch: context(batch) / kernel(batch).clamp(min=1e-9), name="inverse")
-    found = verdicts(Smoothing(), role(), wrong)
-    assert found == [("smooth", "supported", "carries"), ("inverse", "refuted", "rival")]
+    found = verdicts(Smoothing(padded=padded), role(), wrong, hiding=2.5)
+    assert found == [("smooth", "supported", "carries"), ("inverse", "refuted", "no-lift")]
+
+
+class Running(Smoothing):
+    """The even mean counts the query's own empty label, so every key has a share."""
+
+    name: str = "running"
+
+    def ideal(self, batch):
+        return batch.values[..., 2].mean(dim=1, keepdim=True)
+
+
+def test_a_role_on_every_visible_key_is_judged_by_its_shares():
+    def decay(rate, batch):
+        return (rate * batch.example_of[:, None]).exp().expand(-1, EXAMPLES + 1, -1)
+
+    roles = [role(partial(decay, rate), name=f"rate-{rate}") for rate in (0.0, 1.0)]
+    found = assess(solver(Running(is_even=True), hiding=0), roles, prompts=256)
+    assert list(found.verdicts["verdict"]) == ["supported", "refuted"]
+    assert found.tables["attention"]["lift"].isna().all()
+
+
+def test_a_padded_head_with_no_preference_is_described_as_even():
+    class Padded(Running):
+        name: str = "padded"
+
+        def ideal(self, batch):
+            return batch.values[..., 2].where(~batch.padding, torch.nan).nanmean(1, keepdim=True)
+
+    model = solver(Padded(is_even=True, padded=1), hiding=0)
+    found = describe_heads(model, [(0, 0)], prompts=256, roles=[role()])["descriptions"]
+    assert list(found["label"]) == ["pools all tokens"]
+
+
+def test_a_token_set_that_the_counterfactual_moves_is_patched_in_both_places():
+    class Marked(Smoothing):
+        """The answer is the label after the one token whose direction is not 0."""
+
+        name: str = "marked"
+
+        def sample(self, prompts, generator, condition=None):
+            y = torch.randn(prompts, self.length, 1, generator=generator).double()
+            at = torch.arange(self.length).expand(prompts, -1)
+            return self.marked(
+                y, torch.randint(1, EXAMPLES - 1, (prompts, 1), generator=generator), at
+            )
+
+        def marked(self, y, mark, at):
+            masks = {"context": at == mark + 1, "query": at == EXAMPLES}
+            values = torch.cat([(at == mark)[..., None].expand(-1, -1, 2), y], dim=-1)
+            return Batch(values, y[..., 0].gather(1, mark + 1), at, masks, {"mark": mark})
+
+        def counterfactual(self, batch, name, generator):
+            mark = batch.hidden["mark"] % (EXAMPLES - 2) + 1
+            return self.marked(batch.values[..., 2:], mark, batch.example_of)
+
+        def ideal(self, batch):
+            return batch.targets
+
+    plan, back = Blueprint(Marked()), torch.ones(EXAMPLES).diag(-1)
+    at = plan.position("at", torch.eye(EXAMPLES + 1))
+    flag = plan.attend("flag", [(40 * at @ back, at)], plan.token("mark", slice(1)))
+    model = plan.assemble(plan.attend("fetch", [(40, flag)], plan.token("y", slice(2, None))))
+    test = CausalTest("relabel", "z", "context")
+    previous = role(lambda batch: back.expand(len(batch), -1, -1), test, queries="context")
+    found = assess(model, [previous], prompts=256).verdicts.iloc[0]
+    assert found["verdict"] in PLAYED and found["transfer"] == pytest.approx(1, abs=1e-3)
 
 
 def test_the_output_is_not_weighed_by_one_channel_of_a_token():
@@ -103,13 +177,17 @@ def test_the_output_is_not_weighed_by_one_channel_of_a_token():
     ]
 
 
-def test_a_patch_of_a_pattern_that_does_not_change_shows_nothing():
-    slip = role(test=CausalTest("relabel", "pattern", "query"))
+@pytest.mark.parametrize(
+    "follows", [None, lambda b: {"share": F.normalize(kernel(b), p=1, dim=-1)}]
+)
+def test_a_patch_of_a_pattern_that_does_not_change_shows_nothing(follows):
+    slip = role(test=CausalTest("relabel", "pattern", "query"), follows=follows)
     assert verdicts(Smoothing(), slip) == [("smooth", "inconclusive", "same-pattern")]
 
 
-def test_a_biased_context_free_predictor_makes_no_second_route():
-    assert verdicts(Smoothing(level=3), role()) == [("smooth", "supported", "carries")]
+@pytest.mark.parametrize("task", [Smoothing(level=3), Smoothing(slope=4)])
+def test_a_part_of_the_answer_that_needs_no_context_makes_no_second_route(task):
+    assert verdicts(task, role()) == [("smooth", "supported", "carries")]
 
 
 @pytest.mark.parametrize("rounding", [0, 1e-7])
@@ -127,7 +205,7 @@ def test_a_counterfactual_that_changes_no_answer_is_named(rounding):
 
 
 def test_programs_see_the_padding():
-    task = Smoothing(is_even=True, is_padded=True)
+    task = Smoothing(is_even=True, padded=1)
 
     def real(batch, variable):
         labels, cells = variable("y", batch.values[..., 2]), batch.mask("context")
@@ -165,10 +243,18 @@ def test_a_role_that_is_false_of_its_untested_rows_gets_a_caveat():
     assert ["plain lift is only" in own["results"][0]["sentence"] for own in found] == [False, True]
 
 
-def test_a_knockout_is_read_in_the_tasks_own_units():
+@pytest.mark.parametrize("units", [{"scale": 0.01}, {"level": 12}])
+def test_a_knockout_is_read_in_the_tasks_own_units(units):
     latest = role(context, keeps=lambda batch: context(batch) & (batch.example_of == 5)[:, None])
-    found = probe(solver(Smoothing(is_even=True, scale=0.01)), [latest], prompts=64)
+    found = probe(solver(Smoothing(is_even=True, **units)), [latest], prompts=64)
     assert sentences.remarks(found)[-1].endswith("so the model relies on more than that.")
+
+
+@pytest.mark.parametrize("scale", [1, 1e-6])
+def test_a_model_far_from_the_ideal_has_not_learned_in_any_unit(scale):
+    model = solver(Smoothing(scale=scale, slope=4 * scale))
+    model = replace(model, config=model.config.model_copy(update={"task": Smoothing(scale=scale)}))
+    assert "its loss is far from" in sentences.learning(assess(model, [role()], prompts=64))
 
 
 def test_models_with_no_claim_in_common_are_not_said_to_agree():

@@ -12,6 +12,7 @@ from iclprobe.trained_models.base.intervals import RELIABLE_PROMPTS
 from iclprobe.trained_models.base.seeds import stream
 from iclprobe.trained_models.network.model import Model
 from iclprobe.trained_models.network.sites import name_heads, parse_heads
+from iclprobe.trained_models.tasks import Task
 from iclprobe.trained_models.training.evaluation import PLATEAU, share_learned
 
 from ..verdicts.budget import USUAL_PROMPTS
@@ -21,7 +22,7 @@ from ..verdicts.trial import with_ends
 from .page import interval, number, spoken
 
 Row = dict[str, Any]
-_MAX_NAMED = 12
+_MAX_NAMED, _SLIGHT = 12, 0.005
 _PLAIN_LIFT = "which also counts rows that are not patched, and keys that carry nothing."
 
 
@@ -327,7 +328,6 @@ def remarks(findings: Measurements) -> list[str]:
             f"{interval(row['effect'], row['low'], row['high'])} {on([row['condition']])}."
         )
     knockout = findings.tables["knockout"]
-    blind = findings.tables["behaviour"].groupby("condition")["context_free_loss"].last()
     for condition, rows in knockout.groupby("condition", sort=False):
         row = rows.iloc[-1]
         keeps = next(
@@ -335,7 +335,7 @@ def remarks(findings: Measurements) -> list[str]:
         )
         reading = (
             "so the model relies on more than that"
-            if row["low"] > 0.01 * blind[condition]
+            if row["low"] > _SLIGHT * _loss_of_a_wrong_answer(findings.model.task, condition)
             else "so no more is shown to be needed"
         )
         found.append(
@@ -343,6 +343,14 @@ def remarks(findings: Measurements) -> list[str]:
             f"{interval(row['rise'], row['low'], row['high'], 3)}, {reading}."
         )
     return found
+
+
+def _loss_of_a_wrong_answer(task: Task, condition: str) -> float:
+    """What another prompt's answer adds to the loss: the task's own unit for it."""
+    batch = task.sample(RELIABLE_PROMPTS, stream(0), condition)
+    ideal = task.ideal(batch)
+    rise = task.loss(ideal.roll(1, dims=0), batch.targets) - task.loss(ideal, batch.targets)
+    return float(rise[:, -1].mean())
 
 
 def on_groups(findings: Measurements) -> list[str]:

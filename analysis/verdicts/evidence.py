@@ -315,16 +315,14 @@ class Sample:
         """Where the theory's pattern stays as it is, the answer must be in the values."""
         if role.test.component == "pattern":
             return ("pattern",)
-        return ("v",) if self.pattern_stays(role, counterfactual) else ("pattern", "v")
+        stays = not role.follows and self.pattern_stays(role, counterfactual)
+        return ("v",) if stays else ("pattern", "v")
 
     def _pattern_stays(self, role: Role, counterfactual: str) -> bool:
         chunks = (
             b.chunks(self.model.chunk_size) for b in (self.batch, self.pairs[counterfactual].other)
         )
-        predicted = role.as_patched.predicted
-        return not (role.follows or role.picks) and all(
-            torch.equal(predicted(a), predicted(b)) for a, b in zip(*chunks, strict=True)
-        )
+        return not role.picks and all(map(role.as_patched.is_same, *chunks))
 
 
 def least(estimates: Iterable[Estimate[float]]) -> Estimate[float]:

@@ -204,7 +204,7 @@ class Trial:
             "imposed": sample.kept(group.imposed, alpha),
             "ablated": sample.kept_at_best(group.ablations, alpha),
         }
-        is_spare = bool(group.other_route) or found["ablated"].low >= thresholds.kept
+        is_spare = bool(group.other_route) or _is_survived(group, sample, thresholds, alpha)
         verdict, reason = thresholds.on_group(found["transfer"], found["imposed"], is_spare)
         first = min(layer for layer, _ in group.heads)
         if role.test.into and all((s.layer or 0) <= first for s in sample.readers(role.test)):
@@ -265,6 +265,19 @@ def as_judged(verdicts: pd.DataFrame) -> pd.DataFrame:
         for transfer, overlap in zip(with_ends("transfer"), names, strict=True)
     ]
     return verdicts.assign(**dict(zip(Estimate._fields, found, strict=True)))
+
+
+def _is_survived(group: Group, sample: Sample, thresholds: Thresholds, alpha: float) -> bool:
+    """Whether some ablation keeps the answer, and the part of it that the role is about.
+
+    That part may be small. To lose all of it has an effect of a half.
+    """
+    pairs, ways = sample.pairs[group.role.test.counterfactual], group.ablations
+    return any(
+        sample.kept(way, alpha / len(ways)).low >= thresholds.kept
+        and 2 * pairs.effect(sample.moved(way)[:, None]) < thresholds.supported
+        for way in ways
+    )
 
 
 def _obstacle(group: Group, sample: Sample, thresholds: Thresholds, is_spare: bool) -> str:

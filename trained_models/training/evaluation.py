@@ -63,7 +63,9 @@ def share_learned(table: pd.DataFrame) -> pd.Series:
     """By condition, at the last example: 0 at the context-free loss, 1 at the ideal loss."""
     last = table[table["example"] == table["example"].max()].set_index("condition")
     gap = last["context_free_loss"] - last["ideal_loss"]
-    return (last["context_free_loss"] - last["loss"]) / gap.where(gap > 1e-9)
+    return (last["context_free_loss"] - last["loss"]) / gap.where(
+        gap > 1e-9 * last["context_free_loss"]
+    )
 
 
 def describe_learning(share: float, ideal_name: str) -> str:
