@@ -12,7 +12,7 @@ from torch import Tensor
 
 from iclprobe.trained_models.base.devices import usual_modes
 from iclprobe.trained_models.base.errors import InputError
-from iclprobe.trained_models.base.intervals import MIN_PROMPTS, ratio_interval
+from iclprobe.trained_models.base.intervals import MIN_PROMPTS, RELIABLE_PROMPTS, ratio_interval
 from iclprobe.trained_models.base.seeds import stream
 from iclprobe.trained_models.network.hooks import read_hooked
 from iclprobe.trained_models.network.model import Model
@@ -21,6 +21,7 @@ from iclprobe.trained_models.training.learner import initial_weights
 
 _PENALTIES = np.logspace(-3, 5, 9)
 _MIXED = "mixed"
+_MAX_HALVINGS, _MODERATE = 40, 1e3
 _ERROR_COPIES = 7
 """The targets, and four copies of three predictors' errors on half of the prompts."""
 
@@ -167,5 +168,20 @@ def _residuals(
 
 
 def untrained_twin(model: Model, seed: int) -> Model:
-    weights = initial_weights(model.shape, stream(seed, "linear", "untrained"))
-    return replace(model, weights={n: w.to(model.device, model.dtype) for n, w in weights.items()})
+    drawn = initial_weights(model.shape, stream(seed, "linear", "untrained"))
+
+    def with_gain(gain: float) -> Model:
+        scaled = {n: w * gain if n.endswith("W_O") else w for n, w in drawn.items()}
+        return replace(
+            model, weights={n: w.to(model.device, model.dtype) for n, w in scaled.items()}
+        )
+
+    if model.shape.normalization_type or model.config.attention == "softmax":
+        return with_gain(1)
+    # Each such layer cubes the stream. So the heads are turned down until twice them is safe.
+    generator, task = stream(seed, "untrained"), model.task
+    batch = Batch.joined([task.sample(RELIABLE_PROMPTS, generator, c) for c in task.conditions])
+    limit, gains = _MODERATE * batch.values.abs().max(), (0.5**n for n in range(_MAX_HALVINGS))
+    return with_gain(
+        next((g for g in gains if with_gain(2 * g).predict(batch).abs().max() < limit), 0)
+    )

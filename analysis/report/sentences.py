@@ -13,7 +13,7 @@ from iclprobe.trained_models.base.seeds import stream
 from iclprobe.trained_models.network.model import Model
 from iclprobe.trained_models.network.sites import name_heads, parse_heads
 from iclprobe.trained_models.tasks import Task
-from iclprobe.trained_models.training.evaluation import PLATEAU, share_learned
+from iclprobe.trained_models.training.evaluation import LEARNED, PLATEAU, share_learned
 
 from ..verdicts.budget import USUAL_PROMPTS
 from ..verdicts.findings import CLAIM, Measurements
@@ -151,11 +151,10 @@ def learning(findings: Measurements) -> str:
         return f"This model follows {reference}, against which effects are measured: {evidence}."
     # The gate is a slope, and cannot see an error that does not depend on the context.
     shares = share_learned(findings.tables["behaviour"])
-    if far := list(shares.index[shares < PLATEAU]):
-        ideal = findings.model.task.ideal_name
-        return (
-            f"This model uses its context, but its loss is far from {ideal} {on(far)}: {evidence}."
-        )
+    for least, how in ((PLATEAU, "is far from"), (LEARNED, "falls short of")):
+        if under := list(shares.index[shares < least]):
+            where = f"{findings.model.task.ideal_name} {on(under)}"
+            return f"This model uses its context, but its loss {how} {where}: {evidence}."
     return f"This model has learned the task: {evidence}."
 
 

@@ -171,7 +171,7 @@ class Trial:
                 own = gates[gates["condition"] == condition]
                 if is_own:  # A model need not follow every counterfactual, only those in use.
                     own = own[own["counterfactual"].isin(role.test.counterfactuals)]
-                row |= self._tested(condition, group, thresholds, bool(own["passed"].all()))
+                row |= self._tested(condition, group, thresholds, own)
             else:
                 row["verdict"], row["reason"] = self._without_heads(condition, group, thresholds)
             rows.append(row)
@@ -195,7 +195,7 @@ class Trial:
         return "refuted", "no-lift"
 
     def _tested(
-        self, condition: str, group: Group, thresholds: Thresholds, learned: bool
+        self, condition: str, group: Group, thresholds: Thresholds, gates: pd.DataFrame
     ) -> dict[str, Any]:
         sample, alpha, role = self.testing[condition], self.corrected_alpha(thresholds), group.role
         transfers = sample.transfers(role, group.heads, group.given, alpha)
@@ -212,7 +212,10 @@ class Trial:
         if reason in ("nothing", "small") and role.test.component == "pattern":
             stays = any(sample.pattern_stays(role, name) for name in role.test.counterfactuals)
             verdict, reason = ("inconclusive", "same-pattern") if stays else (verdict, reason)
-        if not learned and self.model.reference == "model":  # Its transfers are shares of noise.
+        # Shares of its own change are then noise, and a small share of the ideal one may be all.
+        learned, reached = gates["passed"].all(), gates["effect"].abs().min()
+        is_most = reason in ("nothing", "small") and found["transfer"].low > reached / 2
+        if not learned and (self.model.reference == "model" or is_most):
             verdict, reason = "inconclusive", "gate"
         if verdict in PLAYED:
             obstacle = _obstacle(group, sample, thresholds, is_spare) if learned else "gate"

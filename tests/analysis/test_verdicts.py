@@ -276,6 +276,17 @@ def test_a_model_with_room_for_its_runs_makes_each_once(built, monkeypatch, refe
     pd.testing.assert_frame_equal(found.verdicts, expected.verdicts, atol=1e-4)
 
 
+@pytest.mark.parametrize("factor", [0.05, 0.3])
+def test_heads_that_carry_all_of_a_weak_models_answer_are_not_called_minor(built, factor):
+    tested = judge(scaled(built, factor), prompts=64).verdicts.query("heads != ''")
+    assert set(zip(tested["verdict"], tested["reason"], strict=True)) == {("inconclusive", "gate")}
+
+
+def test_a_model_that_passes_the_gate_may_still_fall_short():
+    found = assess(load("construction:ridge,steps=1,rate=1,examples=31"), prompts=64)
+    assert opening(found).startswith("This model uses its context, but its loss falls short of")
+
+
 def test_a_model_whose_predictions_overflow_is_refused(random_model):
     model = random_model(dtype=torch.float32, normalization_type=None)
     huge = replace(model, weights={name: 1e12 * w for name, w in model.weights.items()})

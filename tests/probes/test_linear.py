@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from iclprobe.analysis.loading import construct
-from iclprobe.probes.linear import linear_probes
+from iclprobe.probes.linear import linear_probes, untrained_twin
 from iclprobe.tasks import SparseRetrieval
 from iclprobe.trained_models.base.errors import InputError
 from iclprobe.trained_models.base.seeds import stream
@@ -76,3 +76,9 @@ def test_a_variable_that_each_condition_fixes_is_probed_on_mixed_prompts():
     assert conditions == {"w": {"regression", "classification"}, "task-type": {"mixed"}}
     found = table.query("variable == 'task-type' and control == 'none' and positions == 'query'")
     assert (found["r2"] > 0.99).tolist() == [False, False, True, True]
+
+
+@pytest.mark.parametrize("name", ["ridge,noise=20", "lasso,steps=32"])
+def test_the_untrained_twin_of_a_deep_model_with_no_norm_stays_finite(name):
+    model = construct(name)
+    assert untrained_twin(model, 0).predict(model.task.sample(512, stream(1))).isfinite().all()

@@ -8,6 +8,7 @@ import pandas as pd
 import pytest
 import torch
 
+from iclprobe import load
 from iclprobe.analysis.cli import main
 from iclprobe.trained_models.base.errors import InputError
 from iclprobe.trained_models.loading.checkpoint import read_checkpoint
@@ -238,3 +239,10 @@ def test_seeds_that_could_be_misread_are_refused(options, tmp_path, capsys):
 def test_a_model_trained_on_ideal_targets_says_so(tmp_path):
     model = train(read_recipe(written(tmp_path, RECIPE + 'targets = "ideal"')), tmp_path / "run")
     assert "predictions of Bayes, in place of the labels" in model.origin
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_the_way_to_bayes_holds_no_noise_of_the_labels(seed, monkeypatch):
+    model = load("construction:ridge,d=2,examples=6,noise=5,steps=1")
+    monkeypatch.setattr(type(model), "predict", lambda self, batch: self.task.ideal(batch) / 2)
+    assert share_learned(behaviour(model, 256, seed)).item() == pytest.approx(0.75)

@@ -117,8 +117,8 @@ class DistributionTask(TokenTask):
 
     def scores(
         self, outputs: Float[Tensor, "batch example output"], batch: Batch
-    ) -> Float[Tensor, "batch example 4"]:
-        """The model's, the ideal and the context-free cross-entropy, and KL(ideal || model)."""
+    ) -> Float[Tensor, "batch example 5"]:
+        """The model's, the ideal and the context-free cross-entropy, and two KLs from the ideal."""
         own = outputs[..., : self.outputs].cpu().double().log_softmax(dim=-1)
         ideal = self._checked("ideal_distribution", batch)
         blind = self._checked("context_free_distribution", batch)
@@ -129,5 +129,5 @@ class DistributionTask(TokenTask):
                 f"the ideal or context-free distribution of {self.name!r} gives 0 to a target that "
                 "was drawn; check that they line up with readout_positions"
             )
-        divergence = (ideal.xlogy(ideal) - ideal * own).sum(dim=-1, keepdim=True)
-        return torch.cat([*losses, divergence], dim=-1)
+        divergences = ideal.xlogy(ideal) - torch.stack([ideal * own, ideal.xlogy(blind)])
+        return torch.cat([*losses, *divergences.sum(dim=-1, keepdim=True)], dim=-1)

@@ -19,14 +19,14 @@ LEARNED = 0.9
 def behaviour(model: Model, prompts: int = 4096, seed: int = 0) -> pd.DataFrame:
     """By condition and example: the model's loss, the ideal and context-free losses, and `excess`.
 
-    `excess` is the mean squared distance to the ideal prediction. `low` and `high` bound `loss`.
-    Where predictions are distributions, the losses are cross-entropies, and `excess` is the KL
+    An `excess` is a mean squared distance to the ideal prediction. `low` and `high` bound `loss`.
+    Where predictions are distributions, the losses are cross-entropies, and an `excess` is a KL
     divergence from the ideal distribution, all in nats.
     """
     task, tables = model.task, []
     for condition in task.conditions:
         batch = task.sample(prompts, stream(seed, "behaviour", condition), condition)
-        own, ideal, blind, excess = _scores(model, batch)
+        own, ideal, blind, excess, blind_excess = _scores(model, batch)
         if not excess.isfinite().all():
             raise InputError(f"{model.name} predicts NaN or infinity; its weights are too large")
         loss = mean_interval(own)
@@ -38,6 +38,7 @@ def behaviour(model: Model, prompts: int = 4096, seed: int = 0) -> pd.DataFrame:
             "ideal_loss": ideal.mean(dim=0),
             "context_free_loss": blind.mean(dim=0),
             "excess": excess.mean(dim=0),
+            "context_free_excess": blind_excess.mean(dim=0),
         }
         tables.append(
             pd.DataFrame({"condition": condition, **{k: v.numpy() for k, v in columns.items()}})
@@ -47,25 +48,29 @@ def behaviour(model: Model, prompts: int = 4096, seed: int = 0) -> pd.DataFrame:
 
 @torch.no_grad()
 def _scores(model: Model, batch: Batch) -> tuple[Float[Tensor, "batch example"], ...]:
-    """The model's loss, the ideal and context-free losses, and the excess."""
+    """The model's loss, the ideal and context-free losses, its excess and the context-free one."""
     task = model.task
     if isinstance(task, DistributionTask):
         each = model.in_chunks(
             len(batch), lambda rows: task.scores(model.outputs(batch[rows]), batch[rows])
         )
         return each.unbind(dim=-1)
-    own, ideal = model.predict(batch), task.ideal(batch)
-    losses = (task.loss(one, batch.targets) for one in (own, ideal, task.context_free(batch)))
-    return *losses, (own - ideal) ** 2
+    own, ideal, blind = model.predict(batch), task.ideal(batch), task.context_free(batch)
+    losses = (task.loss(one, batch.targets) for one in (own, ideal, blind))
+    return *losses, (own - ideal) ** 2, (blind - ideal) ** 2
 
 
 def share_learned(table: pd.DataFrame) -> pd.Series:
-    """By condition, at the last example: 0 at the context-free loss, 1 at the ideal loss."""
+    """By condition, at the last example: 0 for the context-free predictor, 1 for the ideal.
+
+    A difference of losses would measure the same, but with the labels' noise in it.
+    """
     last = table[table["example"] == table["example"].max()].set_index("condition")
-    gap = last["context_free_loss"] - last["ideal_loss"]
-    return (last["context_free_loss"] - last["loss"]) / gap.where(
-        gap > 1e-9 * last["context_free_loss"]
-    )
+    if "context_free_excess" in last:
+        own, blind = last["excess"], last["context_free_excess"]
+    else:  # Stored tables may have only the losses.
+        own, blind = (last[name] - last["ideal_loss"] for name in ("loss", "context_free_loss"))
+    return 1 - own / blind.where(blind > 1e-9 * last["context_free_loss"])
 
 
 def describe_learning(share: float, ideal_name: str) -> str:
