@@ -7,7 +7,7 @@ BIN := .venv/bin
 READY := .venv/.installed
 BUILD_INPUTS := pyproject.toml uv.lock setup.py circuits/engine/native.c
 # An install that was cut short, or made before the clone was moved, is made again.
-ifneq ($(shell [ ! -f .venv/.clone ] || [ "$$(cat .venv/.clone)" = "$$(pwd -P)" ] || echo stale),)
+ifneq ($(shell cat .venv*/.clone 2>/dev/null | grep -vxF "$$(pwd -P)"),)
 BUILD_INPUTS += stale
 endif
 # Passed through the environment, so that the shell never interprets a path.

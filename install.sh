@@ -10,7 +10,7 @@ uv=.venv/bin/uv
 # In an environment made here, `.clone` names the clone, or else the process that is installing.
 # Nothing can mend one that was cut short or moved, so it is made again. Others are never removed.
 mark() { [ ! -f "$1/.clone" ] || printf '%s\n' "$2" >"$1/.clone"; }
-for own in .venv "$folder"; do
+for own in .venv*; do
   [ -f "$own/.clone" ] && state=$(cat "$own/.clone") || continue
   if [ "$state" != "$(pwd -P)" ] && ! kill -0 "$state" 2>/dev/null; then
     echo "$own was left unfinished, or made in another folder; making it again."
@@ -34,7 +34,7 @@ if [ ! -x $uv ]; then
   .venv/bin/pip install -q --no-compile "uv>=0.13,<0.14"
   mark .venv "$(pwd -P)"
 fi
-[ -d "$folder" ] || { $uv venv -q --python .venv/bin/python "$folder" && : >"$folder/.clone"; }
+[ -d "$folder" ] || { $uv venv -q --python .venv/bin/python "$folder" && echo $$ >"$folder/.clone"; }
 
 # uv does not read pip's settings, and a mirror may be the only way to the packages.
 pip_setting() { .venv/bin/pip config get "global.$1" 2>/dev/null || true; }

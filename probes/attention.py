@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Literal
+from typing import NamedTuple
 
 import pandas as pd
 import torch
@@ -29,9 +29,15 @@ _RATIOS = {
     "uniformity": ("uniformity", "ambiguous"),
 }
 _FIT_RATIOS = {"fit": ("fit", "spread"), "null": ("null", "spread"), "lift": _RATIOS["lift"]}
-_LEAST_ROOM = {"other": 0.02, "even": 0.15}
-Null = Literal["other", "even"] | None
+_LEAST_DIFFERENCE, _TINY = 0.02, 1e-30
 SCORES = ("mass", "null", "lift", "overlap", "uniformity")
+
+
+class Null(NamedTuple):
+    is_even: bool
+    """Whether it is the mass of even attention, and not that on another prompt's keys."""
+    room: float
+    """What the predicted pattern itself has above it. With none, a lift would be rounding."""
 
 
 @dataclass(frozen=True)
@@ -132,19 +138,16 @@ def score_heads(
 
 
 def null_of(model: Model, role: Role, batch: Batch) -> Null:
-    """The role's own null if that leaves it room, or else the even one, or else none.
-
-    A kernel has much the same keys in every prompt, and a running mean has all that can be seen.
-    """
-    few, rooms, rows = batch[:RELIABLE_PROMPTS], torch.zeros(2), 0.0
+    """Another prompt's keys, if the role asks for that and they differ. A kernel's hardly do."""
+    few, rows, off_theirs, off_own = batch[:RELIABLE_PROMPTS], _TINY, 0.0, 0.0
     for own, other in zip(*(b.chunks(model.chunk_size) for b in (few, few.rolled())), strict=True):
         predicted = role.predicted(own)
         even = as_scored(role, normalised(visible_keys(model, own)))
-        outside = predicted * ~role.keys(other), even * (predicted == 0) * predicted.sum(-1, True)
-        rooms, rows = rooms + torch.stack([x.sum() for x in outside]), rows + float(predicted.sum())
-    if role.depends_on == "content" and rooms[0] >= _LEAST_ROOM["other"] * rows:
-        return "other"
-    return "even" if rooms[1] >= _LEAST_ROOM["even"] * rows else None
+        rows += float(predicted.sum())
+        off_theirs += float((predicted * ~role.keys(other)).sum())
+        off_own += float((even * (predicted == 0) * predicted.any(dim=-1, keepdim=True)).sum())
+    is_even = role.depends_on == "position" or off_theirs < _LEAST_DIFFERENCE * rows
+    return Null(is_even, (off_own if is_even else off_theirs) / rows)
 
 
 def visible_keys(model: Model, batch: Batch) -> Float[Tensor, "prompts query key"]:
@@ -179,7 +182,7 @@ def _row_terms(
     batch: Batch,
     other: Batch,
     model: Model,
-    kind: Null,
+    baseline: Null,
 ) -> dict[str, Float[Tensor, "batch head query"]]:
     """Each row's part in the sums of `_RATIOS`, and 0 on the rows that are not scored."""
     predicted = role.predicted(batch)
@@ -188,7 +191,7 @@ def _row_terms(
     observed = as_scored(role, patterns)[:, :, used].double()
     keys = predicted > 0
     mass = (observed * keys).sum(dim=-1)
-    if kind == "other":
+    if not baseline.is_even:
         null = (observed * (role.predicted(other)[:, None, used] > 0)).sum(dim=-1)
     else:
         even = as_scored(role, normalised(visible_keys(model, batch)))
@@ -198,8 +201,8 @@ def _row_terms(
         "rows": torch.ones_like(mass),
         "mass": mass,
         "null": null,
-        "above_null": (mass - null) * bool(kind),
-        "room": (1 - null) * bool(kind),
+        "above_null": (mass - null) * (baseline.room > 0),
+        "room": (1 - null) * (baseline.room > 0),
         "overlap": torch.minimum(observed, predicted).sum(dim=-1),
         "ambiguous": ambiguous,
         "uniformity": ambiguous * overlap_within(observed, predicted),

@@ -68,7 +68,7 @@ class Role:
     """The predicted attention up to scale. Rows of zeros are not scored."""
     test: CausalTest
     depends_on: Literal["content", "position"]
-    """Sets the null: the mass on another prompt's keys, or the mass of uniform attention."""
+    """Sets the null: the mass on another prompt's keys, if those differ, or else an even share."""
     _: KW_ONLY
     ignores_self: bool = False
     claims_uniformity: bool = False
@@ -90,6 +90,11 @@ class Role:
     @property
     def label(self) -> str:
         return f"{self.name} ({self.queries})"
+
+    @property
+    def is_loose(self) -> bool:
+        """Whether its verdict leaves the shares alone: they are not claimed, or judged apart."""
+        return self.picks or self.claims_uniformity
 
     def predicted(self, batch: Batch) -> Float[Tensor, "batch query key"]:
         """Rows that sum to 1 at the scored queries, and to 0 elsewhere."""

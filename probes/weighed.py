@@ -28,6 +28,8 @@ from .roles import Role
 _VALUE_PROMPTS, _KEPT_PROMPTS, _KEPT_WEIGHTS = 64, 256, 2**23
 _LEAST_WEIGHT = 0.01
 """Of a sink. At 0, a trace of attention on the role's keys would be the whole pattern."""
+_LEAST_ROOM = 0.15
+"""With less above the even null, the keys say little, and the overlap stands for the lift."""
 _BACKGROUND = 0.5
 """A key outside the role is background if it has under this share of its row's largest weight."""
 _ROUNDING = 1e-4
@@ -132,13 +134,15 @@ def weigh(
             attention *= predicted.any(dim=-1)[:, None, :, None]
             keys, total = (predicted > 0)[:, None], attention.sum(dim=-1)
             mass = (attention * keys).sum(dim=-1)
-            if nulls[role] == "other":
+            if not nulls[role].is_even:
                 null = (attention * role.keys(rolled[prompts])[:, None, rows]).sum(dim=-1)
-            elif nulls[role] == "even":
-                null = total * (normalised(seen) * keys).sum(dim=-1)
-            else:  # The keys say nothing, so the lift is the overlap with their shares.
+            elif nulls[role].room < _LEAST_ROOM and not role.is_loose:
                 wanted = total[..., None] * predicted[:, None]
                 mass, null = attention.minimum(wanted).sum(dim=-1), 0 * total
+            elif nulls[role].room:
+                null = total * (normalised(seen) * keys).sum(dim=-1)
+            else:
+                mass = null = total
             sums[role][:, prompts] = torch.stack([mass - null, total - null]).sum(dim=-1)
             if start < _KEPT_PROMPTS and start * attention[0].numel() < _KEPT_WEIGHTS:
                 kept[role].append((attention, predicted.to(attention)))

@@ -12,7 +12,7 @@ from iclprobe import Batch, CausalTest, InputError, Program, Role, Task, Theory,
 from iclprobe.analysis.report import comparison_page, sentences
 from iclprobe.analysis.verdicts.findings import assess
 from iclprobe.analysis.verdicts.other_heads import describe_heads
-from iclprobe.analysis.verdicts.rule import PLAYED
+from iclprobe.trained_models.training.evaluation import behaviour, share_learned
 from iclprobe.weights import Blueprint
 
 pytestmark = pytest.mark.lens
@@ -122,6 +122,24 @@ def test_a_role_on_every_visible_key_is_judged_by_its_shares():
     assert found.tables["attention"]["lift"].isna().all()
 
 
+def test_a_role_that_picks_among_all_the_keys_claims_nothing():
+    every = role(lambda batch: torch.ones(len(batch), EXAMPLES + 1, EXAMPLES + 1), picks=True)
+    found = verdicts(Smoothing(), every, role(context, name="context", picks=True))
+    assert found == [("smooth", "inconclusive", "unscored"), ("context", "supported", "carries")]
+
+
+def test_a_tasks_own_loss_says_how_far_a_model_has_come():
+    class Signs(Smoothing):
+        name: str = "signs"
+
+        def loss(self, predictions, targets):
+            return (predictions.sign() != targets.sign()).double()
+
+    model = solver(Signs(), hiding=40)
+    model.weights["unembed.W_U"].mul_(5)
+    assert share_learned(behaviour(model, 256)).item() == 1
+
+
 def test_a_padded_head_with_no_preference_is_described_as_even():
     class Padded(Running):
         name: str = "padded"
@@ -134,7 +152,7 @@ def test_a_padded_head_with_no_preference_is_described_as_even():
     assert list(found["label"]) == ["pools all tokens"]
 
 
-def test_a_token_set_that_the_counterfactual_moves_is_patched_in_both_places():
+def test_a_token_set_that_the_counterfactual_moves_gives_no_verdict_against_the_role():
     class Marked(Smoothing):
         """The answer is the label after the one token whose direction is not 0."""
 
@@ -166,7 +184,7 @@ def test_a_token_set_that_the_counterfactual_moves_is_patched_in_both_places():
     test = CausalTest("relabel", "z", "context")
     previous = role(lambda batch: back.expand(len(batch), -1, -1), test, queries="context")
     found = assess(model, [previous], prompts=256).verdicts.iloc[0]
-    assert found["verdict"] in PLAYED and found["transfer"] == pytest.approx(1, abs=1e-3)
+    assert found["reason"] == "moved-tokens"
 
 
 def test_the_output_is_not_weighed_by_one_channel_of_a_token():

@@ -113,5 +113,5 @@ def _rows_of(table: pd.DataFrame, condition: str, role: Role) -> pd.DataFrame:
 
 def _highest_lift(findings: Measurements, condition: str, role: Role) -> Heads:
     scores = _rows_of(findings.tables["attention"], condition, role)
-    best = scores.loc[scores["lift"].fillna(0 if role.follows is None else -1).idxmax()]
+    best = scores.loc[scores["lift"].fillna(scores["overlap"]).fillna(-1).idxmax()]
     return ((int(best["layer"]), int(best["head"])),)

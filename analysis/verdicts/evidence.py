@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, cached_property, partial
+from math import isclose
 
 import pandas as pd
 import torch
@@ -137,7 +138,7 @@ class Sample:
         self.effect, self.transfers = cache(self._effect), cache(self._transfers)
         self.kept, self.head_uniformity = cache(self._kept), cache(self._head_uniformity)
         self.output_uniformity = cache(partial(output_uniformity, accelerated(model), self.batch))
-        self.pattern_stays = cache(self._pattern_stays)
+        self.pattern_stays, self.change_kept = cache(self._pattern_stays), cache(self._change_kept)
 
     @cached_property
     def scores(self) -> dict[Role, RoleScores]:
@@ -236,7 +237,8 @@ class Sample:
         reached = self.intact[:, 0] if self.model.reference == "model" else wanted
         blind = self.model.task.context_free(self.batch)[:, -1]
         bias = mean_interval(wanted - blind, _PLAIN_BIAS).at()
-        if self.model.task.ideal_has_a_size and bias.low * bias.high > 0:
+        varies = self.model.task.ideal_has_a_size and not isclose(bias.low, bias.high)
+        if varies and bias.low * bias.high > 0:
             blind = blind + bias.value  # Or a mean ablation would seem to keep some of the answer.
         shown = reached - blind
         if not self.model.task.ideal_has_a_size:  # Ignorance is midway between the two answers.
@@ -252,6 +254,12 @@ class Sample:
         added = (error + self.moved(edits)) ** 2 - error**2
         by_error = ratio_interval(learned**2 - added, learned**2, alpha).at()
         return least([by_error, Estimate(1 - lost.value, 1 - lost.high, 1 - lost.low)])
+
+    def _change_kept(self, edits: Edits, counterfactual: str) -> float:
+        """The share of its change that the counterfactual still makes, in a model with `edits`."""
+        pairs, made = self.pairs[counterfactual], Together([*map(self._intervention, edits)])
+        there = changes_under(self.model, pairs.other, [made], self.engine)
+        return 1 + float(pairs.effect(there - self.moved(edits)[:, None]))
 
     def kept_at_best(self, ways: Sequence[Edits], alpha: float = 0.05) -> Estimate[float]:
         found = (self.kept(edits, alpha / len(ways)) for edits in ways)

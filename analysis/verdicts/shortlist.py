@@ -52,9 +52,7 @@ class Shortlist:
         return kept if kept == heads else self._described(kept)
 
     def _fit(self, own: Weighed, heads: Heads) -> float:
-        # Where an even spread is a claim of its own, it has its own verdict.
-        is_loose = self.role.picks or self.role.claims_uniformity
-        return own.mass(heads) if is_loose else own.overlap(heads)
+        return own.mass(heads) if self.role.is_loose else own.overlap(heads)
 
     def _is_claimed(self, head: Head) -> bool:
         """Roles that pick their keys are too loose to keep out each other's heads."""

@@ -209,12 +209,12 @@ class Trial:
         first = min(layer for layer, _ in group.heads)
         if role.test.into and all((s.layer or 0) <= first for s in sample.readers(role.test)):
             verdict, reason = "inconclusive", "no-readers"
-        if reason in ("nothing", "small") and role.test.component == "pattern":
-            stays = any(sample.pattern_stays(role, name) for name in role.test.counterfactuals)
-            verdict, reason = ("inconclusive", "same-pattern") if stays else (verdict, reason)
+        is_little = reason in ("nothing", "small")
+        if is_little and (flaw := _flaw_in_test(role, sample)):
+            verdict, reason = "inconclusive", flaw
         # Shares of its own change are then noise, and a small share of the ideal one may be all.
         learned, reached = gates["passed"].all(), gates["effect"].abs().min()
-        is_most = reason in ("nothing", "small") and found["transfer"].low > reached / 2
+        is_most = is_little and found["transfer"].low > reached / 2
         if not learned and (self.model.reference == "model" or is_most):
             verdict, reason = "inconclusive", "gate"
         if verdict in PLAYED:
@@ -271,16 +271,24 @@ def as_judged(verdicts: pd.DataFrame) -> pd.DataFrame:
 
 
 def _is_survived(group: Group, sample: Sample, thresholds: Thresholds, alpha: float) -> bool:
-    """Whether some ablation keeps the answer, and the part of it that the role is about.
-
-    That part may be small. To lose all of it has an effect of a half.
-    """
-    pairs, ways = sample.pairs[group.role.test.counterfactual], group.ablations
+    """Whether some ablation keeps the answer, and the part of it that the role is about."""
     return any(
-        sample.kept(way, alpha / len(ways)).low >= thresholds.kept
-        and 2 * pairs.effect(sample.moved(way)[:, None]) < thresholds.supported
-        for way in ways
+        sample.kept(way, alpha / len(group.ablations)).low >= thresholds.kept
+        and sample.change_kept(way, group.role.test.counterfactual) > thresholds.supported
+        for way in group.ablations
     )
+
+
+def _flaw_in_test(role: Role, sample: Sample) -> str:
+    """The reason, if there is one, why even a true role would transfer little."""
+    for name in role.test.counterfactuals:
+        if role.test.component == "pattern" and sample.pattern_stays(role, name):
+            return "same-pattern"
+        base, other = sample.batch, sample.pairs[name].other
+        missed = other.mask(role.test.positions) & ~base.mask(role.test.positions)
+        if (missed if base.padding is None else missed & ~base.padding).any():
+            return "moved-tokens"
+    return ""
 
 
 def _obstacle(group: Group, sample: Sample, thresholds: Thresholds, is_spare: bool) -> str:

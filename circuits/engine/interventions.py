@@ -145,10 +145,10 @@ class SeenFrom:
 class FromKeys:
     """At each head site, the part of the output that comes from `keys` is the donor's.
 
-    The keys and the sites' tokens are those of either prompt. `components` says what the donor
-    gives there: its `pattern`, its values `v`, or both. With `resting`, attention that the keys
-    gain or lose is made up at the other keys, by their shares in that pattern. A row then keeps its
-    sum, so that a constant in all of a softmax head's values changes nothing.
+    The keys are those of either prompt. `components` says what the donor gives there: its
+    `pattern`, its values `v`, or both. With `resting`, attention that the keys gain or lose is
+    made up at the other keys, by their shares in that pattern. A row then keeps its sum, so that a
+    constant in all of a softmax head's values changes nothing.
     """
 
     sites: Sequence[Site]
@@ -159,10 +159,9 @@ class FromKeys:
 
     def __call__(self, run: Run) -> Iterator[Change]:
         keys = run.once((self.keys, id(self.donor)), partial(self._either, run))
-        theirs = _masks(self.sites, run.donor(self.donor))
-        for (layer, name), where in _masks(self.sites, run).items():
-            where = (where | theirs[layer, name]) & keys.any(dim=-1)
-            given = {part: run.value(self.donor, (layer, part)) for part in self.components}
+        for (layer, _), where in _masks(self.sites, run).items():
+            where = where & keys.any(dim=-1)
+            given = {name: run.value(self.donor, (layer, name)) for name in self.components}
             if self.resting is not None and "pattern" in given:
                 given["resting"] = run.value(self.resting, (layer, "pattern"))
             edit = partial(self._edit, where[..., None], keys, given)

@@ -1,12 +1,12 @@
 """Probing and comparing on a file of prompts."""
 
-import pickle
 from dataclasses import replace
 
 import pandas as pd
 import pytest
 import torch
 from byte_model import save_byte_model
+from tiny_models import bridge
 
 import iclprobe
 from iclprobe import InputError
@@ -123,12 +123,15 @@ def test_no_empty_circuit_is_faithful_because_the_rows_share_an_answer(folder, a
     assert float(sample.share(sample.alone([[]]))) > 0.1
 
 
-def test_kl_is_from_the_model_as_it_is_now(folder):
-    model = iclprobe.load(folder, task=iclprobe.read_prompts(TABLE, metric="kl"))
-    model = pickle.loads(pickle.dumps(model))
-    model.weights["blocks.0.mlp.W_out"].mul_(-30)
-    found = iclprobe.ablate(model, "L1H0.z@last")
-    assert found["intact_loss"][0] == pytest.approx(0, abs=1e-5)
+def test_kl_is_from_each_model_as_it_is_now(folder):
+    prompts = iclprobe.read_prompts(TABLE, metric="kl")
+    model = iclprobe.load(folder, task=prompts)
+    live = iclprobe.wrap(mine := bridge(folder), prompts, engine="hooks")
+    models, batch = (model, model.to(), live), model.task.sample(4, stream(0))
+    for _ in range(2):
+        assert max(own.predict(batch).abs().max() for own in models) < 1e-5
+        model.weights["blocks.0.mlp.W_out"].mul_(-30)
+        mine.add_hook("blocks.0.hook_mlp_out", lambda own, hook: -30 * own)
 
 
 def test_token_ids_are_spelt_out_and_not_compared_across_tokenizers(folder):

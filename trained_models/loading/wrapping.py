@@ -51,10 +51,7 @@ def wrap(
 def wrapped(live: Live, name: str, original: Any, engine: str = "auto") -> Model:
     """`original` is the Hugging Face model that the live one stands for, or None."""
     model = _checked(live, name, original, engine)
-    if not isinstance(model.task, PromptTask):
-        return model
-    model.task.note_intact(model.logits)
-    return model.against("model")
+    return model.against("model") if isinstance(model.task, PromptTask) else model
 
 
 def _checked(live: Live, name: str, original: Any, engine: str) -> Model:

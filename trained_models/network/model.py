@@ -5,6 +5,7 @@ import zlib
 from collections.abc import Callable, Sequence
 from copy import copy
 from dataclasses import dataclass, field, replace
+from functools import partial
 from math import ceil
 from typing import Any, Self, TypeVar, cast
 
@@ -103,16 +104,20 @@ class Model:
 
     def derived(self, name: str, build: Callable[[], Built]) -> Built:
         """Something that is built from the weights, and kept until one of them is changed."""
-        weights = self.weights.values()
-        state: list[object] = [(id(own), own.is_inference() or own._version) for own in weights]
-        if self.device.type == "cpu" and self.shape.parameters <= _MAX_CHECKED_PARAMETERS:
-            # An edit through `.data` leaves the version as it was.
-            state += [zlib.crc32(own.detach().numpy().tobytes()) for own in weights]
+        state = self._state()
         if self._derived.get(name, [None])[0] != state:
             # It is kept, so it must serve gradients whatever the first caller's mode.
             with usual_modes(), torch.no_grad():
                 self._derived[name] = state, build()
         return cast(Built, self._derived[name][1])
+
+    def _state(self) -> list[object]:
+        weights = self.weights.values()
+        state: list[object] = [(id(own), own.is_inference() or own._version) for own in weights]
+        if self.device.type == "cpu" and self.shape.parameters <= _MAX_CHECKED_PARAMETERS:
+            # An edit through `.data` leaves the version as it was.
+            state += [zlib.crc32(own.detach().numpy().tobytes()) for own in weights]
+        return state
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_derived": {}}
@@ -241,7 +246,11 @@ class Model:
         self, outputs: Float[Tensor, "*stack batch read output"], batch: Batch
     ) -> Float[Tensor, "*stack batch read"]:
         """The predictions in some outputs, in float64 on the CPU."""
-        return self.task.read_predictions(outputs, batch).cpu().double()
+        if isinstance(task := self.task, PromptTask) and task.metric == "kl":
+            every = partial(task.batch, torch.arange(task.rows))
+            intact = self.derived("intact", lambda: self.logits(every()).log_softmax(dim=-1))
+            batch = replace(batch, hidden={**batch.hidden, "intact": intact[batch.hidden["row"]]})
+        return task.read_predictions(outputs, batch).cpu().double()
 
     def reader(self, batch: Batch) -> Callable[[Tensor], Tensor]:
         """From the final stream to the predictions. A logit difference needs few of the logits."""

@@ -9,7 +9,7 @@ from ..base.errors import InputError
 from ..base.intervals import mean_interval
 from ..base.seeds import stream
 from ..network.model import Model
-from ..tasks import Batch
+from ..tasks import Batch, Task
 from ..tasks.distribution import DistributionTask
 
 PLATEAU = 0.5
@@ -57,18 +57,19 @@ def _scores(model: Model, batch: Batch) -> tuple[Float[Tensor, "batch example"],
         return each.unbind(dim=-1)
     own, ideal, blind = model.predict(batch), task.ideal(batch), task.context_free(batch)
     losses = (task.loss(one, batch.targets) for one in (own, ideal, blind))
-    return *losses, (own - ideal) ** 2, (blind - ideal) ** 2
+    is_squared = type(task).loss is Task.loss
+    return *losses, (own - ideal) ** 2, (blind - ideal) ** 2 * (1 if is_squared else torch.nan)
 
 
 def share_learned(table: pd.DataFrame) -> pd.Series:
     """By condition, at the last example: 0 for the context-free predictor, 1 for the ideal.
 
-    A difference of losses would measure the same, but with the labels' noise in it.
+    Excesses leave out the labels' noise. Losses serve where a task has its own, or a table is old.
     """
     last = table[table["example"] == table["example"].max()].set_index("condition")
-    if "context_free_excess" in last:
+    if "context_free_excess" in last and last["context_free_excess"].notna().all():
         own, blind = last["excess"], last["context_free_excess"]
-    else:  # Stored tables may have only the losses.
+    else:
         own, blind = (last[name] - last["ideal_loss"] for name in ("loss", "context_free_loss"))
     return 1 - own / blind.where(blind > 1e-9 * last["context_free_loss"])
 

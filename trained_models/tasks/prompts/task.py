@@ -1,6 +1,6 @@
 """The task that a file of prompts sets a language model."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import ClassVar, Self
 
 import torch
@@ -15,19 +15,6 @@ from .grid import Grid
 from .rows import AUTOMATIC_SETS, alike
 
 _MAX_KEPT_LOGITS = 2**28
-
-
-class _Intact:
-    """What the unpatched model predicts. A user may edit or hook it at any time."""
-
-    def __init__(self, logits: Callable[[Batch], Tensor], rows: int) -> None:
-        self.logits, self.rows = logits, torch.arange(rows)
-        self.first_row = self.log_probabilities = torch.empty(0)
-
-    def refresh(self, batch: Callable[[Tensor], Batch]) -> None:
-        if not (first_row := self.logits(batch(self.rows[:1])).cpu()).equal(self.first_row):
-            self.log_probabilities = self.logits(batch(self.rows)).log_softmax(dim=-1)
-            self.first_row = first_row
 
 
 class PromptTask(Task):
@@ -49,7 +36,6 @@ class PromptTask(Task):
     _grid: Grid = PrivateAttr()
     _drawn_from: range | list[int] = PrivateAttr()
     _vocabulary: int = PrivateAttr()
-    _intact: _Intact | None = PrivateAttr(None)
 
     @classmethod
     def on(cls, grid: Grid, vocabulary: int) -> Self:
@@ -107,8 +93,6 @@ class PromptTask(Task):
         self, prompts: int, generator: torch.Generator, condition: str | None = None
     ) -> Batch:
         self.chosen_conditions(condition)
-        if self._intact:
-            self._intact.refresh(self.batch)
         order = torch.randperm(len(self._drawn_from), generator=generator)[:prompts]
         return self.batch(torch.tensor(self._drawn_from)[order])
 
@@ -166,17 +150,11 @@ class PromptTask(Task):
         """In quotation marks, so that a space shows."""
         return " ".join(repr(self.spell(one)) for one in tokens[chosen].tolist())
 
-    def note_intact(self, logits: Callable[[Batch], Tensor]) -> None:
-        """For `kl`: what the model predicts on each prompt, from which the divergence is taken."""
-        if self.metric == "kl":
-            self._intact = _Intact(logits, self.rows)
-            self._intact.refresh(self.batch)
-
     def read_predictions(
         self, outputs: Float[Tensor, "*stack batch read output"], batch: Batch
     ) -> Float[Tensor, "*stack batch read"]:
-        if self._intact:
-            intact = self._intact.log_probabilities[batch.hidden["row"]].to(outputs)
+        if self.metric == "kl":  # `Model.read` adds the model's own unpatched predictions.
+            intact = batch.hidden["intact"].to(outputs)
             return (intact.exp() * (outputs.log_softmax(dim=-1) - intact)).sum(dim=-1)
         if self.metric == "probability":
             return answer_probability(outputs, batch)
