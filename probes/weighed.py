@@ -28,7 +28,7 @@ from .roles import Role
 _VALUE_PROMPTS, _KEPT_PROMPTS, _KEPT_WEIGHTS = 64, 256, 2**23
 _LEAST_WEIGHT = 0.01
 """Of a sink. At 0, a trace of attention on the role's keys would be the whole pattern."""
-_LEAST_ROOM = 0.15
+LEAST_ROOM = 0.15
 """With less above the even null, the keys say little, and the overlap stands for the lift."""
 _BACKGROUND = 0.5
 """A key outside the role is background if it has under this share of its row's largest weight."""
@@ -136,7 +136,7 @@ def weigh(
             mass = (attention * keys).sum(dim=-1)
             if not nulls[role].is_even:
                 null = (attention * role.keys(rolled[prompts])[:, None, rows]).sum(dim=-1)
-            elif nulls[role].room < _LEAST_ROOM and not role.is_loose:
+            elif nulls[role].room < LEAST_ROOM and not role.is_loose:
                 wanted = total[..., None] * predicted[:, None]
                 mass, null = attention.minimum(wanted).sum(dim=-1), 0 * total
             elif nulls[role].room:

@@ -8,6 +8,7 @@ import pandas as pd
 import torch
 
 from iclprobe.probes.roles import Role
+from iclprobe.probes.weighed import LEAST_ROOM
 from iclprobe.trained_models.base.intervals import RELIABLE_PROMPTS
 from iclprobe.trained_models.base.seeds import stream
 from iclprobe.trained_models.network.model import Model
@@ -296,10 +297,9 @@ def _no_group(row: Row, scores: pd.DataFrame) -> str:
     if row["reason"] == "rival":
         heads = row["with_pattern"].split()
         has = "has a weighed lift of" if len(heads) == 1 else "have weighed lifts of up to"
-        return (
-            f"{_named(heads)} {has} {number(row['lift'])}, but another pattern fits better. "
-            "Lift counts attention on these keys, however it is shared among them."
-        )
+        text = f"{_named(heads)} {has} {number(row['lift'])}, but another pattern fits better."
+        counts_keys = float(_scores_of(row, scores)["null"].min()) <= 1 - LEAST_ROOM
+        return text + counts_keys * " Lift counts attention on these keys, however it is shared."
     if row["reason"] != "no-lift":
         return f"{REASONS[row['reason']]}."
     text = f"no head shows the pattern; the highest weighed lift is {number(row['lift'])}."
