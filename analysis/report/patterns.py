@@ -16,7 +16,7 @@ from iclprobe.trained_models.tasks import Batch
 from ..figures import attention
 from ..figures.style import prompts_title
 from ..verdicts.evidence import Heads
-from ..verdicts.findings import CLAIM, Measurements
+from ..verdicts.findings import Measurements, rows_of
 
 _MAX_FOLLOWING_HEADS = 4
 _SINGLE_PROMPTS, _MAX_STACKED_ROWS = 3, 16
@@ -98,7 +98,7 @@ def _titled_members(findings: Measurements, condition: str, role: Role) -> dict[
     """The largest transfer first, of either sign, where each head's was measured."""
     if "heads" not in findings.tables:
         return {name_heads([head]): head for head in findings.groups[condition, role]}
-    rows = _rows_of(findings.tables["heads"], condition, role)
+    rows = rows_of(findings.tables["heads"], condition, role.name, role.queries)
     return {
         row.heads + " (opposing)" * (row.part == "opposing"): parse_heads(row.heads)[0]
         for row in rows.sort_values(
@@ -107,11 +107,7 @@ def _titled_members(findings: Measurements, condition: str, role: Role) -> dict[
     }
 
 
-def _rows_of(table: pd.DataFrame, condition: str, role: Role) -> pd.DataFrame:
-    return table[(table[CLAIM] == [condition, role.name, role.queries]).all(axis=1)]
-
-
 def _highest_lift(findings: Measurements, condition: str, role: Role) -> Heads:
-    scores = _rows_of(findings.tables["attention"], condition, role)
+    scores = rows_of(findings.tables["attention"], condition, role.name, role.queries)
     best = scores.loc[scores["lift"].fillna(scores["overlap"]).fillna(-1).idxmax()]
     return ((int(best["layer"]), int(best["head"])),)

@@ -17,7 +17,7 @@ from iclprobe.trained_models.tasks import Task
 from iclprobe.trained_models.training.evaluation import LEARNED, PLATEAU, share_learned
 
 from ..verdicts.budget import USUAL_PROMPTS
-from ..verdicts.findings import CLAIM, Measurements
+from ..verdicts.findings import CLAIM, Measurements, rows_of
 from ..verdicts.rule import PLAYED, REASONS, THRESHOLDS
 from ..verdicts.trial import with_ends
 from .page import interval, number, spoken
@@ -234,8 +234,9 @@ def result(findings: Measurements, row: Row) -> str:
             f"shares by {interval(row['effect'], row['low'], row['high'])}, where "
             f"{THRESHOLDS.uniform} is needed."
         )
+    scores = rows_of(findings.tables["attention"], *(row[key] for key in CLAIM))
     if not row["heads"]:
-        return _no_group(row, findings.tables["attention"])
+        return _no_group(row, scores)
     placed = " ".join(row[name] for name in ("heads", "opposing", "dropped")).split()
     asides = {
         "With the pattern but against the answer": row["opposing"].split(),
@@ -245,19 +246,14 @@ def result(findings: Measurements, row: Row) -> str:
         ],
     }
     notes = (f"{text}: {_named(heads)}." for text, heads in asides.items() if heads)
-    return " ".join([_tested(row), *notes, *_low_lift(findings, row)])
+    return " ".join([_tested(row), *notes, *_low_lift(row, scores)])
 
 
-def _low_lift(findings: Measurements, row: Row) -> Iterator[str]:
+def _low_lift(row: Row, scores: pd.DataFrame) -> Iterator[str]:
     """A verdict rests on the patched rows alone, and the role may be false of the others."""
-    scores, heads = _scores_of(row, findings.tables["attention"]), parse_heads(row["heads"])
-    lift = scores.set_index(["layer", "head"]).loc[list(heads), "lift"].max()
+    lift = scores.set_index(["layer", "head"]).loc[list(parse_heads(row["heads"])), "lift"].max()
     if row["verdict"] in PLAYED and lift < THRESHOLDS.supported:
         yield f"The plain lift is only {number(lift)}, {_PLAIN_LIFT}"
-
-
-def _scores_of(row: Row, scores: pd.DataFrame) -> pd.DataFrame:
-    return scores[(scores[CLAIM] == [row[key] for key in CLAIM]).all(axis=1)]
 
 
 def _tested(row: Row) -> str:
@@ -298,12 +294,11 @@ def _no_group(row: Row, scores: pd.DataFrame) -> str:
         heads = row["with_pattern"].split()
         has = "has a weighed lift of" if len(heads) == 1 else "have weighed lifts of up to"
         text = f"{_named(heads)} {has} {number(row['lift'])}, but another pattern fits better."
-        counts_keys = float(_scores_of(row, scores)["null"].min()) <= 1 - LEAST_ROOM
+        counts_keys = float(scores["null"].min()) <= 1 - LEAST_ROOM
         return text + counts_keys * " Lift counts attention on these keys, however it is shared."
     if row["reason"] != "no-lift":
         return f"{REASONS[row['reason']]}."
     text = f"no head shows the pattern; the highest weighed lift is {number(row['lift'])}."
-    scores = _scores_of(row, scores)
     for best in scores[scores["lift"] >= THRESHOLDS.lift].nlargest(1, "lift").itertuples():
         head = name_heads([(best.layer, best.head)])
         text += f" {head} has a plain lift of {number(best.lift)}, {_PLAIN_LIFT}"

@@ -259,6 +259,11 @@ CLAIM = ["condition", "role", "queries"]
 NOT_JUDGED = "not judged"
 
 
+def rows_of(table: pd.DataFrame, condition: str, role: str, queries: str) -> pd.DataFrame:
+    """Those of one claim."""
+    return table[(table[CLAIM] == [condition, role, queries]).all(axis=1)]
+
+
 @dataclass(frozen=True)
 class Lineup:
     """Several models' measurements side by side."""

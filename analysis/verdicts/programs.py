@@ -83,6 +83,7 @@ def _compared(
     if judged:
         moved = testing.moved(model, list(windows.values()))
         answers = model.predict(testing.base)[:, -1]
+        twin = untrained_twin(model, seed) if model.is_fused and len(choosing) else None
     alpha = THRESHOLDS.alpha / (len(programs) * len(model.task.conditions))
     for column, (index, layers) in enumerate(windows.items()):
         program, row = programs[index], rows[index]
@@ -91,8 +92,8 @@ def _compared(
         row["untested"] = ", ".join(program.unchanged(testing.base, testing.donor, testing.tokens))
         if is_searched and found[index].low > THRESHOLDS.minor:
             row["layers"] = "-".join(map(str, sorted({layers[0], layers[-1]})))
-        if model.is_fused and len(choosing):
-            control = choosing.moved(untrained_twin(model, seed), [layers])[:, 0]
+        if twin is not None:
+            control = choosing.moved(twin, [layers])[:, 0]
             row["untrained"] = choosing.fidelity(control, index).value
     for index in judged:
         least = max(found[index].low, THRESHOLDS.faithful)

@@ -48,7 +48,7 @@ class Grid:
     long_answers: int
     """How many rows have an answer of several tokens."""
 
-    @property
+    @cached_property
     def notes(self) -> list[str]:
         """What a reader should know of how the file was read, and of its tokens."""
         uneven = int((self.padding != self.padding[0]).any(dim=0).any(dim=-1).sum())
