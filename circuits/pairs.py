@@ -78,7 +78,7 @@ class Pairs:
         old = self._wanted(self.base)
         gap = self._wanted(self.other) - old
         is_rounding = gap.norm() < _FLOAT32_ROUNDING * old.norm()
-        return gap.where((gap.abs() > _ROUNDING) & ~is_rounding, 0.0)
+        return gap.where((gap.abs() > _ROUNDING * old.abs().mean()) & ~is_rounding, 0.0)
 
     def effect(self, changes: Float[Tensor, "batch patch"]) -> Float[Tensor, " patch"]:
         """The share of the reference's change that each patch brings about."""
@@ -124,7 +124,7 @@ class Pairs:
         """
         new, blind = self._wanted(self.other), self.task.context_free(self.other)[:, -1]
         news = unexplained(new, self._without_news)
-        least = _LEAST_NEWS * (new - blind).square().sum() + _ROUNDING
+        least = _LEAST_NEWS * (new - blind).square().sum() + _ROUNDING * new.square().sum()
         return news if news.square().sum() > least else None
 
     @cached_property

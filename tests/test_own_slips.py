@@ -4,6 +4,7 @@ from dataclasses import replace
 from functools import partial
 from typing import ClassVar
 
+import pandas as pd
 import pytest
 import torch
 import torch.nn.functional as F
@@ -222,8 +223,9 @@ def test_a_counterfactual_that_changes_no_answer_is_named(rounding):
         verdicts(Controlled(), role())
 
 
-def test_programs_see_the_padding():
-    task = Smoothing(is_even=True, padded=1)
+@pytest.mark.parametrize("scale", [1, 1e-14, 1e6])
+def test_programs_see_the_padding_and_are_judged_alike_in_any_unit(scale):
+    task = Smoothing(is_even=True, padded=1, scale=scale)
 
     def real(batch, variable):
         labels, cells = variable("y", batch.values[..., 2]), batch.mask("context")
@@ -241,6 +243,14 @@ def test_programs_see_the_padding():
     theory = Theory("means", roles=lambda _: [role(context)], programs=lambda _: programs)
     found = assess(solver(task), theory, prompts=256).tables["programs"]
     assert list(found["verdict"]) == ["runs", "beaten"]
+
+
+@pytest.mark.parametrize("scale", [1e-14, 1e-8, 1e6])
+def test_a_verdict_and_its_numbers_are_the_same_in_any_unit(scale):
+    usual, scaled = (
+        assess(solver(Smoothing(scale=own)), [role()], prompts=256).verdicts for own in (1, scale)
+    )
+    pd.testing.assert_frame_equal(usual, scaled, atol=1e-3)
 
 
 def test_the_order_of_the_roles_leaves_the_columns_alone():

@@ -9,7 +9,7 @@ from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from queue import Empty, SimpleQueue
 from tempfile import TemporaryDirectory
-from typing import Any
+from typing import Any, NamedTuple
 from uuid import uuid4
 
 from iclprobe.trained_models.base.errors import InputError, one_line
@@ -27,6 +27,13 @@ Files = Mapping[str, bytes]
 """By path within a run's folder."""
 
 
+class _Sent(NamedTuple):
+    run: GridRun
+    job: Any
+    hashes: Mapping[str, int]
+    """Of the files that went out with it."""
+
+
 def run_on_cluster(
     runs: Sequence[GridRun],
     sweep: Path,
@@ -37,10 +44,8 @@ def run_on_cluster(
 ) -> None:
     """Each run is stored as soon as it ends. Dask moves a dead worker's run to another."""
     waiting, topic = deque(runs), f"iclprobe-{uuid4().hex}"
-    named = {run.name: run for run in runs}
     stages: SimpleQueue[tuple[str, str]] = SimpleQueue()
-    sent: dict[Any, GridRun] = {}
-    given: dict[Any, dict[str, int]] = {}
+    sent: dict[str, _Sent] = {}
     with _connected(address) as client:
         client.subscribe_topic(topic, lambda event: stages.put(event[1]))
         threads = 0
@@ -48,26 +53,25 @@ def run_on_cluster(
             # No more runs than threads: Dask blames a worker's death on those queued there too.
             with _reaching(address):
                 before, threads = threads, sum(client.nthreads().values())
-            for run in sent.values() if before and not threads else ():
-                on_stage(run, _NO_WORKER)
+            for own in sent.values() if before and not threads else ():
+                on_stage(own.run, _NO_WORKER)
             while waiting and len(sent) < max(threads, 1):
                 run = waiting.popleft()
                 files = _read(run_folder(sweep, run))
                 with _reaching(address):
                     job = client.submit(_work, pickle.dumps(run), files, device, topic, pure=False)
-                sent[job], given[job] = run, {name: hash(own) for name, own in files.items()}
+                sent[run.name] = _Sent(run, job, {name: hash(file) for name, file in files.items()})
                 on_stage(run, "sent" if threads else "waiting for a worker to join")
             with suppress(Empty):
                 name, stage = stages.get(timeout=_POLL_SECONDS)
-                if named[name] in sent.values():
-                    on_stage(named[name], stage)
-            for job in [job for job in sent if job.done()]:
-                run = sent.pop(job)
+                if name in sent:
+                    on_stage(sent[name].run, stage)
+            for run, job, hashes in [own for own in sent.values() if own.job.done()]:
+                del sent[run.name]
                 with _reaching(address):
                     files, error = _outcome(job)
-                folder, as_sent = run_folder(sweep, run), given.pop(job)
                 if files:
-                    _store(_with_changes(_read(folder), as_sent, files), folder)
+                    _store(files, run_folder(sweep, run), hashes)
                 job.release()  # Or Dask would compute it again, should its worker die.
                 on_end(run, error)
 
@@ -92,7 +96,7 @@ def _work(pickled: bytes, files: Files, device: str, topic: str) -> tuple[Files,
     on_step(f"started on {worker.name}")
     with TemporaryDirectory(dir=worker.local_directory) as scratch:
         folder = Path(scratch, run.name)
-        _store(files, folder)
+        _store(files, folder, {})
         error = complete(run, folder, device, on_step)
         return _read(folder), error
 
@@ -115,16 +119,15 @@ def _read(folder: Path) -> Files:
     return {n: p.read_bytes() for n, p in paths.items() if p.is_file() and not n.startswith(".")}
 
 
-def _with_changes(now: Files, before: Mapping[str, int], after: Files) -> Files:
-    """Only what the worker changed is applied to a folder, which its user may have changed too."""
-    kept = {name: own for name, own in now.items() if name in after or name not in before}
-    return kept | {name: own for name, own in after.items() if hash(own) != before.get(name)}
+def _store(returned: Files, folder: Path, sent: Mapping[str, int]) -> None:
+    """Apply only what differs from the hashes of what was `sent`, as a user may change the rest.
 
-
-def _store(files: Files, folder: Path) -> None:
-    """Make `folder` hold `files`. What is unchanged is not touched, and the findings go in last."""
-    before, last = _read(folder), {CONFIG: 1, FINDINGS: 2}
-    changed = {n.split("/")[0] for n in {*files, *before} if files.get(n) != before.get(n)}
+    The findings go in last.
+    """
+    now, last = _read(folder), {CONFIG: 1, FINDINGS: 2}
+    files = {name: own for name, own in now.items() if name in returned or name not in sent}
+    files |= {name: own for name, own in returned.items() if hash(own) != sent.get(name)}
+    changed = {n.split("/")[0] for n in {*files, *now} if files.get(n) != now.get(n)}
     with staged(folder, sorted(changed, key=lambda n: last.get(n, 0)), overwrite=True) as stage:
         for name, content in files.items():
             (stage / name).parent.mkdir(parents=True, exist_ok=True)

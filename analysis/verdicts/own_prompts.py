@@ -124,7 +124,7 @@ def each_row(model: Model, batch: Batch) -> pd.DataFrame:
                 "answer": [*map(task.spelt, answers, signs > 0)],
                 "counterfactual_answer": [*map(task.spelt, answers, signs < 0)],
                 **{column: own[:, 0].cpu().double().numpy() for column, own in numbers.items()},
-                "top_token": [*map(task.spell, top.tolist())],
+                "top_token": [*map(task.grid.spell, top.tolist())],
                 "top_is_answer": ((answers == top[:, None]) & (signs > 0)).any(dim=-1).numpy(),
             }
             found.append(pd.DataFrame(columns))

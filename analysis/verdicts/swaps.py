@@ -21,6 +21,7 @@ from iclprobe.trained_models.tasks import Batch, Task
 _SWAPPED = "swapped"
 _TOKENS_A_ROUND, _ROUNDS = 2**16, 32
 _ROUNDING = 1e-6
+"""A change under this share of the ideal answers' usual size is none."""
 _DISAGREES = 0.9
 """A rival disagrees if it misses a program's change by this share of it."""
 _UNSELECTED = 4
@@ -86,7 +87,8 @@ class Swaps:
         example = torch.randint(int(base.example_of.max()), (count, 1), generator=generator)
         tokens = holders[variable, torch.arange(count)] & (base.example_of == example)
         predicted = torch.stack([own.change(base, donor, tokens) for own in programs], dim=1)
-        predicted = predicted.where(~(predicted.abs() < _ROUNDING), 0.0)
+        size = task.ideal(base)[:, -1].abs().mean()
+        predicted = predicted.where(~(predicted.abs() < _ROUNDING * size), 0.0)
         return cls(replace(base, masks={**base.masks, _SWAPPED: tokens}), donor, predicted)
 
     def _disagreements(self, program: int) -> Bool[Tensor, "batch rival"]:

@@ -24,18 +24,8 @@ from iclprobe.trained_models.tasks.prompts.task import PromptTask
 
 from ..theory import Roles, chosen_roles
 from .budget import require_probe_limits, require_probe_memory
-from .evidence import (
-    Edits,
-    Heads,
-    Imposed,
-    Sample,
-    Whole,
-    least,
-    path_of,
-    single_keys,
-    sites_of,
-    throughs,
-)
+from .doubts import doubt
+from .evidence import Edits, Heads, Sample, Whole, least, path_of, sites_of
 from .groups import Group, choose
 from .rule import PLAYED, THRESHOLDS, Thresholds
 from .shortlist import Shortlist
@@ -206,20 +196,8 @@ class Trial:
         }
         is_spare = bool(group.other_route) or _is_survived(group, sample, thresholds, alpha)
         verdict, reason = thresholds.on_group(found["transfer"], found["imposed"], is_spare)
-        first = min(layer for layer, _ in group.heads)
-        if role.test.into and all((s.layer or 0) <= first for s in sample.readers(role.test)):
-            verdict, reason = "inconclusive", "no-readers"
-        is_little = reason in ("nothing", "small")
-        if is_little and (flaw := _flaw_in_test(role, sample)):
-            verdict, reason = "inconclusive", flaw
-        # Shares of its own change are then noise, and a small share of the ideal one may be all.
-        learned, reached = gates["passed"].all(), gates["effect"].abs().min()
-        is_most = is_little and found["transfer"].low > reached / 2
-        if not learned and (self.model.reference == "model" or is_most):
-            verdict, reason = "inconclusive", "gate"
-        if verdict in PLAYED:
-            obstacle = _obstacle(group, sample, thresholds, is_spare) if learned else "gate"
-            verdict, reason = ("inconclusive", obstacle) if obstacle else (verdict, reason)
+        if why := doubt(verdict, found["transfer"], group, sample, gates, thresholds):
+            verdict, reason = "inconclusive", why
         return {
             **sample.effect(_whole(group), alpha),
             **{column: x for name, own in found.items() for column, x in ends(name, own).items()},
@@ -277,42 +255,6 @@ def _is_survived(group: Group, sample: Sample, thresholds: Thresholds, alpha: fl
         and sample.change_kept(way, group.role.test.counterfactual) > thresholds.supported
         for way in group.ablations
     )
-
-
-def _flaw_in_test(role: Role, sample: Sample) -> str:
-    """The reason, if there is one, why even a true role would transfer little."""
-    for name in role.test.counterfactuals:
-        if role.test.component == "pattern" and sample.pattern_stays(role, name):
-            return "same-pattern"
-        base, other = sample.batch, sample.pairs[name].other
-        missed = other.mask(role.test.positions) & ~base.mask(role.test.positions)
-        if (missed if base.padding is None else missed & ~base.padding).any():
-            return "moved-tokens"
-    return ""
-
-
-def _obstacle(group: Group, sample: Sample, thresholds: Thresholds, is_spare: bool) -> str:
-    """The reason, if there is one, why even a full transfer does not show the role."""
-    role, heads, given = group.role, group.heads, group.given
-    if all(sample.pairs[name].only_erases for name in role.test.counterfactuals):
-        return "only-erases"
-    # The tests see only the visible keys, and so would pass a role that is mostly about others.
-    predicted = role.as_patched.predicted(sample.batch[: sample.model.chunk_size])
-    if sample.model.shape.causal and predicted.tril().sum() < thresholds.kept * predicted.sum():
-        return "later-keys"
-    if group.is_loose:
-        return "loose-fit"
-    # A head can have the pattern, and yet only the level of its weights, or one key, be read.
-    if role.follows and (given or not is_spare):
-        flat = sample.kept((*given, Imposed(role, heads, is_flat=True)))
-        return "flat-suffices" * (flat.value >= thresholds.kept)
-    if role.keeps:
-        patches = single_keys(role, heads, sample.batch)
-        sample.prepare((*given, patch) for patch in patches)
-        whole = sample.transfer(throughs(role, heads)[0], given)
-        alone = max(sample.transfer(patch, given) for patch in patches)
-        return "one-key" * (alone >= thresholds.kept * whole)
-    return ""
 
 
 def _whole(group: Group) -> Whole:

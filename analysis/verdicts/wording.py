@@ -110,6 +110,8 @@ def _failure(found: Description) -> str:
         return f"{best} fits only {_number(found.fit)} of its attention"
     if check.restored < THRESHOLDS.kept:
         return f"in its place, {best} restores only {_number(check.restored)} of what it does"
+    if isnan(check.kept.low):
+        return f"the task's answer needs no context, so {best} cannot be checked"
     return f"with {best} in its place, the model may keep as little as {_number(check.kept.low)}"
 
 

@@ -155,11 +155,13 @@ def test_a_change_to_a_file_that_the_plugin_imports_is_a_change_to_it(tmp_path, 
     assert found[0] == found[1] != found[2]
 
 
-def test_a_workers_files_leave_what_the_user_changed_meanwhile():
+def test_a_workers_files_leave_what_the_user_changed_meanwhile(tmp_path):
     sent = {"resume.pt": b"state", "notes.txt": b"old", "removed.txt": b"", "curve.csv": b"1"}
     now = {"resume.pt": b"state", "notes.txt": b"new", "snapshots/mine": b"", "curve.csv": b"1"}
     back = {"notes.txt": b"old", "removed.txt": b"", "curve.csv": b"12", "config.json": b"{}"}
-    assert cluster._with_changes(now, {name: hash(own) for name, own in sent.items()}, back) == {
+    cluster._store(now, tmp_path, {})
+    cluster._store(back, tmp_path, {name: hash(own) for name, own in sent.items()})
+    assert cluster._read(tmp_path) == {
         "notes.txt": b"new",
         "snapshots/mine": b"",
         "curve.csv": b"12",

@@ -75,9 +75,13 @@ class Grid:
     def spelt_ids(self) -> list[str]:
         """What this tokenizer makes of the answers that were given as ids."""
         given = (one for row in self.prompts.rows for one in (*row.answers, *row.wrong))
-        return [
-            self.tokenizer.decode([one]) for one in dict.fromkeys(given) if isinstance(one, int)
-        ]
+        return [self.spell(one) for one in dict.fromkeys(given) if isinstance(one, int)]
+
+    def spell(self, token: int) -> str:
+        """After another token, as some tokenizers drop the space that opens a text."""
+        lead = self.tokenizer.encode("a", add_special_tokens=False)
+        both = self.tokenizer.decode([*lead, token], clean_up_tokenization_spaces=False)
+        return both.removeprefix(self.tokenizer.decode(lead))
 
 
 def lay_out(prompts: Prompts, tokenizer: Any, start: int, vocabulary: int) -> Grid:

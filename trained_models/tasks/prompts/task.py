@@ -137,18 +137,12 @@ class PromptTask(Task):
         """Each cell's text, and None for padding."""
         tokens = self.grid.ids[batch.values[..., 0].long()]
         tokens = tokens if batch.padding is None else tokens.masked_fill(batch.padding, -1)
-        return [[None if one < 0 else self.spell(one) for one in row] for row in tokens.tolist()]
-
-    def spell(self, token: int) -> str:
-        """After another token, as some tokenizers drop the space that opens a text."""
-        tokenizer = self.grid.tokenizer
-        lead = tokenizer.encode("a", add_special_tokens=False)
-        both = tokenizer.decode([*lead, token], clean_up_tokenization_spaces=False)
-        return both.removeprefix(tokenizer.decode(lead))
+        spell = self.grid.spell
+        return [[None if one < 0 else spell(one) for one in row] for row in tokens.tolist()]
 
     def spelt(self, tokens: Tensor, chosen: Tensor) -> str:
         """In quotation marks, so that a space shows."""
-        return " ".join(repr(self.spell(one)) for one in tokens[chosen].tolist())
+        return " ".join(repr(self.grid.spell(one)) for one in tokens[chosen].tolist())
 
     def read_predictions(
         self, outputs: Float[Tensor, "*stack batch read output"], batch: Batch
