@@ -1,8 +1,11 @@
 """What a user passes to a causal test, checked and put in one form."""
 
+import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import product
 from typing import TypeVar
+
+import torch
 
 from iclprobe.trained_models.base.errors import InputError
 from iclprobe.trained_models.base.seeds import stream
@@ -74,14 +77,26 @@ def chosen_pairs(
 
 
 def ablation_prompts(
-    model: Model, condition: str | None, prompts: int, seed: int
+    model: Model, condition: str | None, prompts: int, seed: int, borrowing: Sequence[Site] = ()
 ) -> Iterator[tuple[str, Batch, Batch]]:
-    """Each condition, its prompts and as many unrelated ones: the same for nodes and for edges."""
+    """Each condition, its prompts and as many unrelated ones: the same for nodes and for edges.
+
+    The sites in `borrowing` will take their values from those.
+    """
     require_prompts(model.task, prompts, 2)
     for name in model.task.chosen_conditions(condition):
         generator = stream(seed, "ablate", name)
         batch, reference = (model.task.sample(prompts, generator, name) for _ in range(2))
-        yield name, batch, model.task.unrelated(batch, reference)
+        reference = model.task.unrelated(batch, reference)
+        for site in {own.positions: own for own in borrowing}.values():
+            if not torch.equal(site.mask(batch), site.mask(reference)):
+                warnings.warn(
+                    f"the tokens of {site} are at other places in other prompts, so an ablation "
+                    "puts in the values of other tokens, and may overstate the rise; use prompts "
+                    "of one layout, or patch",
+                    stacklevel=3,
+                )
+        yield name, batch, reference
 
 
 def _group(entry: object, kind: type[Address], example: str) -> list[Address]:

@@ -1,8 +1,10 @@
 """`discover_circuit`: choose a set of edges on one sample of prompts, and test it on another."""
 
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Literal, get_args
 
 import numpy as np
@@ -125,9 +127,9 @@ def discover_circuit(
     if memory == MEMORY:  # Every chunk reads all the weights, so a large model needs large ones.
         memory = min(max(MEMORY, 32 * model.shape.parameters), SEARCH_MEMORY)
 
-    def sample(purpose: str) -> Ablated:
+    def sample(purpose: str, name: str | None = condition) -> Ablated:
         generator = stream(seed, "circuit", purpose)
-        return Ablated.sample(model, kind, condition, prompts, generator, memory, purpose == "test")
+        return Ablated.sample(model, kind, name, prompts, generator, memory, purpose == "test")
 
     def stage(text: str, on: Ablated) -> Ablated:
         on_stage(text)
@@ -159,7 +161,8 @@ def discover_circuit(
     complete = completeness(fresh, circuit, stream(seed, "circuit", "parts"), not is_exact)
     minimal = minimality(stage("Measuring minimality", testing), circuit, not is_exact)
 
-    if warning := _warning(faithful, pruned, threshold):
+    apart = {name: partial(sample, "test", name) for name in conditions if len(conditions) > 1}
+    if warning := _warning(faithful, pruned, threshold) or _hidden_by_pooling(apart, circuit):
         warnings.warn(warning, UnfaithfulCircuitWarning, stacklevel=2)
     return Discovery(
         circuit=tuple(circuit),
@@ -237,6 +240,20 @@ def _warning(curve: pd.DataFrame, pruned: Pruned, threshold: float) -> str:
         f"This circuit does not stand in for the model: its faithfulness on fresh prompts is "
         f"{own:z.2f}, under {FAITHFUL}. {cause}"
     )
+
+
+def _hidden_by_pooling(samples: Mapping[str, Callable[[], Ablated]], circuit: list[Edge]) -> str:
+    """A condition with small answers hardly counts among the others."""
+    for name, draw in samples.items():
+        with suppress(InputError):  # Its predictions may not vary at all.
+            sample = draw()
+            if (own := 1 - float(sample.share(sample.alone([circuit])))) < FAITHFUL:
+                return (
+                    f"This circuit does not stand in for the model on {name} prompts: its "
+                    f"faithfulness on those alone is {own:z.2f}, under {FAITHFUL}. Give that "
+                    "condition, to find its own circuit."
+                )
+    return ""
 
 
 def declared_auroc(model: Model, edges: Sequence[Edge], scores: np.ndarray) -> float | None:

@@ -64,7 +64,9 @@ def ablate_edges(
 ) -> pd.DataFrame:
     """Replace what each edge carries, and measure the `rise` in the last prediction's loss."""
     groups, tables = edge_groups(model, edges, by_region), []
-    for name, batch, reference in ablation_prompts(model, condition, prompts, seed):
+    ends = (end for group in groups for edge in group for end in (edge.source, edge.target))
+    borrowing = [] if ablation == "zero" else list(ends)
+    for name, batch, reference in ablation_prompts(model, condition, prompts, seed, borrowing):
         values = ablated(model, reference, ablation)
         moved = edge_changes(model, batch, groups, values, memory)
         intact = model.predict(batch)[:, -1:]

@@ -20,6 +20,8 @@ from .arguments import Group, Sites, as_groups
 from .pairs import Pairs, unexplained
 from .patching import changes
 
+_ROUNDING = 1e-5
+
 
 @dataclass(frozen=True)
 class Donors:
@@ -61,7 +63,9 @@ def shares(
         others = design[:, torch.arange(design.shape[1]) != index]
         both = torch.cat([design[:, index, None], moved], dim=1)
         part, rest = unexplained(both, others).tensor_split([1], dim=1)
-        share = ratio_interval(rest * part, part**2, alpha)
+        # As where the answer does not depend on the query, and so to apply is to copy.
+        is_confounded = part.norm() <= _ROUNDING * design[:, index].norm()
+        share = ratio_interval(rest * part, part**2 * ~is_confounded, alpha)
         columns |= {name: share.value, f"{name}_low": share.low, f"{name}_high": share.high}
     return pd.DataFrame({name: column.numpy() for name, column in columns.items()})
 
@@ -86,6 +90,8 @@ def interchange(
     - `applied`: 1 if the model applies the donor's hypothesis to its own query; 0 if it copies
       the donor's answer or only loses its own.
     - `copied`: 1 if it gives the donor's answer to the donor's query; 0 in the other two cases.
+
+    The last two are NaN if the ideal answer does not depend on the query, as they are then one.
     """
     require_prompts(model.task, prompts, MIN_PROMPTS)
     task, layers = model.task, range(model.shape.n_layers)

@@ -66,7 +66,8 @@ def ablate(
     """
     groups, tables = as_groups(sites), []
     require_known("engine", engine, ENGINES)
-    for name, batch, reference in ablation_prompts(model, condition, prompts, seed):
+    borrowing = [] if ablation == "zero" else [site for group in groups for site in group]
+    for name, batch, reference in ablation_prompts(model, condition, prompts, seed, borrowing):
         table = ablation_losses(model, batch, reference, groups, ablation, ENGINES[engine])
         table.insert(0, "condition", name)
         tables.append(table)

@@ -71,12 +71,15 @@ def learn_subspace(
     """An orthonormal basis whose swap best makes the model apply the donor's hypothesis."""
     directions = _first_guess(model, site, rank, condition, generator).requires_grad_()
     optimizer = torch.optim.Adam([directions])
+    # The clip and Adam's epsilon have fixed sizes, so the loss must have no unit.
+    usual = model.task.ideal(model.task.sample(_FIRST_BATCHES * _BATCH, stream(0), condition))
+    variance = usual[:, -1].var().clamp(min=torch.finfo(torch.float32).tiny)
     for step in range(steps):
         donors = Donors.sample(model.task, condition, _BATCH, generator)
         basis = torch.linalg.qr(directions).Q
         predictions = _swapped(model, site, basis, donors.pairs.base, donors.donor)
         loss = (predictions - model.task.ideal(donors.pairs.other)[:, -1]).square().mean()
-        (directions.grad,) = torch.autograd.grad(loss, directions)
+        (directions.grad,) = torch.autograd.grad(loss / variance, directions)
         # Near-hard attention gives rare huge gradients, which would stall Adam.
         torch.nn.utils.clip_grad_norm_(directions, 1.0)
         optimizer.param_groups[0]["lr"] = _LEARNING_RATE * (1 - step / steps)

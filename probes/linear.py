@@ -7,7 +7,7 @@ from typing import Self
 import numpy as np
 import pandas as pd
 import torch
-from jaxtyping import Bool, Float
+from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
 from iclprobe.trained_models.base.devices import usual_modes
@@ -86,12 +86,19 @@ def linear_probes(
     return pd.concat(tables, ignore_index=True)[columns]
 
 
-def _probed(model: Model, batch: Batch) -> tuple[dict[str, Tensor], Tensor, list[int]]:
-    """The tokens that are read in each region, in any region, and the positions that have one."""
-    regions = {name: _last_example(batch, name) for name in model.task.regions}
-    regions = {name: mask for name, mask in regions.items() if mask.any()}
-    tokens = torch.stack(list(regions.values())).any(dim=0)
-    return regions, tokens, tokens.any(dim=0).nonzero()[:, 0].tolist()
+def _probed(model: Model, batch: Batch) -> tuple[list[str], Tensor, Tensor]:
+    """Each probe's region, and [batch, probe] its position, and whether the prompt has it.
+
+    A probe serves a region's nth token wherever that is, so that it is fitted on all the prompts.
+    """
+    regions, positions, present = [], [], []
+    for name in model.task.regions:
+        found, places = _last_example(batch, name).sort(dim=1, descending=True, stable=True)
+        count = int(found.sum(dim=1).max())
+        regions += [name] * count
+        positions.append(places[:, :count])
+        present.append(found[:, :count])
+    return regions, torch.cat(positions, dim=1), torch.cat(present, dim=1)
 
 
 def _kept_bytes(model: Model) -> int:
@@ -100,7 +107,7 @@ def _kept_bytes(model: Model) -> int:
     variables = model.task.variables(batch).values()
     streams = model.shape.n_layers * model.shape.d_model * model.dtype.itemsize
     errors = _ERROR_COPIES * 8 * sum(value.shape[-1] for value in variables)
-    positions = len(_probed(model, batch)[2])
+    positions = len(_probed(model, batch)[0])
     return sum(value[0].nbytes for value in variables) + positions * (streams + errors)
 
 
@@ -108,19 +115,19 @@ def _probe(
     model: Model, batch: Batch, variables: Mapping[str, Tensor], shifts: Mapping[str, int]
 ) -> pd.DataFrame:
     """`shifts` names each set of probes, and says how far its training targets are rolled."""
-    regions, tokens, positions = _probed(model, batch)
+    regions, positions, present = _probed(model, batch)
     training = torch.arange(len(batch)) < len(batch) // 2
-    targets = torch.cat([value[:, positions] for value in variables.values()], dim=-1).double()
+    targets = torch.cat([_at(value, positions) for value in variables.values()], dim=-1).double()
     sizes = [value.shape[-1] for value in variables.values()]
 
     rows, explained, total = [], [], []
     for layer, resid in enumerate(_residuals(model, batch, positions)):
         fits = [
-            _errors(resid[:, at], targets[:, at], training, tokens[:, position], shifts)
-            for at, position in enumerate(positions)
+            _errors(resid[:, at], targets[:, at], training, present[:, at], shifts)
+            for at in range(len(regions))
         ]
-        for region, mask in regions.items():
-            weights = mask[~training][:, positions].double()
+        for region in dict.fromkeys(regions):
+            weights = present[~training].double() * torch.tensor([r == region for r in regions])
             blind, *errors = torch.einsum("pkbs,bp->kbs", torch.stack(fits), weights)
             for control, error in zip(shifts, errors, strict=True):
                 rows += [(variable, layer, region, control) for variable in variables]
@@ -155,16 +162,20 @@ def _last_example(batch: Batch, region: str) -> Bool[Tensor, "batch pos"]:
 
 
 def _residuals(
-    model: Model, batch: Batch, positions: list[int]
-) -> Float[Tensor, "layer batch pos model"]:
-    keys, size = [(layer, "resid") for layer in range(model.shape.n_layers)], model.chunk_size
+    model: Model, batch: Batch, positions: Int[Tensor, "batch probe"]
+) -> Float[Tensor, "layer batch probe model"]:
+    keys = [(layer, "resid") for layer in range(model.shape.n_layers)]
     # Filled in place: small tensors kept from each chunk would fragment the heap.
-    shape = len(keys), len(batch), len(positions), model.shape.d_model
+    shape = len(keys), *positions.shape, model.shape.d_model
     kept = torch.empty(shape, dtype=model.dtype, device="cpu")
-    for chunk, rows in zip(batch.chunks(size), kept.split(size, dim=1), strict=True):
-        found = read_hooked(model, chunk, keys)
-        rows.copy_(torch.stack([found[key][:, positions] for key in keys]))
+    for prompts in model.chunks(len(batch)):
+        found = read_hooked(model, batch[prompts], keys)
+        kept[:, prompts] = torch.stack([_at(found[key], positions[prompts]) for key in keys])
     return kept
+
+
+def _at(values: Float[Tensor, "batch pos size"], positions: Int[Tensor, "batch probe"]) -> Tensor:
+    return values[torch.arange(len(values))[:, None], positions]
 
 
 def untrained_twin(model: Model, seed: int) -> Model:

@@ -97,6 +97,18 @@ def verdicts(task, *roles, hiding=10):
     return list(zip(found["role"], found["verdict"], found["reason"], strict=True))
 
 
+@pytest.fixture
+def as_in_a_prompt_file(monkeypatch):
+    """Only such a file may have padding, and no model of one has a known circuit."""
+    monkeypatch.setattr("iclprobe.trained_models.tasks.check_interface", lambda task: None)
+
+
+def test_a_task_of_ones_own_has_no_padding():
+    with pytest.raises(InputError, match="sample sets padding, which is for files of prompts"):
+        solver(Smoothing(padded=0.5))
+
+
+@pytest.mark.usefixtures("as_in_a_prompt_file")
 @pytest.mark.parametrize("padded", [0, 0.02])
 def test_a_kernel_on_much_the_same_keys_in_every_prompt_is_found_and_a_wrong_one_is_not(padded):
     wrong = role(lambda batch: context(batch) / kernel(batch).clamp(min=1e-9), name="inverse")
@@ -141,6 +153,7 @@ def test_a_tasks_own_loss_says_how_far_a_model_has_come():
     assert share_learned(behaviour(model, 256)).item() == 1
 
 
+@pytest.mark.usefixtures("as_in_a_prompt_file")
 def test_a_padded_head_with_no_preference_is_described_as_even():
     class Padded(Running):
         name: str = "padded"
@@ -224,21 +237,20 @@ def test_a_counterfactual_that_changes_no_answer_is_named(rounding):
 
 
 @pytest.mark.parametrize("scale", [1, 1e-14, 1e6])
-def test_programs_see_the_padding_and_are_judged_alike_in_any_unit(scale):
-    task = Smoothing(is_even=True, padded=1, scale=scale)
+def test_programs_are_judged_alike_in_any_unit(scale):
+    task = Smoothing(is_even=True, scale=scale)
 
-    def real(batch, variable):
-        labels, cells = variable("y", batch.values[..., 2]), batch.mask("context")
-        return (labels * cells).sum(dim=1) / cells.sum(dim=1)
-
-    def padded(batch, variable):
+    def mean(batch, variable):
         return variable("y", batch.values[..., 2])[:, :EXAMPLES].mean(dim=1)
+
+    def first(batch, variable):
+        return variable("y", batch.values[..., 2])[:, 0]
 
     def donors(batch, generator):
         return task.counterfactual(batch, "relabel", generator)
 
     programs = [
-        Program(own.__name__, own, {"y": "context"}, donors=donors) for own in (real, padded)
+        Program(own.__name__, own, {"y": "context"}, donors=donors) for own in (mean, first)
     ]
     theory = Theory("means", roles=lambda _: [role(context)], programs=lambda _: programs)
     found = assess(solver(task), theory, prompts=256).tables["programs"]

@@ -14,6 +14,7 @@ from iclprobe.trained_models.base.errors import InputError
 from iclprobe.trained_models.network.forward import Edit, Key, Layer
 from iclprobe.trained_models.network.hooks import HOOKS
 from iclprobe.trained_models.network.model import Model
+from iclprobe.trained_models.network.padding import Padding
 from iclprobe.trained_models.network.sites import HEAD_COMPONENTS, Site
 from iclprobe.trained_models.tasks import Batch
 
@@ -34,6 +35,8 @@ class Patch:
         for key, where in _masks(self.sites, run).items():
             values = run.value(self.source, key)
             differs = run.once((run.values(self.source), key), partial(_differs, values, run, key))
+            if key[1] == "pattern" and run.batch.padding is not None:
+                values = Padding(run.batch.padding).folded(values)
             edit = partial(self._edit, key[1], where[..., None], values)
             yield Change(key, edit, positions_of(where & differs), where)
 

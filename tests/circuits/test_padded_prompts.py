@@ -1,13 +1,17 @@
 """Patching prompts of different lengths, against Hugging Face run on each prompt alone."""
 
+from copy import deepcopy
+
 import pandas as pd
 import pytest
 import torch
 from byte_model import save_byte_model
 
 import iclprobe
+from iclprobe import InputError
 from iclprobe.circuits.engine import changes_under
 from iclprobe.circuits.engine.interventions import Along, Patch
+from iclprobe.trained_models.loading.vocabulary import tokenised
 from iclprobe.trained_models.network.hooks import attention_patterns
 from iclprobe.trained_models.network.sites import Edge, Site
 
@@ -114,8 +118,19 @@ def test_padding_gets_no_attention_and_the_engines_agree_on_every_kind_of_site(m
         for part in (".resid", "H1.z", "H0.pattern", ".mlp")
         for tokens in model.task.regions
     ]
+    sites.append("L0.resid@who + L1.pattern")  # The donor attends to cells that are padding here.
     fused, hooked = (iclprobe.patch(model, sites, engine=e)["effect"] for e in ("fused", "hooks"))
     assert fused.tolist() == pytest.approx(hooked.tolist(), abs=1e-3) and fused.abs().max() > 0.1
+
+
+@pytest.mark.filterwarnings("error:the tokens of")
+def test_an_ablation_says_when_it_takes_the_values_of_other_tokens(model):
+    with pytest.warns(UserWarning, match="the tokens of L1.resid@who are at other places"):
+        iclprobe.ablate(model, "L1.resid@who")
+    with pytest.warns(UserWarning, match="@who are at other places"):
+        iclprobe.ablate_edges(model, [Edge(Site("z", 0, 1, "who"), Site("v", 1, 1))])
+    iclprobe.ablate(model, ["L1.resid@last", "L1H0.z"])
+    iclprobe.ablate(model, "L1.resid@who", ablation="zero")
 
 
 @pytest.mark.parametrize("tokens", ["who", "last"])
@@ -128,3 +143,10 @@ def test_a_path_is_its_edges(model, tokens):
     along, whole = moved.sum(dim=0)
     expected = iclprobe.patch_edges(model, [edges])["effect"].item()
     assert float(along / whole) == pytest.approx(expected, abs=1e-4) and abs(expected) > 1e-3
+
+
+def test_a_tokenizer_with_no_start_token_gets_no_word_as_one(model):
+    tokenizer = deepcopy(model.task.grid.tokenizer)
+    tokenizer.bos_token = tokenizer.eos_token = None
+    with pytest.raises(InputError, match="has none; set its bos_token"):
+        tokenised(model.task.grid.prompts, tokenizer, len(tokenizer))

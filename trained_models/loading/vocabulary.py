@@ -21,7 +21,7 @@ def token_ids(task: TokenTask, tokenizer: Any, size: int) -> Int[Tensor, " symbo
     named = {word: _token(word, tokenizer) for word in task.words if word and word != START}
     if len(set(named.values())) < len(named):
         raise InputError(f"the tokenizer cannot tell the words of {task.name} apart")
-    named[START] = _start_token(tokenizer, size)
+    named[START] = _start_token(tokenizer, size) or 0
     taken = {named[word] for word in task.words if word}
     if tokenizer is not None:
         size, taken = min(size, len(tokenizer)), taken | set(tokenizer.all_special_ids)
@@ -41,7 +41,12 @@ def tokenised(prompts: Prompts, tokenizer: Any, size: int) -> PromptTask:
         raise InputError(
             f"{prompts.source} holds text, and the model has no tokenizer; give it one"
         )
-    grid = lay_out(prompts, tokenizer, _start_token(tokenizer, size), size)
+    if (start := _start_token(tokenizer, size)) is None:
+        raise InputError(
+            "a start token is put before each prompt, and the model's tokenizer has none; "
+            "set its bos_token"
+        )
+    grid = lay_out(prompts, tokenizer, start, size)
     if notes := [note for note in grid.notes if not prompts.reading.startswith(note)]:
         warnings.warn(f"{prompts.source}: {' '.join(notes)}", PromptFileWarning, stacklevel=1)
     return PromptTask.on(grid, size)
@@ -53,10 +58,10 @@ def _working(tokenizer: Any) -> Any:
     return None if is_empty else tokenizer
 
 
-def _start_token(tokenizer: Any, size: int) -> int:
+def _start_token(tokenizer: Any, size: int) -> int | None:
     """A bridge may give a tokenizer a start token that the model does not have."""
     firsts = (getattr(tokenizer, f"{name}_token_id", None) for name in ("bos", "eos"))
-    return next((token for token in firsts if token is not None and token < size), 0)
+    return next((token for token in firsts if token is not None and token < size), None)
 
 
 def _token(word: str, tokenizer: Any) -> int:

@@ -10,7 +10,7 @@ from functools import cached_property
 from typing import Any
 
 import torch
-from jaxtyping import Bool, Int
+from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
 Hook = Callable[..., Tensor | None]
@@ -34,6 +34,12 @@ class Padding:
     def packed(self, gridded: Tensor) -> Tensor:
         """[batch, pos, ...] with the real cells first. A causal model never sees the others."""
         return _taken(gridded, self.cells.byte().argsort(dim=-1, stable=True))
+
+    def folded(self, pattern: Float[Tensor, "batch head query key"]) -> Tensor:
+        """Another prompt's attention, with what falls on a padded cell moved to its token."""
+        cells = self.packed(torch.arange(self.cells.shape[1]).expand_as(self.cells))
+        keys = _taken(cells, self.positions)[:, None, None].to(pattern.device)
+        return torch.zeros_like(pattern).scatter_add_(-1, keys.expand_as(pattern), pattern)
 
     def on_grid(self, name: str, hook: Hook) -> Hook:
         """A TransformerLens hook for packed prompts, from one that expects the grid."""

@@ -25,7 +25,7 @@ class Batch:
     masks: Mapping[str, Bool[Tensor, "batch pos"]]
     hidden: Mapping[str, Tensor]
     padding: Bool[Tensor, "batch pos"] | None = None
-    """The cells that only fill up a prompt which is shorter than the others."""
+    """For a file of prompts alone: the cells that fill up one which is shorter than the others."""
 
     def __len__(self) -> int:
         return len(self.values)

@@ -113,6 +113,11 @@ def _named(source: str, tensors: Any) -> ItemsView[str, Any]:
 
 def _check_batch(task: Task, batch: Any, source: str) -> None:
     _require(isinstance(batch, Batch), f"{source} gives a {type(batch).__name__}, not a Batch")
+    _require(
+        batch.padding is None,
+        f"{source} sets padding, which is for files of prompts; fill short prompts with tokens "
+        "that the model sees",
+    )
     tokens, examples = (_PROMPTS, task.length), (_PROMPTS, len(task.readout_positions))
     _require_tensor(f"values from {source}", batch.values, (*tokens, task.channels), torch.float64)
     _require_tensor(f"targets from {source}", batch.targets, examples, torch.float64)
