@@ -12,13 +12,19 @@ from iclprobe.trained_models.base.errors import InputError, suggest
 from iclprobe.trained_models.base.files import expanded
 from iclprobe.trained_models.base.settings import read_json
 from iclprobe.trained_models.loading.checkpoint import CONFIG, RESUME, WEIGHTS, read_checkpoint
-from iclprobe.trained_models.loading.importing import Importer
+from iclprobe.trained_models.loading.importing import ONLY_LENGTH, Importer
 from iclprobe.trained_models.loading.pretrained import language_model
 from iclprobe.trained_models.network.config import Config
 from iclprobe.trained_models.network.model import Model
 from iclprobe.trained_models.tasks import Task, also_known
 from iclprobe.trained_models.tasks.prompts.task import PromptTask
-from iclprobe.trained_models.tasks.specs import AnyTask, as_prompts, as_task, describe_task
+from iclprobe.trained_models.tasks.specs import (
+    AnyTask,
+    as_prompts,
+    as_task,
+    describe_task,
+    split_spec,
+)
 from iclprobe.trained_models.tasks.tokens import token_tasks
 from iclprobe.trained_models.training import run as training
 from iclprobe.trained_models.training.evaluation import describe_learning
@@ -41,7 +47,6 @@ def load(
     With `task` (an object, or `NAME,key=value`), it may also be a Hugging Face language model, by
     name or folder; any other model is then put to that task in place of its own. A language
     model also takes your own prompts: a file's path, a DataFrame, or what `read_prompts` gives.
-
 
     A zoo name always means the shipped model; write `./name` for a folder of the same name.
     `tasks` are classes of your own that the checkpoint may name. A `theory` of your own, or a
@@ -136,12 +141,30 @@ def _finished(folder: Path) -> Model:
 def _put_to(model: Model, wanted: AnyTask) -> Model:
     if (task := as_task(wanted, model.task)) == model.task:
         return model
+    record = model.config.training or {}
+    if (length := record.get(ONLY_LENGTH, task.length)) != task.length:
+        raise InputError(
+            f"{model.name} equals its run only on prompts of {length} tokens, and this task's have "
+            f"{task.length}; import the run again with this --task"
+        )
+    other = f"It was made for another task: {describe_task(model.task)}."
+    notes = model.origin, other, _defaults_taken(task, wanted, model.task)
+    record = record | {"origin": " ".join(filter(None, notes))}
     # A declared circuit holds for the task that it was built for.
-    origin = f"{model.origin} It was made for another task: {describe_task(model.task)}.".lstrip()
-    record = (model.config.training or {}) | {"origin": origin}
     settings = dict(model.config) | {"task": task, "circuit": None, "training": record}
     config = Config.parse(settings, f"{model.name} does not fit this {task.name} task")
     return Model(config, model.weights, model.name)
+
+
+def _defaults_taken(task: Task, wanted: AnyTask, own: Task) -> str:
+    """A warning of the settings in which `task` differs from `own` though none was typed."""
+    if not isinstance(wanted, str):
+        return ""
+    typed, usual = {"name", *split_spec(wanted, "task")[1]}, dict(own)
+    keys = [key for key, value in task if key not in typed and usual.get(key, value) != value]
+    now, before = (", ".join(f"{key}={getattr(one, key)}" for key in keys) for one in (task, own))
+    text = f"WARNING: this task has iclprobe's default {now}, where the model's own has {before}."
+    return text if keys else ""
 
 
 @usual_modes()

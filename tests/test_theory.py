@@ -169,6 +169,8 @@ PROBE = ("probe", "construction:short,m=2", "--prompts", 16)
         (("probe", "construction:short,m=x"), "", "", "m: input should be a valid integer"),
         (("replicate",), ', "most": 1e-3', "", "least or most"),
         (("replicate",), '"low": error, ', "", "measured, low, high"),
+        (("replicate",), '"low": error', '"low": error + 1', "low, measured and high must rise"),
+        (("replicate",), '"most": 1e-3', '"most": 0, "least": 1', "as must least and most"),
         (("sweep", "grid.toml"), '"move"', '"moove"', "did you mean 'move'?"),
     ],
 )

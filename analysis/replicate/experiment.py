@@ -95,7 +95,7 @@ def judged(
     bounds = [f"{side} {bound:g}" for side, bound in sides.items() if isfinite(bound)]
     inside = least <= found.low and found.high <= most
     outside = found.high < least or found.low > most
-    held = True if inside else False if outside else None
+    held = None if isnan(found.value) else True if inside else False if outside else None
     return Claim(claim, source, f"{measure}; {' and '.join(bounds)}", *found, held)
 
 

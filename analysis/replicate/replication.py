@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
+from math import inf
 from typing import Any
 
 import pandas as pd
@@ -82,14 +83,27 @@ def _plain(name: str, experiment: Callable[..., Any], setup: Setup) -> Writeup:
             bounds = {key: float(row[key]) for key in ("least", "most") if pd.notna(row.get(key))}
             if not bounds:
                 raise ValueError
+            _require_order(name, row["claim"], found, bounds)
             source, measure = row.get("source", name), row.get("measure", "measured")
             claims.append(judged(str(row["claim"]), source, measure, found, **bounds))
+    except InputError:
+        raise
     except (AttributeError, KeyError, TypeError, ValueError):
         raise InputError(
             f"experiment {name} must give a DataFrame with a claim in each row, and the numbers "
             "measured, low, high, and least or most"
         ) from None
     return Writeup(name, about(experiment), claims)
+
+
+def _require_order(name: str, claim: str, found: Estimate, bounds: Mapping[str, float]) -> None:
+    """Swapped ends, or half-widths in their place, would let a false claim hold."""
+    least, most = bounds.get("least", -inf), bounds.get("most", inf)
+    if found.low > found.value or found.value > found.high or least > most:
+        raise InputError(
+            f"experiment {name}, claim {claim!r:.60}: low, measured and high must rise, as must "
+            "least and most; give the interval's ends"
+        )
 
 
 def replication_page(replication: Replication) -> Page:

@@ -81,6 +81,7 @@ def origin(name: str, setup: Setup, found: StoredTables) -> list[str]:
             return [f"Measured in this run: {how}."]
     elif setup.retrain is not None:
         return [f"Measured in this run, on the trainings in {setup.retrain / name}: {how}."]
+    setup.announce(f"{name} is not run here, but read from shipped tables of seed {record['seed']}")
     remarks = [
         f"Not run here: this section reads result tables that ship with iclprobe, measured on "
         f"{record['created'][:10]} ({how}). To remake them: iclprobe replicate {name} --retrain DIR"

@@ -23,7 +23,7 @@ from ..verdicts.circuit_study import CircuitFindings
 from .page import Page, interval, number, provenance
 from .probe_page import describe
 from .prompts_page import METRICS
-from .sentences import counted, leak, listed, preview
+from .sentences import counted, listed, on_model, preview
 
 _BOLD_EDGES, _BOLD_SHARE = 30, 0.1
 
@@ -168,7 +168,7 @@ def replacement(findings: CircuitFindings) -> str:
 
 def opening(findings: CircuitFindings) -> str:
     found, model = findings.discovery, findings.model
-    notes = [preview(found.prompts[1]), leak(model)]
+    notes = [preview(found.prompts[1]), on_model(model)]
     if isinstance(model.task, PromptTask):
         few = f"With under {RELIABLE_PROMPTS} rows to test on, the intervals can be too narrow."
         notes = [few * (found.prompts[1] < RELIABLE_PROMPTS), *model.task.grid.notes]

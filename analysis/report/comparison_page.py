@@ -6,10 +6,11 @@ from collections.abc import Mapping
 from typing import Any
 
 import pandas as pd
+import torch
 
 from iclprobe.probes.roles import Role
 from iclprobe.trained_models.base.seeds import stream
-from iclprobe.trained_models.tasks import Task
+from iclprobe.trained_models.tasks import Batch, Task
 from iclprobe.trained_models.training.evaluation import share_learned
 
 from ..figures import attention, curves
@@ -104,6 +105,8 @@ def opening(comparison: Lineup) -> str:
             text += f" {name} {fails} {sentences.on(failed)}."
         if found.model.reference != "ideal":
             text += f" {name}'s effects are measured against {found.model.reference_name}."
+        if warned := sentences.warnings_in_origin(found.model):
+            text += f" For {name}, {warned}"
     fewest = min(found.prompts for found in comparison.findings.values())
     return f"{text} {sentences.preview(fewest)}".strip()
 
@@ -129,8 +132,9 @@ def _wrapped(name: str) -> str:
 
 def _problem(task: Task) -> tuple[object, ...]:
     """What is asked of a model, whatever it was trained on."""
-    batch = task.sample(4, stream(0), task.conditions[0])
-    return task.conditions, task.length, tuple(task.ideal(batch).flatten().tolist())
+    batch = Batch.joined([task.sample(4, stream(0), condition) for condition in task.conditions])
+    answers = torch.cat([task.ideal(batch), batch.targets])
+    return task.conditions, task.length, *answers.flatten().tolist()
 
 
 def _summary(name: str, found: Measurements) -> dict[str, Any]:
@@ -140,7 +144,8 @@ def _summary(name: str, found: Measurements) -> dict[str, Any]:
         "name": name,
         "description": describe(found.model),
         "program": program_sentence(found),
-        "leak": sentences.leak(found.model),
+        "origin": found.model.origin,
+        "caveat": sentences.on_model(found.model),
         "is_pruned": found.budget.is_full,
         "learning": [(c, f"{share:z.0%}", c not in failed) for c, share in shares.items()],
     }

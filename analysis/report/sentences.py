@@ -1,5 +1,6 @@
 """A probe's results in plain sentences, generated from its tables."""
 
+import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
@@ -70,8 +71,17 @@ def opening(findings: Measurements) -> str:
 
 def caveats(findings: Measurements) -> list[str]:
     coarse = "For its size it got a coarser probe, in which groups are not pruned."
-    found = preview(findings.prompts), coarse * (not findings.budget.is_full), leak(findings.model)
-    return [text for text in found if text]
+    found = preview(findings.prompts), coarse * (not findings.budget.is_full)
+    return [text for text in (*found, on_model(findings.model)) if text]
+
+
+def on_model(model: Model) -> str:
+    """What a reader must know of the model itself, or nothing."""
+    return " ".join(filter(None, [warnings_in_origin(model), _leak(model)]))
+
+
+def warnings_in_origin(model: Model) -> str:
+    return " ".join(re.findall(r"WARNING: .*?\.(?= |$)", model.origin))
 
 
 def preview(prompts: int) -> str:
@@ -82,7 +92,7 @@ def preview(prompts: int) -> str:
     ) * (prompts < RELIABLE_PROMPTS)
 
 
-def leak(model: Model) -> str:
+def _leak(model: Model) -> str:
     """The warning that an encoding needs if it reads the hidden hypothesis, or nothing."""
     if not getattr(model.config.encoding, "additive", False):
         return ""
@@ -327,10 +337,11 @@ def remarks(findings: Measurements) -> list[str]:
         keeps = next(
             role.keeps_name for role in findings.roles if role.keeps and role.name == row["role"]
         )
+        slight = _SLIGHT * _loss_of_a_wrong_answer(findings.model.task, condition)
         reading = (
             "so the model relies on more than that"
-            if row["low"] > _SLIGHT * _loss_of_a_wrong_answer(findings.model.task, condition)
-            else "so no more is shown to be needed"
+            if row["low"] > slight
+            else f"which may be under {slight:.2g}, so no more is shown to be needed"
         )
         found.append(
             f"Confined to {keeps}, the {row['role']} heads change the loss {on([condition])} by "

@@ -121,7 +121,8 @@ def measure(
         groups = {group.role: group.heads for group in chosen}
         own = judgement.verdicts[judgement.verdicts["condition"] == condition]
         # A pattern that has no effect, or is not enough, explains nothing.
-        explained = _heads_of(own[~own["verdict"].isin(("pattern-only", "refuted"))])
+        placed = own[~own["verdict"].isin(("pattern-only", "refuted"))]
+        explained = (*_heads_of(placed), *parse_heads(" ".join(own["opposing"])))
         reference = trial.choosing[condition]
         for name, table in beside_verdicts(trial, judgement, condition).items():
             parts[name].append(table)

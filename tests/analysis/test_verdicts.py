@@ -224,7 +224,7 @@ def test_a_head_that_works_against_its_group_is_set_apart_and_drawn_alone():
     heads = findings.tables["heads"].query("role == 'consistent-set'")
     assert list(heads["part"]) == ["member", "opposing"] * 2
     assert list(heads["transfer"]) == pytest.approx([2, -1] * 2, abs=0.02)
-    assert not heads["disagree"].any()
+    assert not heads["disagree"].any() and findings.tables["unexplained"].empty
     role = findings.roles[-1]
     drawn = role_patterns(findings, "gaussian", 5)[role].observed
     assert list(drawn) == ["L3H0", "L3H1 (opposing)"]

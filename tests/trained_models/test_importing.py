@@ -117,7 +117,7 @@ def test_no_default_replaces_a_runs_noise_or_variance_unannounced(run):
     edit(run, "data: gaussian", "data: uniform")
     carried = import_model(run, "linear-regression")
     assert carried.task == LinearRegression(d=3, examples=7, noise=0, prior_variance=1)
-    assert "WARNING" not in carried.origin
+    assert "default" not in carried.origin
     typed = import_model(run, "linear-regression,d=3,examples=7")
     assert typed.task == LinearRegression(d=3, examples=7)
     both = "default noise=0.5, prior_variance=0.333333, where the run has noise=0, prior_variance=1"

@@ -9,6 +9,7 @@ import iclprobe
 from iclprobe import InputError
 from iclprobe.analysis.cli import main
 from iclprobe.analysis.loading import importers
+from iclprobe.analysis.report import comparison_page, sentences
 from iclprobe.trained_models.base.seeds import stream
 from iclprobe.trained_models.loading.importing import import_model
 from iclprobe.trained_models.tasks.regression.families import (
@@ -163,6 +164,23 @@ def test_a_runs_output_on_classes_is_read_as_a_logit(state, run):
     assert torch.equal(half.predict(half.task.sample(8, stream(0))), model.predict(batch))
 
 
+def test_a_default_that_replaces_a_setting_of_the_run_is_in_every_reports_opening(run, tmp_path):
+    iclprobe.save(imported(run([PLAIN, CLASSES])), folder := tmp_path / "saved")
+    sizes = ",".join(f"{key}={value}" for key, value in SIZES.items())
+    model = iclprobe.load(folder, task=f"logistic-classification,{sizes},prior_variance=1")
+    warning = "WARNING: this task has iclprobe's default signs=None, where the model's own has "
+    found = iclprobe.compare([model, iclprobe.load(folder)], prompts=16)
+    for opening in (sentences.opening(found.findings["saved"]), comparison_page.opening(found)):
+        assert opening.count(f"{warning}signs=exact.") == opening.count("WARNING") == 1
+
+
+def test_a_copy_that_is_right_at_one_length_is_put_to_no_other(run, tmp_path):
+    iclprobe.save(imported(run([PLAIN], normalize_attn=False)), folder := tmp_path / "saved")
+    assert iclprobe.load(folder, task="linear-regression,noise=0.3").task.noise == 0.3
+    with pytest.raises(InputError, match="this task's have 3; import the run again"):
+        iclprobe.load(folder, task="linear-regression,examples=3")
+
+
 def test_another_task_takes_what_the_run_says(run):
     half = imported(run([CLASSES, noisy(0.3, scale=3)]), "linear-regression")
     assert half.task == LinearRegression(noise=0.3, prior_variance=2.25, **SIZES)
@@ -218,3 +236,9 @@ def test_a_task_that_would_mislead_is_refused_by_its_cause(run, tasks, wanted, m
 def test_a_config_that_is_not_the_runs_is_refused(run, changes, message):
     with pytest.raises(InputError, match=message):
         imported(run(**changes))
+
+
+def test_tasks_that_differ_in_their_second_condition_alone_are_not_called_the_same(run, tmp_path):
+    iclprobe.save(imported(run([PLAIN, CLASSES])), folder := tmp_path / "saved")
+    models = [iclprobe.load(folder, task=f"task-mixture,signs={own}") for own in ("exact", "noisy")]
+    assert not iclprobe.compare(models, prompts=16)._page().context["same_task"]

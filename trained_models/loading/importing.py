@@ -34,6 +34,8 @@ _FEATURES = {
     r"^(pos_)?embed\.(?!W_E$|W_pos$)": "an embedding of its own",
     r"^unembed\.(?!W_U$|b_U$)": "an unembedding of its own",
 }
+ONLY_LENGTH = "only_length"
+"""In a checkpoint's record: the one length of prompt at which it equals what was imported."""
 _WRAP = "give the live model to iclprobe.wrap"
 
 
@@ -60,6 +62,8 @@ class Converted:
     """Fields of `Untold` as the source's code has them. `--set` goes before these."""
     attention: Attention = "softmax"
     norm_placement: str = "input"
+    is_for_one_length: bool = False
+    """Whether they equal their source only on prompts of the task's length."""
 
 
 @dataclass(frozen=True)
@@ -107,7 +111,9 @@ def import_model(
         weights = {name: widened(weight) for name, weight in weights.items()}
         if isinstance(task, TokenTask):
             shape, weights = _for_symbols(shape, weights, task)
-        record = {"origin": " ".join([*found.notes, _assumptions(untold, given, shape)])}
+        notes = *found.notes, _assumptions(untold, given, shape)
+        limit = {ONLY_LENGTH: task.length} if found.is_for_one_length else {}
+        record = {"origin": " ".join(notes), **limit}
         stored = {"format": FORMAT, "task": task, "model": shape, "training": record}
         stored["attention"] = found.attention
         return Model(Config.parse(stored, f"it does not fit the task {task.name}"), weights)

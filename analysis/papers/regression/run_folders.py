@@ -20,7 +20,7 @@ STATE = "state.pt"
 
 
 def weights_in(folder: Path) -> Path:
-    """`state.pt`, which is the latest, or else the last of the kept `model_N.pt`."""
+    """`state.pt`, which is saved most often, or else the last of the kept `model_N.pt`."""
     if (folder / STATE).is_file():
         return folder / STATE
     if kept := [path for path in folder.glob("model_*.pt") if _step_of(path) is not None]:
@@ -50,8 +50,8 @@ def _history(run: Run, path: Path, step: object) -> list[str]:
     dims, points = training.curriculum.dims, training.curriculum.points
     if isinstance(step, int) and (dims.at(step), points.at(step)) != (dims.end, points.end):
         found.append(
-            f"Its curriculum had reached only {dims.at(step)} of {dims.end} dimensions and "
-            f"{points.at(step)} of {points.end} examples."
+            f"WARNING: its curriculum had reached only {dims.at(step)} of {dims.end} dimensions "
+            f"and {points.at(step)} of {points.end} examples."
         )
     if training.num_tasks or training.num_training_examples:
         found.append("It was trained on a fixed pool, and is probed on fresh draws.")

@@ -42,7 +42,7 @@ def chosen_task(run: Run, wanted: Task | str | None) -> tuple[Task, list[str]]:
             task, notes = as_task(wanted, own), []
         else:
             task, notes = _other_task(run, wanted)
-        if task != own and (notes or not run.is_gargs):
+        if task != own:
             notes.insert(0, f"It was trained on another task: {describe_task(own)}.")
     if fault := _misreading(run, task):
         if not run.is_gargs:
@@ -145,7 +145,7 @@ def _other_task(run: Run, wanted: Task | str) -> tuple[Task, list[str]]:
     differing = {key: value for key, value in told.items() if used[key] != value}
     if defaults := {key: used[key] for key in [*unsaid, *differing]}:
         notes.append(
-            f"WARNING: the task has iclprobe's default {_pairs(defaults)}, "
+            f"WARNING: the imported task has iclprobe's default {_pairs(defaults)}, "
             + (f"where the run has {_pairs(differing)}" if differing else "not read from the run")
             + ". Give other values in --task."
         )

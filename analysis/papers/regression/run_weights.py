@@ -126,4 +126,5 @@ def _encoder(sizes: Backbone, stored: _Stored, task: Task) -> Converted:
         usual={"act_fn": "relu", "attention_dir": "bidirectional", "attn_scale": 1},
         attention=sizes.encoder_activation,
         norm_placement="stream-after",
+        is_for_one_length=gain != 1,
     )
