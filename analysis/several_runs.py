@@ -29,7 +29,7 @@ def train_all(
     device: str,
 ) -> None:
     """Train each recipe into its folder. Each ends with the weights that it would have alone."""
-    todo = [run for run in runs.items() if training.is_wanted(run[1], run[0], resume, overwrite)]
+    todo = [run for run in runs.items() if training.to_train(run[1], run[0], resume, overwrite)]
     together = partial(training.train_together, resume=resume, overwrite=overwrite, device=device)
     if resolve_device(device).type == "cuda":  # Processes would only take turns on it.
         for start in range(0, len(todo), MAX_AT_ONCE):

@@ -163,8 +163,18 @@ def roles_for(task: Task) -> list[Role]:
 def chosen_roles(task: Task, roles: Roles) -> list[Any]:
     if roles is not None and not theories_in(roles):
         given: Any = roles(task) if callable(roles) else roles
-        return [given] if isinstance(given, Role) else list(given)
+        return [given] if isinstance(given, Role) else _without_replaced(task, list(given))
     return _gathered(task, roles, "roles", "label", check_roles)
+
+
+def _without_replaced(task: Task, roles: list[Any]) -> list[Any]:
+    """In `[*roles_for(task), *own]`, one's own replaces a role that the task only inherits."""
+    labels = [getattr(role, "label", None) for role in roles]
+    if type(task) in TASKS.values() or len(set(labels)) == len(labels):
+        return roles
+    inherited = {role.label for role in roles_for(task)}
+    replaced = {labels.index(label) for label in inherited if labels.count(label) > 1}
+    return [role for at, role in enumerate(roles) if at not in replaced]
 
 
 def chosen_programs(task: Task, roles: Roles) -> list[Program]:

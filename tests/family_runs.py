@@ -19,7 +19,7 @@ FAMILIES = {
 SEEDS = (0, 100, 101)
 ROLES = {
     "sparse-retrieval": retrieval_roles,
-    "parity-induction": induction_roles,
+    "induction": induction_roles,
     "linear-regression": gradient_roles,
 }
 ERASED_FROM = {"long-prefix": 1}

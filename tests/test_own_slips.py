@@ -61,7 +61,8 @@ class Smoothing(Task):
         y = (y * (at < EXAMPLES)).gather(1, at.maximum(start))
         masks = {"context": (at >= start) & (at < EXAMPLES), "query": at == EXAMPLES, "all": at > 0}
         padding = at < start if self.padded else None
-        batch = Batch(torch.cat([x, y[..., None]], -1), y, at, masks, {"start": start}, padding)
+        batch = Batch(torch.cat([x, y[..., None]], -1), y, at, masks, {"start": start})
+        batch = replace(batch, padding=padding)
         return replace(batch, targets=self.ideal(batch))
 
     def counterfactual(self, batch, name, generator):

@@ -15,6 +15,7 @@ from iclprobe.trained_models.base.intervals import MAX_PROMPTS, MIN_PROMPTS
 from iclprobe.trained_models.base.seeds import stream
 from iclprobe.trained_models.base.settings import Settings, read_toml
 from iclprobe.trained_models.network.architecture import Architecture
+from iclprobe.trained_models.network.encodings import Raw
 from iclprobe.trained_models.training.recipe import Recipe
 
 from ..plugins import NO_PLUGIN, Plugin
@@ -143,7 +144,8 @@ def _name(recipe: Recipe, base: Recipe) -> str:
         **shape.model_dump(include={"n_layers", "n_heads", "d_model"}),
         "d_head": shape.d_model / shape.n_heads,
         "n_ctx": task.length,
-        "d_vocab": task.channels,
+        # Under the raw encoding a task in text has always had its d_vocab in the name.
+        "d_vocab": task.channels if recipe.encoding == Raw() else shape.d_vocab,
     }
     departures = [
         f"{key}={value}"

@@ -175,4 +175,7 @@ def _tidied(prompt: str) -> str:
 
 
 def _is_among(delimiter: str, given: Sequence[str] | None) -> bool:
-    return given is None or delimiter.strip() in map(str.strip, given)
+    def core(text: str) -> str:
+        return text.strip() or text.strip(" ")  # A tab is no newline.
+
+    return given is None or core(delimiter) in map(core, given)

@@ -182,6 +182,8 @@ def test_own_candidates_replace_the_defaults():
     assert only("cat chat\ndog chien\ncow", lsep=[" "]).examples[1] == ("dog", "chien")
     assert only("cat chat\tdog chien\tcow ", lsep=[" "], esep=["\t"]).labels == ["chat", "chien"]
     assert only("猫是cat。狗是", lsep="是", esep=["。"]).examples == (("猫", "cat"),)
+    with pytest.raises(InputError):  # One kind of white space does not stand for another.
+        feasible_parses("Q: a b\nA: c\n\nQ: d\nA: e\n\nQ: f\nA:", lsep=["\t"], esep=["\n"])
     assert only("a .* b, c; d .*", lsep=[" .* "], esep=[";"]).examples == (("a", "b, c"),)
 
 

@@ -1,13 +1,16 @@
 """Programs as the release's manual wrote them: a task, a role and weights of one's own."""
 
 import runpy
+from dataclasses import dataclass
 
+import numpy as np
 import pytest
 import torch
 from release import observed
 from release.compatible import STORED, frozen, lost
 
 import iclprobe
+from iclprobe.tasks import SparseRetrieval
 from iclprobe.weights import Blueprint, stack
 
 PLUGIN = STORED / "recall.py"
@@ -58,3 +61,26 @@ def test_the_command_takes_the_plugin(tmp_path):
     words = ("probe", STORED / "recall", "--plugin", PLUGIN, "--prompts", 16)
     observed.run(*words, "--out", tmp_path)
     assert "key-match" in (tmp_path / "tables/verdicts.csv").read_text()
+
+
+def test_positions_may_be_any_sequence_and_a_batch_may_be_empty():
+    model = iclprobe.load(STORED / "one-sparse")
+    sites = [iclprobe.Site("z", 0, 0, own) for own in ((2, 5), [2, 5], np.array([2, 5]))]
+    assert iclprobe.patch(model, sites, prompts=16).groupby("site").ngroups == 1
+    assert model.predict(model.task.sample(2, torch.Generator())[:0]).shape == (0, 2)
+
+
+@pytest.mark.lens
+def test_a_subclass_may_add_its_parents_roles_and_a_batch_fields_of_its_own():
+    class Mine(SparseRetrieval):
+        name: str = "mine"
+
+    @dataclass(frozen=True)
+    class Noted(iclprobe.Batch):
+        note: str
+
+    model = iclprobe.load(STORED / "one-sparse", task=Mine(m=2, examples=2))
+    own = iclprobe.roles_for(SparseRetrieval(m=2, examples=2))
+    found = iclprobe.compare([model, model], [*iclprobe.roles_for(model.task), *own], prompts=16)
+    assert all(each.roles == own for each in found.findings.values())
+    assert Noted(*[None] * 5, "a note").note == "a note"

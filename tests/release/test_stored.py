@@ -92,6 +92,19 @@ def test_the_command_resumes_it_too(copy):
     assert_trained_as_then(copy, "unfinished")
 
 
+def test_an_induction_model_is_read_and_trained_on_as_it_was_begun():
+    resumed, again = (
+        iclprobe.train("induction.toml", folder, resume=True, device="cpu")
+        for folder in ("induction", "induction-done")
+    )
+    iclprobe.save(again, "saved")
+    for model in (resumed, again, iclprobe.load("saved")):
+        now = model.predict(model.task.sample(4, observed.seeded(0))).flatten().tolist()
+        assert lost(frozen("induction"), {"predictions": now}, 1e-4) == []
+    iclprobe.train("induction.toml", "new", device="cpu")
+    assert iclprobe.load("new").task.reads == "token"
+
+
 def test_resuming_a_finished_run_leaves_it_alone(copy):
     recipe = config(copy / "trained")["training"]["recipe"]
     before = stamps(copy / "trained")

@@ -216,3 +216,20 @@ def test_a_hook_whose_edits_are_ignored_is_refused(folders):
     )
     with pytest.raises(InputError, match=r"ignores edits at blocks\.1\.attn\.hook_pattern"):
         wrap(module, TOKENS)
+
+
+@pytest.mark.filterwarnings("error:.*has changed since it was wrapped")
+@pytest.mark.parametrize("change", ["weight", "hook"])
+def test_a_copy_says_once_that_its_original_has_changed(folders, change):
+    module, batch = bridge(folders["llama"]), TOKENS.sample(2, stream(0))
+    model = wrap(module, TOKENS).against("model")
+    before = model.predict(batch)
+    own_predictions(module, batch, [("blocks.0.attn.hook_z", lambda z, hook: 0 * z)])
+    model.predict(batch)
+    if change == "hook":
+        module.add_hook("blocks.0.attn.hook_z", lambda z, hook: 0 * z)
+    else:
+        next(module.parameters()).detach().mul_(2)
+    with pytest.warns(UserWarning, match="has changed since it was wrapped"):
+        assert torch.equal(model.predict(batch), before)
+    model.predict(batch)

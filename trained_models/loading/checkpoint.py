@@ -13,6 +13,7 @@ from ..base.files import expanded, refuse_foreign, staged, write_atomically
 from ..base.settings import read_json
 from ..network.config import FORMAT, Config
 from ..network.model import Model
+from ..tasks import as_trained
 from ..tasks.prompts.task import PromptTask
 from .tensor_files import MAX_WEIGHTS_BYTES, read_safetensors, widened
 
@@ -71,7 +72,8 @@ def read_config(folder: Path) -> Config:
         )
     if version is None:
         raise InputError(f'{path} is not an iclprobe config: it lacks "format": {FORMAT}')
-    return Config.parse(stored, str(path))
+    is_trained = isinstance(record := stored.get("training"), dict) and "recipe" in record
+    return Config.parse(as_trained(stored) if is_trained else stored, str(path))
 
 
 def read_checkpoint(folder: Path) -> Model:

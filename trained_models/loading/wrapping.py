@@ -1,7 +1,10 @@
 """`wrap`: a live TransformerLens model as a `Model`, on our own forward pass if that equals it."""
 
+import warnings
+from collections.abc import Callable
 from importlib.metadata import version
 from typing import Any
+from weakref import ref
 
 import torch
 from torch import Tensor
@@ -45,7 +48,32 @@ def wrap(
     live = Live(model, as_prompts(task) or as_task(task), forward)
     comparable = forward is None and live.ids is not None and live.sample.dtype.itemsize >= 4
     name = name or str(getattr(model.cfg, "model_name", None) or "model")
-    return wrapped(live, name, hugging_face.rebuilt(model) if comparable else None, engine)
+    found = wrapped(live, name, hugging_face.rebuilt(model) if comparable else None, engine)
+    if found.is_fused:
+        found._on_use.append(_watching(live, name))
+    return found
+
+
+def _watching(live: Live, name: str) -> Callable[[], None]:
+    """Warns once the original has changed. It does not keep the original's weights alive."""
+
+    def state(part: Any) -> object:
+        if isinstance(part, Tensor):
+            return part.is_inference() or part._version
+        return tuple(part._forward_hooks)
+
+    seen = [(ref(part), state(part)) for part in (*live.module.parameters(), *live.points.values())]
+
+    def check() -> None:
+        if any((part := kept()) is not None and state(part) != then for kept, then in seen):
+            seen.clear()
+            warnings.warn(
+                f"{name} has changed since it was wrapped, and this is a copy from before; wrap "
+                'it again, or with engine="hooks" to follow its changes',
+                stacklevel=1,
+            )
+
+    return check
 
 
 def wrapped(live: Live, name: str, original: Any, engine: str = "auto") -> Model:

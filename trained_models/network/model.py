@@ -43,6 +43,8 @@ class Model:
     reference: str | Predictor = field(default="ideal", kw_only=True)
     """What an effect is a share of; see `against`."""
     _derived: dict[str, Any] = field(default_factory=dict, init=False)
+    _on_use: list[Callable[[], None]] = field(default_factory=list, init=False)
+    """Called whenever it is about to run."""
 
     def __post_init__(self) -> None:
         check_shapes(self.shape, self.weights)
@@ -104,6 +106,8 @@ class Model:
 
     def derived(self, name: str, build: Callable[[], Built]) -> Built:
         """Something that is built from the weights, and kept until one of them is changed."""
+        for check in self._on_use:
+            check()
         state = self._state()
         if self._derived.get(name, [None])[0] != state:
             # It is kept, so it must serve gradients whatever the first caller's mode.
@@ -120,7 +124,7 @@ class Model:
         return state
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_derived": {}}
+        return vars(self) | {"_derived": {}, "_on_use": []}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
@@ -158,7 +162,7 @@ class Model:
                     f"{tuple(batch.targets.shape)}"
                 )
         model = copy(self)
-        vars(model).update(reference=reference, _derived=self._derived)
+        vars(model).update(reference=reference, _derived=self._derived, _on_use=self._on_use)
         return model
 
     @property
@@ -207,8 +211,9 @@ class Model:
 
     def chunks(self, prompts: int, size: int | None = None) -> list[slice]:
         """Even parts of so many prompts, of at most `size`."""
-        size = ceil(prompts / ceil(prompts / (size or self.chunk_size)))
-        return [slice(at, min(at + size, prompts)) for at in range(0, prompts, size)]
+        some = max(1, prompts)  # No prompts are one empty part.
+        size = ceil(some / ceil(some / (size or self.chunk_size)))
+        return [slice(at, min(at + size, prompts)) for at in range(0, some, size)]
 
     def in_chunks(
         self, prompts: int, compute: Callable[[slice], Tensor], size: int | None = None

@@ -48,6 +48,8 @@ class Site:
             raise InputError(f"a site at {self.component!r} {needs} layer")
         if self.head is not None and self.component not in HEAD_COMPONENTS:
             raise InputError(f"a site at {self.component!r} takes no head")
+        if not isinstance(self.positions, str | tuple | None):  # A site must be hashable.
+            object.__setattr__(self, "positions", tuple(map(int, self.positions)))
 
     def __str__(self) -> str:
         head = "" if self.head is None else f"H{self.head}"

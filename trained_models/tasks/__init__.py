@@ -1,7 +1,7 @@
 """The interface of a task, and the table of the names that configs and checkpoints use."""
 
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from typing import Annotated, Any
 
@@ -55,6 +55,14 @@ def named_task(data: Any) -> Any:
     return data
 
 
+def as_trained(record: Any) -> Any:
+    """A stored recipe, or the config that it made, with its task's `former_settings` filled in."""
+    with suppress(KeyError, TypeError):  # Whatever else is amiss is told when it is parsed.
+        former = _known.get()[record["task"]["name"]].former_settings
+        return record | {"task": {**former, **record["task"]}}
+    return record
+
+
 def prompt_bytes(task: Task) -> int:
     """What one prompt of a batch takes."""
     batch = task.sample(2, stream(0), task.conditions[0])
@@ -90,6 +98,7 @@ __all__ = [
     "NamedTask",
     "Task",
     "also_known",
+    "as_trained",
     "named_task",
     "prompt_bytes",
     "require_prompts",

@@ -2,8 +2,8 @@
 
 from abc import abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from typing import ClassVar, Self
+from dataclasses import dataclass, field
+from typing import Any, ClassVar, Self
 
 import torch
 from jaxtyping import Bool, Float, Int
@@ -24,7 +24,7 @@ class Batch:
     example_of: Int[Tensor, "batch pos"]
     masks: Mapping[str, Bool[Tensor, "batch pos"]]
     hidden: Mapping[str, Tensor]
-    padding: Bool[Tensor, "batch pos"] | None = None
+    padding: Bool[Tensor, "batch pos"] | None = field(default=None, kw_only=True)
     """For a file of prompts alone: the cells that fill up one which is shorter than the others."""
 
     def __len__(self) -> int:
@@ -56,7 +56,7 @@ class Batch:
             change(*(own.example_of for own in every)),
             {name: change(*(own.masks[name] for own in every)) for name in self.masks},
             {name: change(*(own.hidden[name] for own in every)) for name in self.hidden},
-            None if self.padding is None else change(*(own.padding for own in every)),
+            padding=None if self.padding is None else change(*(own.padding for own in every)),
         )
 
 
@@ -87,6 +87,8 @@ class Task(Settings):
     """What reports call the loss by example, where it is not that of the `loss` method."""
     eponyms: ClassVar[tuple[str, ...]] = ()
     """The conditions that are named after a person, and so keep their capital in a sentence."""
+    former_settings: ClassVar[Mapping[str, Any]] = {}
+    """Where a stored run lacks one of these settings, it was trained with this value."""
 
     @property
     @abstractmethod

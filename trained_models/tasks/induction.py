@@ -1,6 +1,6 @@
 """Repeated tokens: the task of an induction circuit (Elhage et al. 2021)."""
 
-from typing import ClassVar, Self
+from typing import ClassVar, Literal, Self
 
 import torch
 import torch.nn.functional as F
@@ -13,6 +13,12 @@ from ..base.seeds import uniform
 from .base import Batch
 from .tokens import START, WorthTask
 
+_TOKEN_NOTE = (
+    "The prediction is the right token's probability less that of the other run's token, under "
+    "a softmax over the task's vocabulary, with a sign that tells the two apart. So an effect "
+    "is the share of the probability that moves from one follower to the other."
+)
+
 
 class Induction(WorthTask):
     """Two runs of `span` random tokens, each with a follower, and then one of the runs again.
@@ -24,12 +30,17 @@ class Induction(WorthTask):
     step, times the right one's worth. So any third token counts for nothing. At the last step those
     two are the followers, and a prompt is read just as its counterfactuals are. That takes the
     prompt, so use `read_predictions`: `readout` gives only the mean worth of all the tokens.
+
+    With `reads="parity"` that mean is the prediction, and is what training fits. It would pass a
+    wrong token of the right parity, so it is for models that were made for it.
     """
 
     name: str = "induction"
     span: int = Field(20, ge=2)
     vocabulary: int = Field(1000, ge=2, le=8192, multiple_of=2)
+    reads: Literal["token", "parity"] = "token"
 
+    former_settings: ClassVar = {"reads": "parity"}
     conditions: ClassVar = ("random-token",)
     counterfactuals: ClassVar = {
         "relabel": "swaps the two followers and keeps the runs",
@@ -37,17 +48,16 @@ class Induction(WorthTask):
     }
     regions: ClassVar = ("runs", "followers", "repeat", "query")
     group_name: ClassVar = "run"
-    readout_note: ClassVar = (
-        "The prediction is the right token's probability less that of the other run's token, under "
-        "a softmax over the task's vocabulary, with a sign that tells the two apart. So an effect "
-        "is the share of the probability that moves from one follower to the other."
-    )
 
     @model_validator(mode="after")
     def _check_vocabulary(self) -> Self:
         if self.vocabulary < (least := 4 * (self.span + 1)):
             raise ValueError(f"a span of {self.span} needs a vocabulary of {least}; raise it")
         return self
+
+    @property
+    def readout_note(self) -> str:  # type: ignore[override]
+        return _TOKEN_NOTE if self.reads == "token" else WorthTask.readout_note
 
     @property
     def words(self) -> tuple[str | None, ...]:
@@ -115,7 +125,7 @@ class Induction(WorthTask):
     def read_predictions(
         self, outputs: Float[Tensor, "*stack batch read output"], batch: Batch
     ) -> Float[Tensor, "*stack batch read"]:
-        if type(self).readout is not WorthTask.readout:  # A subclass has its own.
+        if self.reads == "parity" or type(self).readout is not WorthTask.readout:
             return self.readout(outputs)
         read = slice(-outputs.shape[-2], None)
         tokens = self._right_and_rival(batch)[:, read].to(outputs.device)
@@ -125,6 +135,8 @@ class Induction(WorthTask):
     def training_loss(
         self, outputs: Float[Tensor, "batch example output"], batch: Batch
     ) -> Float[Tensor, "batch example"]:
+        if self.reads == "parity":
+            return super().training_loss(outputs, batch)
         return self.cross_entropy(outputs, self._right_and_rival(batch)[..., 0])
 
     def _right_and_rival(self, batch: Batch) -> Int[Tensor, "batch example 2"]:

@@ -128,8 +128,8 @@ def train_together(
         for folder, (recipe, on_step) in runs.items():
             recipe.require_memory(on_cpu=target.type == "cpu")
             stack.enter_context(claimed(folder))
-            if is_wanted(recipe, folder, resume, overwrite):
-                steps = _steps(recipe, folder, resume, target, on_step)
+            if wanted := to_train(recipe, folder, resume, overwrite):
+                steps = _steps(wanted, folder, resume, target, on_step)
                 going.append((recipe, own_stream(target), steps))
         stack.callback(torch.set_num_threads, torch.get_num_threads())
         while going:
@@ -142,23 +142,24 @@ def train_together(
                     going.append(run)
 
 
-def is_wanted(recipe: Recipe, folder: Path, resume: bool, overwrite: bool) -> bool:
-    """False if the run is finished. Raises if it would replace something unasked."""
+def to_train(recipe: Recipe, folder: Path, resume: bool, overwrite: bool) -> Recipe | None:
+    """None if the run is finished. Raises if it would replace something unasked."""
     if resume and overwrite:
         raise InputError("--resume and --overwrite contradict each other; pass one")
     earlier = EarlierRun.of(folder)
     unfinished = earlier.saved_step is not None
     if resume and unfinished:
-        _require_same_recipe(read_state(folder / RESUME)["recipe"], recipe, folder)
+        _require_same_recipe(stored := read_state(folder / RESUME)["recipe"], recipe, folder)
+        recipe = recipe.as_begun(stored)
     elif resume and (folder / CONFIG).exists():
         _require_same_recipe((read_config(folder).training or {}).get("recipe"), recipe, folder)
-        return False
+        return None
     elif unfinished and not overwrite:
         raise InputError(f"{folder} holds an unfinished run; pass --resume or --overwrite")
     elif not overwrite:
         refuse_to_overwrite(folder, (CONFIG, WEIGHTS, CURVE, SNAPSHOTS))
     earlier.refuse_foreign_files(recipe)
-    return True
+    return recipe
 
 
 def _steps(

@@ -13,11 +13,11 @@ from iclprobe.circuits.constructions.signals import Signal, stack
 from iclprobe.probes.theories.induction import induction_roles
 from iclprobe.trained_models.base.seeds import one_of, stream
 from iclprobe.trained_models.network.encodings import Fourier
+from iclprobe.trained_models.tasks.induction import Induction
 from iclprobe.trained_models.tasks.regression.families import LinearRegression
 from iclprobe.trained_models.tasks.retrieval.sparse import SparseRetrieval
 
 from ..cases import Claim
-from .parity import ParityInduction
 
 MATCH = ("label-match", "labels")
 AGGREGATION = ("label-aggregation", "labels")
@@ -25,9 +25,7 @@ BROADCAST = ("hypothesis-broadcast", "inputs")
 CONSISTENT_SET = ("consistent-set", "prediction")
 POOLING = [("label-aggregation", "inputs"), ("label-aggregation", "prediction")]
 PRIMAL, DUAL = ("gradient-step", "query"), ("dual-gradient-step", "query")
-PREVIOUS_TOKEN, INDUCTION = (
-    (role.name, role.queries) for role in induction_roles(ParityInduction())
-)
+PREVIOUS_TOKEN, INDUCTION = ((role.name, role.queries) for role in induction_roles(Induction()))
 
 
 def retrieval_task(
@@ -90,7 +88,7 @@ class Runs(Blueprint):
     def __init__(self, seed: int) -> None:
         generator = stream(seed, "held-out")
         self.span, self.vocabulary = one_of((3, 4), generator), one_of((20, 30, 40), generator)
-        super().__init__(ParityInduction(span=self.span, vocabulary=self.vocabulary))
+        super().__init__(Induction(reads="parity", span=self.span, vocabulary=self.vocabulary))
         self.index = torch.arange(self.task.length)
         self.step_back = torch.ones(self.task.length - 1).diag(-1)
         self.word = self.token("word", slice(self.vocabulary))

@@ -4,10 +4,8 @@ from functools import partial
 from pathlib import Path
 
 from iclprobe.trained_models.loading.checkpoint import read_checkpoint
-from iclprobe.trained_models.tasks import also_known
 
 from ..cases import Case, Family
-from .parity import ParityInduction
 
 FOLDER = Path(__file__).with_name("planted")
 SEEDS = 2
@@ -24,8 +22,7 @@ _ABOUT = {
 
 
 def _shipped(design: str, seed: int) -> Case:
-    with also_known([ParityInduction]):
-        return Case(read_checkpoint(FOLDER / f"{design}-{seed % SEEDS}"))
+    return Case(read_checkpoint(FOLDER / f"{design}-{seed % SEEDS}"))
 
 
 FAMILIES: dict[str, Family] = {

@@ -35,12 +35,11 @@ from iclprobe.trained_models.network.forward import Key, Layer, Network, keys_of
 from iclprobe.trained_models.network.model import Model
 from iclprobe.trained_models.network.sites import Head
 from iclprobe.trained_models.tasks import Batch, Task
+from iclprobe.trained_models.tasks.induction import Induction
 from iclprobe.trained_models.tasks.regression.families import LinearRegression
 from iclprobe.trained_models.tasks.retrieval.sparse import SparseRetrieval
 from iclprobe.trained_models.training.learner import Learner
 from iclprobe.trained_models.training.recipe import Recipe
-
-from .parity import ParityInduction
 
 BLIND = {("previous-token", "relabel")}
 """Roles, each with a counterfactual that changes nothing which it carries."""
@@ -103,7 +102,8 @@ class Design:
 
 
 def designs() -> Mapping[str, Design]:
-    retrieval, repeats = SparseRetrieval(m=3, examples=4), ParityInduction(span=3, vocabulary=16)
+    retrieval = SparseRetrieval(m=3, examples=4)
+    repeats = Induction(span=3, vocabulary=16, reads="parity")
     match, at_labels, at_inputs, at_prediction, broadcast, retrieve = retrieval_roles(retrieval)
     direct = [(0, match), (1, at_inputs), (1, at_prediction), (2, retrieve)]
     induction = list(enumerate(induction_roles(repeats)))

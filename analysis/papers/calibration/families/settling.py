@@ -16,10 +16,10 @@ from iclprobe.circuits.constructions.signals import Signal
 from iclprobe.trained_models.base.seeds import one_of, stream
 from iclprobe.trained_models.network.encodings import Fourier
 from iclprobe.trained_models.network.model import Model
+from iclprobe.trained_models.tasks.induction import Induction
 from iclprobe.trained_models.tasks.retrieval.sparse import SparseRetrieval
 
 from ..cases import Case, Family
-from .parity import ParityInduction
 from .unlearned import stalled, untrained
 
 _MATCH, _RETRIEVAL = ("label-match", "labels"), ("consistent-set", "prediction")
@@ -93,7 +93,7 @@ def _share(seed: int, share: float) -> Case:
 def _induction(seed: int) -> Case:
     generator = stream(seed, "settling", "induction")
     span = one_of(range(3, 7), generator)
-    task = ParityInduction(span=span, vocabulary=4 * (span + 1))
+    task = Induction(reads="parity", span=span, vocabulary=4 * (span + 1))
     return Case(shuffled(induction_circuit(task, f"induction,seed={seed}"), 1, generator))
 
 
