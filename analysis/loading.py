@@ -16,7 +16,7 @@ from iclprobe.trained_models.loading.importing import ONLY_LENGTH, Importer
 from iclprobe.trained_models.loading.pretrained import language_model
 from iclprobe.trained_models.network.config import Config
 from iclprobe.trained_models.network.model import Model
-from iclprobe.trained_models.tasks import Task, also_known
+from iclprobe.trained_models.tasks import Task, also_known, continuing
 from iclprobe.trained_models.tasks.prompts.task import PromptTask
 from iclprobe.trained_models.tasks.specs import (
     AnyTask,
@@ -139,7 +139,7 @@ def _finished(folder: Path) -> Model:
 
 
 def _put_to(model: Model, wanted: AnyTask) -> Model:
-    if (task := as_task(wanted, model.task)) == model.task:
+    if (task := continuing(as_task(wanted, model.task), model.task)) == model.task:
         return model
     record = model.config.training or {}
     if (length := record.get(ONLY_LENGTH, task.length)) != task.length:

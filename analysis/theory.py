@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
-from dataclasses import KW_ONLY, dataclass, field
+from dataclasses import KW_ONLY, dataclass, field, replace
 from importlib import import_module
 from pathlib import Path
 from typing import Any
@@ -109,6 +109,7 @@ Roles = Sequence[Role] | Callable[[Any], Sequence[Role]] | Theories | None
 """A list of roles, a function that gives a task's, or theories. None is the built-in ones."""
 
 BUILT_IN: dict[str, Theory] = {}
+_INHERITED = "_is_inherited"
 
 
 def install(*theories: Theory) -> None:
@@ -157,24 +158,26 @@ def tasks_of(own: Theories) -> AbstractContextManager[None]:
 
 def roles_for(task: Task) -> list[Role]:
     """The roles that the task's paper predicts. A subclass of a task has those of its parent."""
-    return chosen_roles(task, None)
+    found = chosen_roles(task, None)
+    return found if type(task) in TASKS.values() else [*map(_as_inherited, found)]
+
+
+def _as_inherited(role: Role) -> Role:
+    vars(marked := replace(role))[_INHERITED] = True
+    return marked
 
 
 def chosen_roles(task: Task, roles: Roles) -> list[Any]:
     if roles is not None and not theories_in(roles):
         given: Any = roles(task) if callable(roles) else roles
-        return [given] if isinstance(given, Role) else _without_replaced(task, list(given))
+        return [given] if isinstance(given, Role) else _without_replaced(list(given))
     return _gathered(task, roles, "roles", "label", check_roles)
 
 
-def _without_replaced(task: Task, roles: list[Any]) -> list[Any]:
+def _without_replaced(roles: list[Any]) -> list[Any]:
     """In `[*roles_for(task), *own]`, one's own replaces a role that the task only inherits."""
-    labels = [getattr(role, "label", None) for role in roles]
-    if type(task) in TASKS.values() or len(set(labels)) == len(labels):
-        return roles
-    inherited = {role.label for role in roles_for(task)}
-    replaced = {labels.index(label) for label in inherited if labels.count(label) > 1}
-    return [role for at, role in enumerate(roles) if at not in replaced]
+    own = {getattr(role, "label", None) for role in roles if not hasattr(role, _INHERITED)}
+    return [role for role in roles if not (hasattr(role, _INHERITED) and role.label in own)]
 
 
 def chosen_programs(task: Task, roles: Roles) -> list[Program]:

@@ -10,7 +10,7 @@ import torch
 
 from iclprobe.probes.roles import Role
 from iclprobe.trained_models.base.seeds import stream
-from iclprobe.trained_models.tasks import Batch, Task
+from iclprobe.trained_models.tasks import Task
 from iclprobe.trained_models.training.evaluation import share_learned
 
 from ..figures import attention, curves
@@ -132,8 +132,8 @@ def _wrapped(name: str) -> str:
 
 def _problem(task: Task) -> tuple[object, ...]:
     """What is asked of a model, whatever it was trained on."""
-    batch = Batch.joined([task.sample(4, stream(0), condition) for condition in task.conditions])
-    answers = torch.cat([task.ideal(batch), batch.targets])
+    batches = (task.sample(4, stream(0), condition) for condition in task.conditions)
+    answers = torch.cat([part for own in batches for part in (task.ideal(own), own.targets)])
     return task.conditions, task.length, *answers.flatten().tolist()
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import closing, suppress
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -11,6 +12,7 @@ from iclprobe.probes.roles import check_roles
 from iclprobe.trained_models.base.devices import resolve_device
 from iclprobe.trained_models.base.errors import InputError
 from iclprobe.trained_models.base.files import expanded
+from iclprobe.trained_models.training.folder import EarlierRun
 
 from ..plugins import NO_PLUGIN, Plugin
 from ..processes import events
@@ -35,7 +37,7 @@ def plan(
     All that would stop a probe is checked here, or it would wait for the training.
     """
     with tasks_of(plugin.theories):
-        runs = read_grid(config, plugin)
+        runs = _as_begun(read_grid(config, plugin), folder)
         for run in runs:
             task = run.recipe.task
             require_probe_limits(run.name, run.recipe.model, run.prompts)
@@ -46,6 +48,16 @@ def plan(
                 check_roles(task, chosen_roles(task, plugin.roles))
         refuse_foreign_entries(folder, "sweep")
         return [(run, store.state(run, store.run_folder(folder, run))) for run in runs]
+
+
+def _as_begun(runs: list[GridRun], folder: Path) -> list[GridRun]:
+    """New runs take the former settings of those that are there, or the sweep would mix them."""
+    for run in (run for run in runs if run.recipe.task.former_settings):
+        with suppress(InputError):  # Its state names the fault.
+            stored = EarlierRun.of(store.run_folder(folder, run)).recipe
+            if stored and run.recipe.as_begun(stored) != run.recipe:
+                return [replace(own, recipe=own.recipe.as_begun(stored)) for own in runs]
+    return runs
 
 
 def run_sweep(

@@ -14,7 +14,6 @@ from iclprobe.trained_models.base.errors import InputError
 from iclprobe.trained_models.network.forward import Edit, Key, Layer
 from iclprobe.trained_models.network.hooks import HOOKS
 from iclprobe.trained_models.network.model import Model
-from iclprobe.trained_models.network.padding import Padding
 from iclprobe.trained_models.network.sites import HEAD_COMPONENTS, Site
 from iclprobe.trained_models.tasks import Batch
 
@@ -35,8 +34,7 @@ class Patch:
         for key, where in _masks(self.sites, run).items():
             values = run.value(self.source, key)
             differs = run.once((run.values(self.source), key), partial(_differs, values, run, key))
-            if key[1] == "pattern" and run.batch.padding is not None:
-                values = Padding(run.batch.padding).folded(values)
+            values = run.folded(values) if key[1] == "pattern" else values
             edit = partial(self._edit, key[1], where[..., None], values)
             yield Change(key, edit, positions_of(where & differs), where)
 
@@ -166,7 +164,9 @@ class FromKeys:
             where = where & keys.any(dim=-1)
             given = {name: run.value(self.donor, (layer, name)) for name in self.components}
             if self.resting is not None and "pattern" in given:
-                given["resting"] = run.value(self.resting, (layer, "pattern"))
+                given["resting"] = run.folded(run.value(self.resting, (layer, "pattern")))
+            if "v" not in given:
+                given["pattern"] = run.folded(given["pattern"])
             edit = partial(self._edit, where[..., None], keys, given)
             yield Change((layer, "z"), edit, positions_of(where), where, ("pattern", "v"))
 

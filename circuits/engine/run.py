@@ -13,6 +13,7 @@ from torch import Tensor
 from iclprobe.trained_models.network.forward import Edit, Key, Layer, Network, keeping, keys_of
 from iclprobe.trained_models.network.hooks import HOOKS, read_hooked, run_hooked
 from iclprobe.trained_models.network.model import Model
+from iclprobe.trained_models.network.padding import Padding
 from iclprobe.trained_models.tasks import Batch
 
 Made = TypeVar("Made")
@@ -78,6 +79,11 @@ class Run(ABC):
     def value(self, source: Source, key: Key) -> Tensor:
         """What `source` has in place of one of this run's activations."""
         return self.values(source)(key).expand_as(self.activation(key))
+
+    def folded(self, pattern: Float[Tensor, "batch head query key"]) -> Tensor:
+        """Another prompt's attention, for this run's values: a padded cell's goes to its token."""
+        padding = self.batch.padding
+        return pattern if padding is None else Padding(padding).folded(pattern)
 
 
 class HookedRun(Run):

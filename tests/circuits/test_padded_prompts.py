@@ -9,8 +9,8 @@ from byte_model import save_byte_model
 
 import iclprobe
 from iclprobe import InputError
-from iclprobe.circuits.engine import changes_under
-from iclprobe.circuits.engine.interventions import Along, Patch
+from iclprobe.circuits.engine import ENGINES, changes_under
+from iclprobe.circuits.engine.interventions import Along, FromKeys, Patch, Together
 from iclprobe.trained_models.loading.vocabulary import tokenised
 from iclprobe.trained_models.network.hooks import attention_patterns
 from iclprobe.trained_models.network.sites import Edge, Site
@@ -121,6 +121,28 @@ def test_padding_gets_no_attention_and_the_engines_agree_on_every_kind_of_site(m
     sites.append("L0.resid@who + L1.pattern")  # The donor attends to cells that are padding here.
     fused, hooked = (iclprobe.patch(model, sites, engine=e)["effect"] for e in ("fused", "hooks"))
     assert fused.tolist() == pytest.approx(hooked.tolist(), abs=1e-3) and fused.abs().max() > 0.1
+
+
+@pytest.mark.parametrize("components", [("pattern",), ("v",), ("pattern", "v")])
+def test_the_engines_agree_on_a_patch_through_keys_after_one_of_those_keys(model, components):
+    def keys(batch):
+        return batch.mask("who")[:, None].expand(-1, model.task.length, -1)
+
+    batch, other = (model.task.batch(torch.arange(len(ROWS)), version) for version in (0, 1))
+    through = FromKeys([Site("z", 1, 0)], keys, other, components, batch.rolled())
+    both = Together([Patch([Site("resid", 0, None, "who")], other), through])
+    fused, hooked = (changes_under(model, batch, [both], ENGINES[e]) for e in ("fused", "hooks"))
+    torch.testing.assert_close(fused, hooked, atol=1e-3, rtol=0)
+
+
+def test_kl_is_from_a_live_model_as_it_is_now(folder):
+    from tiny_models import bridge
+
+    module = bridge(folder)
+    live = iclprobe.wrap(module, loaded(folder, "kl").task, engine="hooks")
+    for _ in range(2):
+        assert live.predict(live.task.batch(torch.arange(len(ROWS)))).abs().max() < 1e-5
+        next(own for own in module.blocks[0].parameters() if own.ndim == 2).data.mul_(3)
 
 
 @pytest.mark.filterwarnings("error:the tokens of")

@@ -12,6 +12,9 @@ from release.compatible import STORED, frozen, lost
 from safetensors.torch import load_file
 
 import iclprobe
+import iclprobe.tasks
+from iclprobe.analysis.plugins import NO_PLUGIN
+from iclprobe.analysis.sweep.running import plan
 
 THEN = frozen("predictions")
 CHECKPOINTS = ["trained", "one-sparse", "ridge", "buckets", "random-vectors"]
@@ -98,11 +101,20 @@ def test_an_induction_model_is_read_and_trained_on_as_it_was_begun():
         for folder in ("induction", "induction-done")
     )
     iclprobe.save(again, "saved")
-    for model in (resumed, again, iclprobe.load("saved")):
+    named = iclprobe.load("saved", task=iclprobe.tasks.Induction(span=2, vocabulary=12))
+    for model in (resumed, again, iclprobe.load("saved"), named):
         now = model.predict(model.task.sample(4, observed.seeded(0))).flatten().tolist()
         assert lost(frozen("induction"), {"predictions": now}, 1e-4) == []
     iclprobe.train("induction.toml", "new", device="cpu")
     assert iclprobe.load("new").task.reads == "token"
+
+
+def test_a_new_run_of_an_induction_sweep_is_read_as_the_old_ones(copy):
+    (copy / "grid.toml").write_text('base = "induction.toml"\n[[grid]]\nseeds = [1, 0]\n')
+    shutil.copytree(copy / "induction", copy / "old/runs/L1H1D4-d_vocab=13-seed0")
+    runs = plan(copy / "grid.toml", copy / "old", NO_PLUGIN)
+    found = [(run.recipe.task.reads, state) for run, state in runs]
+    assert found == [("parity", "new"), ("parity", "partly trained")]
 
 
 def test_resuming_a_finished_run_leaves_it_alone(copy):

@@ -72,8 +72,7 @@ def read_config(folder: Path) -> Config:
         )
     if version is None:
         raise InputError(f'{path} is not an iclprobe config: it lacks "format": {FORMAT}')
-    is_trained = isinstance(record := stored.get("training"), dict) and "recipe" in record
-    return Config.parse(as_trained(stored) if is_trained else stored, str(path))
+    return Config.parse(as_trained(stored), str(path))
 
 
 def read_checkpoint(folder: Path) -> Model:

@@ -104,11 +104,11 @@ class Model:
         """Refuse at once where the first use of the weights would."""
         len(self.weights)
 
-    def derived(self, name: str, build: Callable[[], Built]) -> Built:
-        """Something that is built from the weights, and kept until one of them is changed."""
+    def derived(self, name: str, build: Callable[[], Built], also: object = None) -> Built:
+        """Something that is built from the weights, and kept until they or `also` change."""
         for check in self._on_use:
             check()
-        state = self._state()
+        state = self._state(), also
         if self._derived.get(name, [None])[0] != state:
             # It is kept, so it must serve gradients whatever the first caller's mode.
             with usual_modes(), torch.no_grad():
@@ -253,7 +253,9 @@ class Model:
         """The predictions in some outputs, in float64 on the CPU."""
         if isinstance(task := self.task, PromptTask) and task.metric == "kl":
             every = partial(task.batch, torch.arange(task.rows))
-            intact = self.derived("intact", lambda: self.logits(every()).log_softmax(dim=-1))
+            # A live model can change unseen: through `.data`, or what one of its hooks reads.
+            sample = None if self.is_fused else digest({"": self.logits(every()[:1])})
+            intact = self.derived("intact", lambda: self.logits(every()).log_softmax(-1), sample)
             batch = replace(batch, hidden={**batch.hidden, "intact": intact[batch.hidden["row"]]})
         return task.read_predictions(outputs, batch).cpu().double()
 

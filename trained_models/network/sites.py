@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from math import inf
 from typing import Self
 
+import numpy as np
 import torch
 from jaxtyping import Bool
 from torch import Tensor
@@ -49,7 +50,9 @@ class Site:
         if self.head is not None and self.component not in HEAD_COMPONENTS:
             raise InputError(f"a site at {self.component!r} takes no head")
         if not isinstance(self.positions, str | tuple | None):  # A site must be hashable.
-            object.__setattr__(self, "positions", tuple(map(int, self.positions)))
+            given = np.array(list(self.positions))
+            indices = np.flatnonzero(given) if given.dtype == bool else given
+            object.__setattr__(self, "positions", tuple(map(int, indices)))
 
     def __str__(self) -> str:
         head = "" if self.head is None else f"H{self.head}"

@@ -56,11 +56,17 @@ def named_task(data: Any) -> Any:
 
 
 def as_trained(record: Any) -> Any:
-    """A stored recipe, or the config that it made, with its task's `former_settings` filled in."""
+    """A stored recipe or config, with its task's `former_settings` filled in."""
     with suppress(KeyError, TypeError):  # Whatever else is amiss is told when it is parsed.
         former = _known.get()[record["task"]["name"]].former_settings
         return record | {"task": {**former, **record["task"]}}
     return record
+
+
+def continuing(task: Task, trained_on: Task) -> Task:
+    """`task`, with `trained_on`'s values for any `former_settings` that it leaves out."""
+    unsaid = task.former_settings.keys() - task.model_fields_set
+    return task.model_copy(update={key: value for key, value in trained_on if key in unsaid})
 
 
 def prompt_bytes(task: Task) -> int:
@@ -99,6 +105,7 @@ __all__ = [
     "Task",
     "also_known",
     "as_trained",
+    "continuing",
     "named_task",
     "prompt_bytes",
     "require_prompts",

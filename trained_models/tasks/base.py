@@ -88,7 +88,7 @@ class Task(Settings):
     eponyms: ClassVar[tuple[str, ...]] = ()
     """The conditions that are named after a person, and so keep their capital in a sentence."""
     former_settings: ClassVar[Mapping[str, Any]] = {}
-    """Where a stored run lacks one of these settings, it was trained with this value."""
+    """A stored model that lacks one of these settings was made with this value."""
 
     @property
     @abstractmethod

@@ -24,7 +24,7 @@ from ..base.settings import Settings, read_toml
 from ..network.architecture import Architecture, Attention
 from ..network.config import Config
 from ..network.encodings import Encoding, Raw
-from ..tasks import Batch, NamedTask, as_trained, prompt_bytes
+from ..tasks import Batch, NamedTask, as_trained, continuing, prompt_bytes
 
 _MAX_KEPT, _CHUNK_BYTES, _GPU_CHUNK_BYTES = 200_000_000, 2**28, 2**32
 _COUNT = TypeAdapter(PositiveInt)
@@ -186,10 +186,8 @@ class Recipe(Settings):
 
     def as_begun(self, stored: Any) -> Self:
         """A run goes on under its task's former settings, unless this recipe gives others."""
-        then, task = self.parse(as_trained(stored), "its recipe").task, self.task
-        unsaid = task.former_settings.keys() - task.model_fields_set
-        kept = {key: value for key, value in then if key in unsaid}
-        return self.model_copy(update={"task": task.model_copy(update=kept)})
+        then = self.parse(as_trained(stored), "its recipe")
+        return self.model_copy(update={"task": continuing(self.task, then.task)})
 
     def replacing(self, seed: int | None = None, steps: int | None = None) -> Self:
         data: dict[str, Any] = self.model_dump() | {"task": self.task}

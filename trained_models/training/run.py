@@ -130,7 +130,7 @@ def train_together(
             stack.enter_context(claimed(folder))
             if wanted := to_train(recipe, folder, resume, overwrite):
                 steps = _steps(wanted, folder, resume, target, on_step)
-                going.append((recipe, own_stream(target), steps))
+                going.append((wanted, own_stream(target), steps))
         stack.callback(torch.set_num_threads, torch.get_num_threads())
         while going:
             recipe, own, steps = run = going.popleft()
