@@ -16,7 +16,7 @@ from .delimiters import COLONS, DEFAULTS, candidates, checked, find, last_column
 from .frames import Frame, best_frame
 from .parses import Parse
 from .splits import Split
-from .trimming import without_frame_in_labels
+from .trimming import without_delimiter_in_labels, without_frame_in_labels
 
 MAX_CHARACTERS = 50_000
 Objective = Literal["form", "literal"]
@@ -43,7 +43,8 @@ def feasible_parses(
     labels, examples = lsep or symbols, esep or ["\n\n", *symbols]
 
     def trimmed(parse: Parse) -> Parse:
-        """A user's own example delimiter is taken as it is."""
+        """A user's own delimiters are taken as they are."""
+        parse = parse if lsep else without_delimiter_in_labels(parse)
         without = without_frame_in_labels(parse)
         return without if _is_among(without.esep, esep) else parse
 
@@ -116,8 +117,11 @@ def _is_plainer(pair: Parse, frame: Frame) -> bool:
         return True
     if frame.is_firm or not pair.varies:
         return False
-    if parse.lsep == "\n" != pair.lsep and not any("\n" in label for label in pair.labels):
-        skips_more = len(pair.instruction or "") > len(parse.instruction or "")
+    misses_blank_lines = parse.esep == "\n" or any("\n\n" in x for x in parse.all_inputs)
+    is_more_marked = pair.lsep != "\n" or (pair.esep == "\n\n" and misses_blank_lines)
+    if parse.lsep == "\n" and is_more_marked and not any("\n" in label for label in pair.labels):
+        # Such a frame may have taken the instruction for its first input.
+        skips_more = len(pair.instruction or "") > len(parse.instruction or parse.inputs[0])
         return len(pair.all_inputs) >= parse.size + 2 * skips_more
     if parse.is_open > pair.is_open:
         return pair.ends_at_a_label_of(parse)

@@ -24,6 +24,7 @@ _ASIDE_LINE = (
 _ASIDE = re.compile(rf"(?<=\S)\s*\n((?:(?:{_ASIDE_LINE}) *+(?:\n\s*+|\Z)){{1,4}})\Z")
 """Up to four lines that introduce the query, as group 1. Search only as far as the query."""
 _PARAGRAPH = re.compile(r"(?<=\S) *\n\s*\n(\S.*)", re.DOTALL)
+_NEW_LINE = re.compile(r"\n|.\s*\n")
 _LINE_BREAK = re.compile(r"\n\s*")
 
 
@@ -93,6 +94,8 @@ class Split:
 
     def in_form(self) -> Parse | None:
         """Equation 1, allowing an instruction above the examples, and any ending."""
+        if self._is_shifted:
+            return None
         aside = self._aside[1].strip() if self._aside else ""
         if self.first is not None:
             instruction = self.text[: self.first].strip() or None
@@ -107,6 +110,12 @@ class Split:
         instruction = self.text[: min(start, above[-1].stop)].strip() if above else ""
         parse = self._parse(self._below(start), instruction or None, aside)
         return parse if parse.size >= 2 else None
+
+    @property
+    def _is_shifted(self) -> bool:
+        """Whether each line would hold a label and then the next input, as nobody writes them."""
+        starts = (_NEW_LINE.match(self.text, chunk.start - 1) for chunk in self._filled[1:])
+        return self.lsep == "\n" and not all(starts)
 
     @cached_property
     def faults(self) -> list[Chunk]:

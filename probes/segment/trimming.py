@@ -7,6 +7,7 @@ bracket that it has opened.
 import re
 from collections.abc import Sequence
 from dataclasses import replace
+from os.path import commonprefix
 
 from .cuts import Cuts
 from .delimiters import DEFAULTS, NUMBER, Marks
@@ -22,6 +23,7 @@ _REST_OF_A_TERM = re.compile(r"(?: ?[-+*/×÷^%] ?\d+)+(?=\W)|(?:[%°]\w*|(?:[.@
 """What every input may end with, as in `2 + 3`, `5%` or `notes.txt`."""
 _BEFORE_A_NAME = re.compile(r"(?! ?[A-Z])[\w .%@]+(?= [A-Z]\w*:$)")  # Q: 5 squared A:
 _NAME_AND_VALUE = re.compile(r"\w[\w ]*[:：] *\w")
+_DELIMITER = re.compile(r"([^\W\d]+(?: \w+)?:|[-=>|:→—]+) ")
 _END_MARK = re.compile(r"\s+(?:[^\w\s.?!][^\w\n]*|END|STOP)$|\s*##|[,|]$", re.MULTILINE)
 
 
@@ -57,6 +59,16 @@ def without_frame_in_labels(parse: Parse) -> Parse:
             esep = ending.strip() + ("" if stands_alone else parse.esep)
             return replace(parse, esep=esep, examples=examples)
     return parse
+
+
+def without_delimiter_in_labels(parse: Parse) -> Parse:
+    """Where the query stops short of the label delimiter, only the labels show it."""
+    opening = _DELIMITER.match(commonprefix(parse.labels))  # noqa: RUF071
+    if not (opening and parse.lsep in " \n" and len(parse.labels) > 1):
+        return parse
+    labels = (label[opening.end() :].strip() for label in parse.labels)
+    examples = tuple(zip(parse.inputs, labels, strict=True))
+    return replace(parse, lsep=parse.lsep.strip(" ") + opening[1], examples=examples, is_open=False)
 
 
 def closes(sign: str, field: str) -> bool:

@@ -86,6 +86,9 @@ def _contrasts(parse: Parse) -> Iterator[str]:
     rows = [x + y for x, y in zip(inputs, labels, strict=False)]
     if ending := _doubtful_ending(labels):
         yield f"every label ends with {shortened(ending)!r}; if none should, add it to --esep"
+    opening = commonprefix([*map(words_of, labels)])  # noqa: RUF071
+    if opening and parse.lsep in " \n":
+        yield f"every label starts with {shortened(opening[0])!r}; it may be the --lsep"
     # What was read as the last example may be a query, open at a delimiter that was missed.
     end = words_of(f"- {labels[-1]}")[-1]
     if not parse.query and all(end in row and not row.endswith(end) for row in rows[:-1]):

@@ -1,7 +1,7 @@
 import random
 import re
 from contextlib import suppress
-from itertools import product
+from itertools import product, starmap
 from math import fsum
 
 import pytest
@@ -185,6 +185,36 @@ def test_own_candidates_replace_the_defaults():
     with pytest.raises(InputError):  # One kind of white space does not stand for another.
         feasible_parses("Q: a b\nA: c\n\nQ: d\nA: e\n\nQ: f\nA:", lsep=["\t"], esep=["\n"])
     assert only("a .* b, c; d .*", lsep=[" .* "], esep=[";"]).examples == (("a", "b, c"),)
+
+
+@pytest.mark.parametrize("above", ["", "Answer each one:\n", "Do the task.\n\n"])
+@pytest.mark.parametrize("has_query", [False, True])
+@pytest.mark.parametrize(
+    ("form", "between"),
+    [("{} -> {}", "\n"), ("{}\t{}", "\n"), ("{} => {}", "\n\n"), ("Q: {}\nA: {}", "\n\n")],
+)
+@pytest.mark.parametrize(
+    "pairs",
+    [
+        [("Japan", "Tokyo"), ("Peru", "Lima"), ("Kenya", "Nairobi"), ("Chad", "N'Djamena")],
+        [("Is ice cold?", "Yes."), ("Who sang?", "Ann did."), ("Why?", "Luck."), ("Is it?", "No.")],
+        [("5", "10"), ("3", "6"), ("13", "26"), ("8", "16")],
+    ],
+)
+def test_a_prompt_need_not_end_at_the_label_delimiter(pairs, form, between, has_query, above):
+    opener, answered = form.partition("{")[0], pairs[: len(pairs) - has_query]
+    query = opener + pairs[-1][0] if has_query else None
+    prompt = above + between.join([*starmap(form.format, answered), *[query] * has_query])
+    parses, _ = feasible_parses(prompt)
+    assert (tuple((opener + x, y) for x, y in answered), query) in [
+        (own.examples, own.query) for own in parses
+    ]
+    assert not any(own.lsep == "\n" for own in parses)
+
+
+def test_labels_that_open_alike_after_mere_white_space_get_a_warning():
+    found = read("<ann> Who sang?\n<bot> Bo\n<ann> What is tofu?\n<bot> soy\n<ann> Where is Etna?")
+    assert any("every label starts with '<bot>'" in one for one in found.warnings)
 
 
 def test_any_text_gives_an_error_or_parses_that_lose_no_word():
