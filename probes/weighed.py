@@ -181,8 +181,12 @@ def _cells(model: Model, role: Role, batch: Batch) -> Tensor:
 
 
 def _discounted(shares: Tensor, seen: Tensor, factors: Tensor) -> Tensor:
-    """Only a key's attention above the row's median is discounted: an even head has no sink."""
-    median = shares.where(seen > 0, torch.nan).nanmedian(dim=-1, keepdim=True).values.nan_to_num()
+    """Only a key's attention above the row's median is discounted: an even head has no sink.
+
+    The median leaves out the largest weight, or in a short row the sink itself would raise it.
+    """
+    others = shares.where(seen > 0, torch.nan).scatter(-1, shares.argmax(-1, True), torch.nan)
+    median = others.nanmedian(dim=-1, keepdim=True).values.nan_to_num(1)
     return (shares - (shares - median).relu() * (1 - factors.to(shares))) * (seen > 0)
 
 

@@ -256,7 +256,7 @@ def pruned(heads: Heads, carried: Carried, thresholds: Thresholds, partly: Heads
 
     One that only `partly` has the pattern is there to complete it, and must add on top. The weakest
     go first, and only while the group keeps what it carries: heads that each add little can add
-    much together.
+    much together. Where many share a role, little is little beside the strongest.
     """
     if len(heads) < 2 or not carried(heads) >= thresholds.minor:
         return heads
@@ -264,8 +264,8 @@ def pruned(heads: Heads, carried: Carried, thresholds: Thresholds, partly: Heads
     for head in heads:
         alone, on_top = _adds((head,), heads, carried)
         adds[head] = on_top if head in partly or abs(alone) < thresholds.adds else abs(alone)
-    kept = heads
-    for head in sorted((h for h in heads if adds[h] < thresholds.adds), key=adds.__getitem__):
+    kept, little = heads, min(thresholds.adds, thresholds.minor * max(adds.values()))
+    for head in sorted((h for h in heads if adds[h] < little), key=adds.__getitem__):
         rest = without(kept, head)
         if rest and carried(heads) - carried(rest) < thresholds.adds:
             kept = rest

@@ -66,6 +66,18 @@ def test_a_hard_case_gets_its_true_roles_and_no_others(circuit, size):
     assert spare == (before_retrieval if circuit is hard_cases.two_routes else set())
 
 
+def test_a_sink_is_discounted_in_a_row_of_three_keys():
+    model = built(hard_cases.first_token_sink, m=2, examples=3)
+    found = judge(model, [role_named(model, "label-aggregation", "labels")], 128).verdicts
+    assert found["verdict"][0] == "supported"
+
+
+def test_a_head_that_shares_a_role_with_many_is_not_dropped_for_its_small_part():
+    model = built(hard_cases.per_coordinate_retrieve, m=9, examples=3)
+    found = judge(model, [role_named(model, "consistent-set", "prediction")], 256, seed=16).verdicts
+    assert [len(own.split()) for own in found.query("measure == 'effect'")["heads"]] == [9, 9]
+
+
 def test_reading_the_first_label_is_no_aggregation_even_with_no_rival_role():
     model = built(hard_cases.first_label)
     for queries in ("inputs", "prediction"):
