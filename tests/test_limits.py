@@ -10,7 +10,10 @@ import torch
 import iclprobe
 from iclprobe.analysis.cli import main
 from iclprobe.trained_models.base import memory
+from iclprobe.trained_models.base.seeds import stream
 from iclprobe.trained_models.network.encodings import Buckets
+from iclprobe.trained_models.tasks.regression import posteriors
+from iclprobe.trained_models.tasks.specs import as_task
 from iclprobe.trained_models.training import learner
 from iclprobe.trained_models.training import recipe as recipes
 from iclprobe.trained_models.training.learner import Learner
@@ -76,6 +79,15 @@ def test_a_wide_code_is_never_worked_out_for_a_whole_batch(monkeypatch):
     monkeypatch.setattr(Buckets, "code", lambda self, x: sizes.append(len(x)) or code(self, x))
     Learner(recipe, torch.device("cpu")).advance()
     assert max(sizes) < sum(sizes) == recipe.training.batch_size
+
+
+@pytest.mark.parametrize("name", ["linear-regression", "logistic-classification"])
+def test_a_posterior_is_the_same_in_parts(name, monkeypatch):
+    task = as_task(f"{name},d=3,examples=5")
+    whole = task.ideal(batch := task.sample(7, stream(0)))
+    monkeypatch.setattr(posteriors, "_COVARIANCES_AT_ONCE", 3 * 3**2)
+    assert len([*posteriors._in_parts(batch.hidden["x"], batch.hidden["y"])]) == 3
+    torch.testing.assert_close(task.ideal(batch), whole)
 
 
 def test_linear_probes_count_the_streams_that_they_keep(monkeypatch):

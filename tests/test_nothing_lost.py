@@ -72,6 +72,14 @@ def test_a_new_report_keeps_the_users_files_among_its_own(has_a_list, tmp_path):
         assert (out / "tables/stale.csv").exists() != has_a_list
 
 
+def test_a_link_in_the_place_of_a_reports_folder_is_not_replaced(tmp_path):
+    report(out := tmp_path / "out", "a")
+    (out / "tables").symlink_to((out / "tables").rename(tmp_path / "paper"))
+    with pytest.raises(InputError, match="tables was not written by iclprobe"):
+        report(out, "b")
+    assert (out / "tables").is_symlink()
+
+
 def test_a_users_file_with_the_name_of_a_new_table_is_not_replaced(tmp_path):
     report(tmp_path / "out", "a")
     put(tmp_path / "out", "tables/b.csv")

@@ -207,6 +207,11 @@ def test_a_stdout_that_is_not_utf8_spells_out_what_it_lacks(tmp_path, monkeypatc
     assert rb"\u6a21\u578b" in raw.getvalue()
 
 
+def test_a_folders_name_that_is_not_utf8_becomes_text(random_model, tmp_path):
+    iclprobe.save(random_model(), folder := tmp_path / os.fsdecode(b"caf\xe9"))
+    assert iclprobe.load(folder).name == "caf\ufffd"
+
+
 def test_a_grids_base_may_be_in_the_home_folder(tmp_path, monkeypatch):
     monkeypatch.setenv("HOME", str(STORED))
     (tmp_path / "grid.toml").write_text('base = "~/unfinished.toml"\n[[grid]]\nseeds = [4]\n')

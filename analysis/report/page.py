@@ -194,3 +194,5 @@ def refuse_foreign_entries(folder: Path, command: str | None = None) -> None:
     if not ((run := _last_run(folder)) and command in (None, run.get("command"))):
         writer = f"a {command}" if command else "iclprobe"
         refuse_foreign((folder / name for name in ENTRIES), writer)
+    inner = (folder / name for name in _FOLDERS)
+    refuse_foreign(path for path in inner if path.is_symlink() or not path.is_dir())

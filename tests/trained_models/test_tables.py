@@ -93,21 +93,25 @@ def test_tabs_without_quoting_keep_their_quotation_marks(texts, tmp_path):
 @pytest.mark.parametrize(
     ("header", "rivals"),
     [
-        ("question,answer,label,x", "'x' or 'label'"),
+        ("question,answer,label,x", "'label' or 'x'"),
         ("source,target,label,id", "'label'"),
         ("prompt,output,target,id", "'target'"),
-        ("input,label,text,answer", None),
+        ("input,label,text,answer", "'text' or 'answer'"),
+        ("sentence,label,word,id", "'word'"),
+        ("input,label,note,id", None),
     ],
 )
 def test_other_columns_that_could_be_meant_are_named(header, rivals, tmp_path):
     text = f"{header}\n" + rows("{x},{y},yes,{n}")
     pairs, notes = read(tmp_path, text)
-    assert pairs == PAIRS and (f"By its name, {rivals} could" in notes) == bool(rivals)
+    assert pairs == PAIRS and (f"The column {rivals} could" in notes) == bool(rivals)
     assert "could" not in read(tmp_path, text, columns=tuple(header.split(",")[:2]))[1]
 
 
 def test_inputs_that_may_be_row_numbers_are_said_to_be(tmp_path):
-    assert "row numbers" in read(tmp_path, "id,label\n" + rows("{n},{y}"))[1]
+    assert "row numbers" in read(tmp_path, "No.,label\n" + rows("{n},{y}"))[1]
+    assert "row numbers" in read(tmp_path, "input,label,note\n" + rows("{n},{x},{y},"))[1]
+    assert read(tmp_path, '"X","country","label"\n' + rows('{n},"{x}","{y}"'))[0] == PAIRS
     assert "row numbers" not in read(tmp_path, "id,label\n" + BODY)[1]
 
 

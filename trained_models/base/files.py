@@ -20,6 +20,11 @@ def expanded(path: Path | str) -> Path:
     return Path(os.path.expanduser(path))  # noqa: PTH111 - Path's raises on an unknown user.
 
 
+def name_of(folder: Path) -> str:
+    """Its last part, as text that can be written whatever bytes it holds."""
+    return os.fsencode(Path(os.path.normpath(folder.absolute())).name).decode(errors="replace")
+
+
 def write_atomically(path: Path, content: bytes) -> None:
     partial = path.with_name(f".{path.name}.partial")
     try:

@@ -1,7 +1,6 @@
 """Checkpoint format 1: a folder with `config.json` and `model.safetensors`. It holds no code."""
 
 import json
-import os
 from contextlib import suppress
 from pathlib import Path
 
@@ -9,7 +8,7 @@ import safetensors.torch
 import torch
 
 from ..base.errors import InputError
-from ..base.files import expanded, refuse_foreign, staged, write_atomically
+from ..base.files import expanded, name_of, refuse_foreign, staged, write_atomically
 from ..base.settings import read_json
 from ..network.config import FORMAT, Config
 from ..network.model import Model
@@ -87,6 +86,6 @@ def read_checkpoint(folder: Path) -> Model:
         raise InputError(f"{path} is truncated or damaged ({error}); copy it again") from None
     weights = {name: widened(weight) for name, weight in stored.items()}
     try:
-        return Model(config, weights, Path(os.path.normpath(folder.absolute())).name)
+        return Model(config, weights, name_of(folder))
     except InputError as error:
         raise InputError(f"{path}: {error}") from None

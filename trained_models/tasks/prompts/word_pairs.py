@@ -15,7 +15,7 @@ from .tables import Table, heading, read_table
 MAX_BYTES, MAX_TASKS = 5_000_000, 12
 
 _INPUTS = ("input", "x", "question", "prompt", "text", "sentence")
-_LABELS = ("label", "y", "answer", "output", "completion", "target")
+_LABELS = ("label", "y", "answer", "output", "completion", "target", "response")
 _PARTNERS = (("input", "label"), ("question", "answer"), ("source", "target"))
 """They go together, whatever other columns there are."""
 _TASKS, _INDICES = ("task", "relation"), ("", "#", "id", "index", "unnamed:_0")
@@ -78,7 +78,8 @@ def read_pairs(
         for word, labels in own.items()
         if len(labels) > 1
     )
-    notes = tuple(filter(None, (remark, *table.notes, torn and f"{_TORN}: {torn}.")))
+    numbered = "The inputs may be row numbers." * (not chosen and _counts_rows(table, x))
+    notes = tuple(filter(None, (remark, numbered, *table.notes, torn and f"{_TORN}: {torn}.")))
     WordPairs(table.name, tasks, notes).require(least)
     first = next(iter(tasks.values()))[0]
     read = (
@@ -129,9 +130,17 @@ def _named(headings: list[str]) -> tuple[int, int] | None:
     return (x[0], y[0]) if x and y else None
 
 
+def _counts_rows(table: Table, column: int) -> bool:
+    cells = [str(row[column]).strip() for row in table.rows.values()]
+    return any(cells == [*map(str, range(first, first + len(cells)))] for first in (0, 1))
+
+
 def _columns(table: Table, chosen: list[str]) -> tuple[int, int, int | None, str]:
     """Those of the inputs, the labels and the tasks, and a remark if no name settles them."""
     names = [*map(heading, table.headings)]
+    if "X" in table.headings and "y" not in names and len(names) > 2 and not chosen:
+        at = table.headings.index("X")  # R's name for an index that it has read back.
+        names[at] = "index" if _counts_rows(table, at) else names[at]
     used = [
         at
         for at, name in enumerate(names)
@@ -145,13 +154,14 @@ def _columns(table: Table, chosen: list[str]) -> tuple[int, int, int | None, str
         x, y = named
         if x == y or names.count(names[x]) > 1 or names.count(names[y]) > 1:
             raise InputError(f"{table.name}: give the inputs and the labels one column each")
-        rivals = [table.headings[at] for side in _candidates(names) for at in side[1:]]
+        rivals = [at for side in _candidates(names) for at in side[1:]]
+        if (names[x], names[y]) != _PARTNERS[0]:
+            rivals = [at for at in used if at not in (x, y, task) and names[at] not in _INDICES]
         remark = (
-            f"By its name, {' or '.join(map(repr, rivals))} could hold the inputs or the labels "
-            "too. If it does, choose the columns."
+            f"The column {' or '.join(repr(table.headings[at]) for at in rivals)} could hold the "
+            "inputs or the labels too. If it does, choose the columns."
         )
-        is_settled = chosen or not rivals or (names[x], names[y]) == _PARTNERS[0]
-        return x, y, None if task in named else task, "" if is_settled else remark
+        return x, y, None if task in named else task, remark * bool(rivals and not chosen)
     rest = [at for at in used if at != task]
     if len(rest) > 2:
         rest = [at for at in rest if names[at] not in _INDICES]
@@ -162,12 +172,10 @@ def _columns(table: Table, chosen: list[str]) -> tuple[int, int, int | None, str
             "choose them"
         )
     first, second = (names[at].removesuffix("s") for at in rest)
-    if first in _INDICES and all(str(row[rest[0]]).isdecimal() for row in table.rows.values()):
-        return rest[0], rest[1], task, "The inputs may be row numbers, but there are no others."
     if first == "label" or second == "input":
         return rest[1], rest[0], task, ""
     remark = (
-        "No heading says which column is which, so the inputs are taken to come first. If that "
-        "is wrong, or those two are no headings, head the columns input and label, or choose them."
+        "The headings leave open which column is which, so the inputs are taken to come first. If "
+        "not, or if those two are no headings, head the columns input and label, or choose them."
     )
     return rest[0], rest[1], task, remark * (first != "input" and second != "label")

@@ -1,6 +1,6 @@
 """Bayes predictors for a Gaussian prior on w. One pass gives the prediction at every example."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import cache
 from itertools import combinations
 
@@ -18,6 +18,7 @@ _NODES = 40
 # Sites that are all refitted at once overshoot together, so each moves only a part of the way.
 _DAMPING = 0.7
 _NUMBERS_AT_ONCE = 2**19
+_COVARIANCES_AT_ONCE = 2**23
 
 
 def gaussian(x: Inputs, y: Labels, variance: float, noise: float) -> tuple[Labels, Labels]:
@@ -27,7 +28,8 @@ def gaussian(x: Inputs, y: Labels, variance: float, noise: float) -> tuple[Label
     def observe(mean: Tensor, spread: Tensor, label: Tensor) -> tuple[Tensor, Tensor]:
         return (label - mean) / (spread + floor), 1 / (spread + floor)
 
-    mean, spread = _filter(x, y, variance, observe)
+    parts = (_filter(*own, variance, observe) for own in _in_parts(x, y))
+    mean, spread = map(torch.cat, zip(*parts, strict=True))
     each = -((spread + floor).log() + (y - mean) ** 2 / (spread + floor)) / 2
     return mean, torch.cat([torch.zeros_like(each[:, :1]), each[:, :-1].cumsum(dim=1)], dim=1)
 
@@ -71,8 +73,12 @@ def bernoulli(x: Inputs, y: Labels, variance: float) -> Labels:
         shift = posterior @ nodes
         return shift / scale, (1 - posterior @ nodes**2 + shift**2) / scale**2
 
-    _filter(x, y, variance, observe)
-    return torch.stack(probabilities, dim=1)
+    parts = []
+    for own in _in_parts(x, y):
+        _filter(*own, variance, observe)
+        parts.append(torch.stack(probabilities, dim=1))
+        probabilities.clear()
+    return torch.cat(parts)
 
 
 def halfspace(x: Inputs, y: Labels) -> Labels:
@@ -109,6 +115,12 @@ def _propagated(x: Inputs, y: Labels) -> Labels:
         precision.lerp_((1 / kept - 1) / spread, step)
         pull.lerp_(((mean + sign * hazard * spread.sqrt()) / kept - mean) / spread, step)
     return predictions
+
+
+def _in_parts(x: Inputs, y: Labels) -> Iterator[tuple[Inputs, Labels]]:
+    """The filter holds a covariance matrix for each prompt."""
+    size = max(1, _COVARIANCES_AT_ONCE // x.shape[-1] ** 2)
+    return zip(x.split(size), y.split(size), strict=True)
 
 
 def _filter(
