@@ -264,7 +264,8 @@ def pruned(heads: Heads, carried: Carried, thresholds: Thresholds, partly: Heads
     for head in heads:
         alone, on_top = _adds((head,), heads, carried)
         adds[head] = on_top if head in partly or abs(alone) < thresholds.adds else abs(alone)
-    kept, little = heads, min(thresholds.adds, thresholds.minor * max(adds.values()))
+    strongest = max(thresholds.adds, *adds.values())  # Heads that work only together add 0 each.
+    kept, little = heads, min(thresholds.adds, thresholds.minor * strongest)
     for head in sorted((h for h in heads if adds[h] < little), key=adds.__getitem__):
         rest = without(kept, head)
         if rest and carried(heads) - carried(rest) < thresholds.adds:

@@ -32,6 +32,7 @@ _WRITTEN_APART = {
 }
 _LED_TO_A_CHANGE = (
     *("bookmark", "dormant-pair", "tide", "chaperone", "loud-keys", "runner-up", "recency"),
+    "looped",
 )
 
 SETTLING: Mapping[str, Family] = {
