@@ -106,7 +106,7 @@ def opening(comparison: Lineup) -> str:
         if found.model.reference != "ideal":
             text += f" {name}'s effects are measured against {found.model.reference_name}."
         if warned := sentences.warnings_in_origin(found.model):
-            text += f" For {name}, {warned}"
+            text += " " + warned.replace("WARNING:", f"WARNING for {name}:")
     fewest = min(found.prompts for found in comparison.findings.values())
     return f"{text} {sentences.preview(fewest)}".strip()
 

@@ -96,11 +96,19 @@ def test_small_opposing_heads_are_set_apart_if_they_matter_together(scale, oppos
         (lambda heads: 0.0, (A, B, C)),
         (lambda heads: 0.5 * (A in heads) + 0.04 * (B in heads) + 0.03 * (C in heads), (A, B)),
         (lambda heads: (A in heads) * (0.9 - 0.2 * (B in heads)), (A,)),
+        (lambda heads: 0.2 * (A in heads) + 0.2 * (B in heads) + 0.03 * (C in heads), (A, B, C)),
     ],
-    ids=["split", "backup", "both-needed", "no-effect", "small-parts-add-up", "only-hinders"],
+    ids=["split", "backup", "both-needed", "no-effect", "add-up", "only-hinders", "all-small"],
 )
 def test_pruning_drops_only_what_adds_nothing(effect, kept):
     assert pruned((A, B, C), effect, THRESHOLDS) == kept
+
+
+def test_an_idle_head_is_dropped_where_no_head_adds_anything_alone_or_on_top():
+    def any_two(heads):
+        return float(len({*heads} - {(9, 9)}) >= 2)
+
+    assert (9, 9) not in pruned(((9, 9), A, B, C), any_two, THRESHOLDS)
 
 
 def test_a_head_with_part_of_the_pattern_must_add_on_top():

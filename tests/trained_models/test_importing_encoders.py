@@ -168,7 +168,7 @@ def test_a_default_that_replaces_a_setting_of_the_run_is_in_every_reports_openin
     iclprobe.save(imported(run([PLAIN, CLASSES])), folder := tmp_path / "saved")
     sizes = ",".join(f"{key}={value}" for key, value in SIZES.items())
     model = iclprobe.load(folder, task=f"logistic-classification,{sizes},prior_variance=1")
-    warning = "WARNING: this task has iclprobe's default signs=None, where the model's own has "
+    warning = ": this task has iclprobe's default signs=None, where the model's own has "
     found = iclprobe.compare([model, iclprobe.load(folder)], prompts=16)
     for opening in (sentences.opening(found.findings["saved"]), comparison_page.opening(found)):
         assert opening.count(f"{warning}signs=exact.") == opening.count("WARNING") == 1
