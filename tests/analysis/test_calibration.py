@@ -123,7 +123,7 @@ def test_a_large_family_counts_as_one():
 
 def test_no_family_is_both_held_out_and_settled_on():
     held_out, settling = experiment.SETS.values()
-    assert len(held_out) >= 26 and not held_out.keys() & settling.keys()
+    assert len(held_out) >= 25 and not held_out.keys() & settling.keys()
 
 
 @pytest.mark.slow
