@@ -16,6 +16,7 @@ from iclprobe.trained_models.base.intervals import MIN_PROMPTS, RELIABLE_PROMPTS
 from iclprobe.trained_models.base.seeds import stream
 from iclprobe.trained_models.network.hooks import read_hooked
 from iclprobe.trained_models.network.model import Model
+from iclprobe.trained_models.network.padding import taken
 from iclprobe.trained_models.tasks import Batch, require_prompts
 from iclprobe.trained_models.training.learner import initial_weights
 
@@ -117,7 +118,7 @@ def _probe(
     """`shifts` names each set of probes, and says how far its training targets are rolled."""
     regions, positions, present = _probed(model, batch)
     training = torch.arange(len(batch)) < len(batch) // 2
-    targets = torch.cat([_at(value, positions) for value in variables.values()], dim=-1).double()
+    targets = torch.cat([taken(value, positions) for value in variables.values()], dim=-1).double()
     sizes = [value.shape[-1] for value in variables.values()]
 
     rows, explained, total = [], [], []
@@ -170,12 +171,8 @@ def _residuals(
     kept = torch.empty(shape, dtype=model.dtype, device="cpu")
     for prompts in model.chunks(len(batch)):
         found = read_hooked(model, batch[prompts], keys)
-        kept[:, prompts] = torch.stack([_at(found[key], positions[prompts]) for key in keys])
+        kept[:, prompts] = torch.stack([taken(found[key], positions[prompts]) for key in keys])
     return kept
-
-
-def _at(values: Float[Tensor, "batch pos size"], positions: Int[Tensor, "batch probe"]) -> Tensor:
-    return values[torch.arange(len(values))[:, None], positions]
 
 
 def untrained_twin(model: Model, seed: int) -> Model:

@@ -12,7 +12,8 @@ from torch import Tensor
 from iclprobe.circuits.engine import changes_under
 from iclprobe.circuits.engine.interventions import SeenFrom
 from iclprobe.probes.programs import Program
-from iclprobe.trained_models.base.intervals import Estimate, ratio_interval
+from iclprobe.trained_models.base.intervals import RELIABLE_PROMPTS, Estimate, ratio_interval
+from iclprobe.trained_models.base.seeds import stream
 from iclprobe.trained_models.network.hooks import changes_on_seeing
 from iclprobe.trained_models.network.model import Model
 from iclprobe.trained_models.network.sites import Site
@@ -52,12 +53,13 @@ class Swaps:
 
         They are shared evenly among its rivals. The model has no say in the choice.
         """
-        found = []
+        usual = task.ideal(task.sample(RELIABLE_PROMPTS, stream(0), condition))[:, -1]
+        found, rounding = [], _ROUNDING * float(usual.abs().mean())
         for index, program in enumerate(programs):
             wanted = torch.full((len(programs),), -(-pairs // max(1, len(programs) - 1)))
             wanted[index] = _UNSELECTED * pairs
             for _ in range(_ROUNDS):
-                pool = cls._pool(task, condition, program, programs, generator)
+                pool = cls._pool(task, condition, program, programs, rounding, generator)
                 telling = pool._disagreements(index)
                 taken = telling & (telling.cumsum(dim=0) <= wanted)
                 found.append(pool[taken.any(dim=1)])
@@ -76,6 +78,7 @@ class Swaps:
         condition: str,
         program: Program,
         programs: Sequence[Program],
+        rounding: float,
         generator: torch.Generator,
     ) -> Self:
         """Each pair swaps one of the program's variables, at one example."""
@@ -87,8 +90,7 @@ class Swaps:
         example = torch.randint(int(base.example_of.max()), (count, 1), generator=generator)
         tokens = holders[variable, torch.arange(count)] & (base.example_of == example)
         predicted = torch.stack([own.change(base, donor, tokens) for own in programs], dim=1)
-        size = task.ideal(base)[:, -1].abs().mean()
-        predicted = predicted.where(~(predicted.abs() < _ROUNDING * size), 0.0)
+        predicted = predicted.where(~(predicted.abs() < rounding), 0.0)
         return cls(replace(base, masks={**base.masks, _SWAPPED: tokens}), donor, predicted)
 
     def _disagreements(self, program: int) -> Bool[Tensor, "batch rival"]:

@@ -20,7 +20,7 @@ def expanded(path: Path | str) -> Path:
     return Path(os.path.expanduser(path))  # noqa: PTH111 - Path's raises on an unknown user.
 
 
-def name_of(folder: Path) -> str:
+def folder_name(folder: Path) -> str:
     """Its last part, as text that can be written whatever bytes it holds."""
     return os.fsencode(Path(os.path.normpath(folder.absolute())).name).decode(errors="replace")
 

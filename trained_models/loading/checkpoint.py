@@ -8,7 +8,7 @@ import safetensors.torch
 import torch
 
 from ..base.errors import InputError
-from ..base.files import expanded, name_of, refuse_foreign, staged, write_atomically
+from ..base.files import expanded, folder_name, refuse_foreign, staged, write_atomically
 from ..base.settings import read_json
 from ..network.config import FORMAT, Config
 from ..network.model import Model
@@ -86,6 +86,6 @@ def read_checkpoint(folder: Path) -> Model:
         raise InputError(f"{path} is truncated or damaged ({error}); copy it again") from None
     weights = {name: widened(weight) for name, weight in stored.items()}
     try:
-        return Model(config, weights, name_of(folder))
+        return Model(config, weights, folder_name(folder))
     except InputError as error:
         raise InputError(f"{path}: {error}") from None

@@ -9,7 +9,7 @@ import torch
 
 from ..base.devices import resolve_device
 from ..base.errors import InputError
-from ..base.files import expanded, name_of
+from ..base.files import expanded, folder_name
 from ..base.memory import is_out_of_memory, require_room
 from ..network.model import Model
 from ..tasks import Task
@@ -44,7 +44,7 @@ def language_model(name: str, task: Task | Prompts, device: str) -> Model:
         bridge(torch.zeros(1, 2, dtype=torch.long, device=target))
     if target.type == "cpu":
         _require_room_for(network, f"the fused engine's copy of {name}")
-    short_name = name_of(expanded(name)) if _is_folder(name) else name
+    short_name = folder_name(expanded(name)) if _is_folder(name) else name
     return wrapped(Live(bridge, task, None), short_name, network)
 
 

@@ -33,24 +33,24 @@ class Padding:
 
     def packed(self, gridded: Tensor) -> Tensor:
         """[batch, pos, ...] with the real cells first. A causal model never sees the others."""
-        return _taken(gridded, self.cells.byte().argsort(dim=-1, stable=True))
+        return taken(gridded, self.cells.byte().argsort(dim=-1, stable=True))
 
     def folded(self, pattern: Float[Tensor, "batch head query key"]) -> Tensor:
         """Another prompt's attention, with what falls on a padded cell moved to its token."""
         cells = self.packed(torch.arange(self.cells.shape[1]).expand_as(self.cells))
-        keys = _taken(cells, self.positions)[:, None, None].to(pattern.device)
+        keys = taken(cells, self.positions)[:, None, None].to(pattern.device)
         return torch.zeros_like(pattern).scatter_add_(-1, keys.expand_as(pattern), pattern)
 
     def on_grid(self, name: str, hook: Hook) -> Hook:
         """A TransformerLens hook for packed prompts, from one that expects the grid."""
 
         def on_tokens(activation: Tensor, **point: Any) -> Tensor | None:
-            edited = hook(_taken(activation, self.positions), **point)
+            edited = hook(taken(activation, self.positions), **point)
             return None if edited is None else self.packed(edited)
 
         def on_pattern(pattern: Tensor, **point: Any) -> Tensor | None:
             keys = self.positions[:, None, None].to(pattern.device).expand_as(pattern)
-            rows = _taken(pattern.transpose(1, 2), self.positions).transpose(1, 2)
+            rows = taken(pattern.transpose(1, 2), self.positions).transpose(1, 2)
             edited = hook(rows.gather(-1, keys) * self.visible.to(pattern), **point)
             if edited is None:
                 return None
@@ -60,5 +60,6 @@ class Padding:
         return on_pattern if name.endswith("pattern") else on_tokens
 
 
-def _taken(tensor: Tensor, positions: Int[Tensor, "batch taken"]) -> Tensor:
+def taken(tensor: Tensor, positions: Int[Tensor, "batch taken"]) -> Tensor:
+    """[batch, pos, ...] at each prompt's own positions."""
     return tensor[torch.arange(len(tensor))[:, None], positions]

@@ -177,17 +177,20 @@ class Recipe(Settings):
 
     def difference(self, stored: Any) -> str | None:
         """The first setting in which a stored recipe differs, as "key = stored, not own"."""
+        begun = self.parse(as_trained(stored), "its recipe")
         then, now = (
             pd.json_normalize(recipe.model_dump()).to_dict("records")[0]
-            for recipe in (self.parse(as_trained(stored), "its recipe"), self.as_begun(stored))
+            for recipe in (begun, self._continuing(begun))
         )
         differ = (key for key in now if then.get(key) != now[key])
         return next((f"{key} = {then.get(key)}, not {now[key]}" for key in differ), None)
 
     def as_begun(self, stored: Any) -> Self:
         """A run goes on under its task's former settings, unless this recipe gives others."""
-        then = self.parse(as_trained(stored), "its recipe")
-        return self.model_copy(update={"task": continuing(self.task, then.task)})
+        return self._continuing(self.parse(as_trained(stored), "its recipe"))
+
+    def _continuing(self, begun: Self) -> Self:
+        return self.model_copy(update={"task": continuing(self.task, begun.task)})
 
     def replacing(self, seed: int | None = None, steps: int | None = None) -> Self:
         data: dict[str, Any] = self.model_dump() | {"task": self.task}
