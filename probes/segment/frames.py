@@ -22,6 +22,7 @@ _MOST_EXAMPLES = 1000
 _ENOUGH = 8
 """Fixed text counts up to this weight, so that a long accident cannot outweigh more examples."""
 _ONLY_MARKUP = re.compile(r"(?:<[/|｜][^<>]*>|[-=#,; )\]}])+(?:\n|\Z)")
+_AFTER_A_NAME = re.compile(r"(?<=\w[:：]) ?\w[\w ]*$")
 _PLACEHOLDER = re.compile(r"\$?[<{\[][^\W\d].*[>}\]]|\.\.\.$")
 
 
@@ -142,7 +143,8 @@ def _frame(tokens: Tokens, cuts: Cuts, fixed: int) -> Frame | None:
     counts = {len(cuts), len(cuts) * (1 + (is_many and joint.is_sure))}
     is_set_off = joint.is_sure or (parse.lsep[0] == "\n" and (is_many or not parse.is_open))
     is_name = bool(re.search(r"[^\W\d].", parse.lsep)) and (is_many or not parse.lsep.isalpha())
-    is_named = is_set_off and is_name and len(find(f"\n{text}", parse.lsep).places) in counts
+    name = _AFTER_A_NAME.sub("", parse.lsep)  # What follows it may be a label that recurs.
+    is_named = is_set_off and is_name and len(find(f"\n{text}", name).places) in counts
     body = text[len(parse.instruction or "") :].strip()
     stronger = re.search(rf"(\n *){{{joint.strength + 1}}}", body)
     is_nested = bool(stronger and (parse.instruction or not joint.is_sure))

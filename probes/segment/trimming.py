@@ -66,7 +66,9 @@ def without_delimiter_in_labels(parse: Parse) -> Parse:
     opening = _DELIMITER.match(commonprefix(parse.labels))  # noqa: RUF071
     if not (opening and parse.lsep in " \n" and len(parse.labels) > 1):
         return parse
-    labels = (label[opening.end() :].strip() for label in parse.labels)
+    labels = [label[opening.end() :].strip() for label in parse.labels]
+    if all(map(_DELIMITER.search, labels)):  # They are lists or records, and it is their own.
+        return parse
     examples = tuple(zip(parse.inputs, labels, strict=True))
     return replace(parse, lsep=parse.lsep.strip(" ") + opening[1], examples=examples, is_open=False)
 

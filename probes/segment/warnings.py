@@ -68,7 +68,8 @@ def _misfits(parse: Parse) -> Iterator[str]:
             f"the label {shortened(max(labels, key=len))!r} may run on into the frame; "
             "open all examples with the same field, and give that field a name"
         )
-    if parse.lsep == "\n" and (len({*lines}) > 1 or not parse.query):
+    could_shift = parse.esep == "\n" and parse.instruction  # It may be the first input.
+    if parse.lsep == "\n" and (len({*lines}) > 1 or not parse.query or could_shift):
         yield "no delimiter marks the labels, so each was taken to be its example's last line"
     has_an_opener = re.search(r"[^\w ]|\w \w", commonprefix(inputs))  # noqa: RUF071
     is_loose = len({*lines}) > 1 or (parse.esep == "\n\n\n" and lines[0])
