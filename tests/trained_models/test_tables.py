@@ -93,8 +93,9 @@ def test_tabs_without_quoting_keep_their_quotation_marks(texts, tmp_path):
 @pytest.mark.parametrize(
     ("header", "rivals"),
     [
-        ("question,answer,label,x", "'label' or 'x'"),
-        ("source,target,label,id", "'label'"),
+        ("question,label,answer,id", "'answer'"),
+        ("source,label,target,id", "'target'"),
+        ("question,answer,response,id", "'response'"),
         ("prompt,output,target,id", "'target'"),
         ("input,label,text,answer", "'text' or 'answer'"),
         ("sentence,label,word,id", "'word'"),
@@ -111,8 +112,16 @@ def test_other_columns_that_could_be_meant_are_named(header, rivals, tmp_path):
 def test_inputs_that_may_be_row_numbers_are_said_to_be(tmp_path):
     assert "row numbers" in read(tmp_path, "No.,label\n" + rows("{n},{y}"))[1]
     assert "row numbers" in read(tmp_path, "input,label,note\n" + rows("{n},{x},{y},"))[1]
-    assert read(tmp_path, '"X","country","label"\n' + rows('{n},"{x}","{y}"'))[0] == PAIRS
+    assert "row numbers" in read(tmp_path, '"X","land","label"\n' + rows('{n},"{x}","{y}"'))[1]
+    for index in ("id", "", "index"):
+        assert "row numbers" in read(tmp_path, f"{index},label\n" + rows("1{n}0,{y}"))[1]
     assert "row numbers" not in read(tmp_path, "id,label\n" + BODY)[1]
+
+
+def test_a_response_is_the_label_only_where_no_other_column_could_be(tmp_path):
+    assert read(tmp_path, "response,prompt\n" + rows("{y},{x}"))[0] == PAIRS
+    with pytest.raises(InputError, match="cannot tell the inputs and labels"):
+        read(tmp_path, "question,response,correct_answer\n" + rows("{x},a guess,{y}"))
 
 
 @pytest.mark.parametrize("stray", ["#Peru,Lima", "Peru,NA", "Peru,#N/A", "\nTotal,3", "a,b,c"])

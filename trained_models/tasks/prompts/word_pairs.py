@@ -15,9 +15,7 @@ from .tables import Table, heading, read_table
 MAX_BYTES, MAX_TASKS = 5_000_000, 12
 
 _INPUTS = ("input", "x", "question", "prompt", "text", "sentence")
-_LABELS = ("label", "y", "answer", "output", "completion", "target", "response")
-_PARTNERS = (("input", "label"), ("question", "answer"), ("source", "target"))
-"""They go together, whatever other columns there are."""
+_LABELS = ("label", "y", "answer", "output", "completion", "target")
 _TASKS, _INDICES = ("task", "relation"), ("", "#", "id", "index", "unnamed:_0")
 _TORN = "These inputs have several labels, and are left out"
 _MOST_TITLES = 3
@@ -78,7 +76,7 @@ def read_pairs(
         for word, labels in own.items()
         if len(labels) > 1
     )
-    numbered = "The inputs may be row numbers." * (not chosen and _counts_rows(table, x))
+    numbered = "The inputs may be row numbers." * (not chosen and _is_index(table, x))
     notes = tuple(filter(None, (remark, numbered, *table.notes, torn and f"{_TORN}: {torn}.")))
     WordPairs(table.name, tasks, notes).require(least)
     first = next(iter(tasks.values()))[0]
@@ -118,11 +116,10 @@ def _read(path: Path, chosen: list[str]) -> Table:
 def _candidates(headings: list[str]) -> list[list[int]]:
     """The columns that are named like inputs, and like labels, with the likeliest first."""
     names = [name.removesuffix("s") for name in headings]
-    # Among other columns, a `source` often says where a text is from.
+    # Among other columns, a `source` often says where a text is from, and a `response` is a guess.
     inputs = (*_INPUTS, "source") if "target" in names or len(names) == 2 else _INPUTS
-    x, y = next((pair for pair in _PARTNERS if {*pair} <= {*names}), _PARTNERS[0])
-    sides = (dict.fromkeys(own) for own in ((x, *inputs), (y, *_LABELS)))
-    return [[names.index(name) for name in own if name in names] for own in sides]
+    labels = (*_LABELS, "response") if len(names) == 2 else _LABELS
+    return [[names.index(name) for name in own if name in names] for own in (inputs, labels)]
 
 
 def _named(headings: list[str]) -> tuple[int, int] | None:
@@ -130,17 +127,16 @@ def _named(headings: list[str]) -> tuple[int, int] | None:
     return (x[0], y[0]) if x and y else None
 
 
-def _counts_rows(table: Table, column: int) -> bool:
+def _is_index(table: Table, column: int) -> bool:
     cells = [str(row[column]).strip() for row in table.rows.values()]
+    if heading(table.headings[column]) in _INDICES:
+        return all(map(str.isdecimal, cells))
     return any(cells == [*map(str, range(first, first + len(cells)))] for first in (0, 1))
 
 
 def _columns(table: Table, chosen: list[str]) -> tuple[int, int, int | None, str]:
     """Those of the inputs, the labels and the tasks, and a remark if no name settles them."""
     names = [*map(heading, table.headings)]
-    if "X" in table.headings and "y" not in names and len(names) > 2 and not chosen:
-        at = table.headings.index("X")  # R's name for an index that it has read back.
-        names[at] = "index" if _counts_rows(table, at) else names[at]
     used = [
         at
         for at, name in enumerate(names)
@@ -155,7 +151,7 @@ def _columns(table: Table, chosen: list[str]) -> tuple[int, int, int | None, str
         if x == y or names.count(names[x]) > 1 or names.count(names[y]) > 1:
             raise InputError(f"{table.name}: give the inputs and the labels one column each")
         rivals = [at for side in _candidates(names) for at in side[1:]]
-        if (names[x], names[y]) != _PARTNERS[0]:
+        if (names[x], names[y]) != ("input", "label"):
             rivals = [at for at in used if at not in (x, y, task) and names[at] not in _INDICES]
         remark = (
             f"The column {' or '.join(repr(table.headings[at]) for at in rivals)} could hold the "
