@@ -185,7 +185,8 @@ def _discounted(shares: Tensor, seen: Tensor, factors: Tensor) -> Tensor:
 
     The median leaves out the largest weight, or in a short row the sink itself would raise it.
     """
-    others = shares.where(seen > 0, torch.nan).scatter(-1, shares.argmax(-1, True), torch.nan)
+    largest = (shares * (seen > 0)).argmax(dim=-1, keepdim=True)
+    others = shares.where(seen > 0, torch.nan).scatter(-1, largest, torch.nan)
     median = others.nanmedian(dim=-1, keepdim=True).values.nan_to_num(1)
     return (shares - (shares - median).relu() * (1 - factors.to(shares))) * (seen > 0)
 

@@ -264,7 +264,8 @@ def pruned(heads: Heads, carried: Carried, thresholds: Thresholds, partly: Heads
     for head in heads:
         alone, on_top = _adds((head,), heads, carried)
         adds[head] = on_top if head in partly or abs(alone) < thresholds.adds else abs(alone)
-    strongest = max(thresholds.adds, *adds.values())  # Heads that work only together add 0 each.
+    # Heads that work only together add 0 each, and count for an even share.
+    strongest = max(carried(heads) / len(heads), *adds.values())
     kept, little = heads, min(thresholds.adds, thresholds.minor * strongest)
     for head in sorted((h for h in heads if adds[h] < little), key=adds.__getitem__):
         rest = without(kept, head)

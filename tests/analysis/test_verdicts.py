@@ -104,9 +104,10 @@ def test_pruning_drops_only_what_adds_nothing(effect, kept):
     assert pruned((A, B, C), effect, THRESHOLDS) == kept
 
 
-def test_an_idle_head_is_dropped_where_no_head_adds_anything_alone_or_on_top():
+@pytest.mark.parametrize("noise", [0, 0.02])
+def test_an_idle_head_is_dropped_where_no_head_adds_anything_alone_or_on_top(noise):
     def any_two(heads):
-        return float(len({*heads} - {(9, 9)}) >= 2)
+        return (len({*heads} - {(9, 9)}) >= 2) + noise * ((9, 9) in heads)
 
     assert (9, 9) not in pruned(((9, 9), A, B, C), any_two, THRESHOLDS)
 

@@ -8,7 +8,7 @@ from iclprobe.circuits.constructions.retrieval.hard_cases import first_token_sin
 from iclprobe.circuits.constructions.retrieval.tokenised import Tokenised
 from iclprobe.circuits.engine.run import HookedRun
 from iclprobe.probes.attention import score_heads
-from iclprobe.probes.weighed import Weighed, as_predicted, weigh
+from iclprobe.probes.weighed import Weighed, _discounted, as_predicted, weigh
 from iclprobe.tasks import SparseRetrieval
 from iclprobe.trained_models.base.seeds import stream
 from iclprobe.trained_models.network.encodings import Fourier
@@ -49,6 +49,12 @@ def test_attention_on_a_key_that_nothing_moves_is_discounted(level):
     own = weighed.attention[:, model.shape.heads.index(head)]
     assert own[..., 0].sum() / own.sum() == pytest.approx(0.009 / (0.1 + 0.009), abs=0.01)
     assert weighed.overlap([head]) == pytest.approx(1)
+
+
+def test_a_sink_is_discounted_alike_however_much_a_key_that_is_left_out_gets():
+    rows = torch.tensor([[0.6, 0.27, 0.03, 0.1], [0.6, 0.27, 0.03, 5]])
+    found = _discounted(rows, torch.tensor([1.0, 1, 1, 0]), torch.tensor([0.01, 1, 1, 1]))
+    torch.testing.assert_close(found, torch.tensor([[0.0357, 0.27, 0.03, 0]] * 2))
 
 
 @pytest.mark.lens
