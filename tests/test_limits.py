@@ -82,12 +82,13 @@ def test_a_wide_code_is_never_worked_out_for_a_whole_batch(monkeypatch):
 
 
 @pytest.mark.parametrize("name", ["linear-regression", "logistic-classification"])
-def test_a_posterior_is_the_same_in_parts(name, monkeypatch):
+def test_posteriors_and_estimators_are_the_same_in_parts(name, monkeypatch):
     task = as_task(f"{name},d=3,examples=5")
-    whole = task.ideal(batch := task.sample(7, stream(0)))
+    batch = task.sample(7, stream(0))
+    whole = task.ideal(batch), task.estimators(batch)
     monkeypatch.setattr(posteriors, "_COVARIANCES_AT_ONCE", 3 * 3**2)
-    assert len([*posteriors._in_parts(batch.hidden["x"], batch.hidden["y"])]) == 3
-    torch.testing.assert_close(task.ideal(batch), whole)
+    assert len([*posteriors.in_parts(batch.hidden["x"], batch.hidden["y"])]) == 3
+    torch.testing.assert_close((task.ideal(batch), task.estimators(batch)), whole)
 
 
 def test_linear_probes_count_the_streams_that_they_keep(monkeypatch):

@@ -8,7 +8,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from iclprobe.trained_models.tasks import Batch
-from iclprobe.trained_models.tasks.regression.estimators import ridge
+from iclprobe.trained_models.tasks.regression.estimators import Objective
 from iclprobe.trained_models.tasks.regression.families import SparseRegression
 from iclprobe.trained_models.tasks.regression.linear import LinearTask
 
@@ -37,7 +37,7 @@ def _dual(task: LinearTask, batch: Batch, variable: Variable) -> Float[Tensor, "
 
 def _dense(task: SparseRegression, batch: Batch, variable: Variable) -> Float[Tensor, " batch"]:
     x, y = batch.hidden["x"], variable("label", batch.hidden["y"][:, :-1])
-    return (ridge(x[:, :-1], y, task.penalty) * x[:, -1]).sum(dim=-1)
+    return (Objective(l2=task.penalty).minimiser(x[:, :-1], y) * x[:, -1]).sum(dim=-1)
 
 
 def descent_programs(task: LinearTask) -> list[Program]:

@@ -13,6 +13,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from ...base.errors import InputError
+from .posteriors import in_parts
 
 Inputs = Float[Tensor, "batch seen coordinate"]
 Labels = Float[Tensor, "batch seen"]
@@ -39,6 +40,9 @@ class Objective:
             raise InputError("l1 goes with the squared loss alone; drop it, or the other term")
 
     def minimiser(self, x: Inputs, y: Labels) -> Coefficients:
+        return torch.cat([self._minimiser(*part) for part in in_parts(x, y)])
+
+    def _minimiser(self, x: Inputs, y: Labels) -> Coefficients:
         if self.loss == "logistic":
             return logistic(x, self.unsigned(y), self.l2)
         return lasso(x, y, self.l1) if self.l1 else ridge(x, y, self.l2)

@@ -28,7 +28,7 @@ def gaussian(x: Inputs, y: Labels, variance: float, noise: float) -> tuple[Label
     def observe(mean: Tensor, spread: Tensor, label: Tensor) -> tuple[Tensor, Tensor]:
         return (label - mean) / (spread + floor), 1 / (spread + floor)
 
-    parts = (_filter(*own, variance, observe) for own in _in_parts(x, y))
+    parts = (_filter(*own, variance, observe) for own in in_parts(x, y))
     mean, spread = map(torch.cat, zip(*parts, strict=True))
     each = -((spread + floor).log() + (y - mean) ** 2 / (spread + floor)) / 2
     return mean, torch.cat([torch.zeros_like(each[:, :1]), each[:, :-1].cumsum(dim=1)], dim=1)
@@ -74,7 +74,7 @@ def bernoulli(x: Inputs, y: Labels, variance: float) -> Labels:
         return shift / scale, (1 - posterior @ nodes**2 + shift**2) / scale**2
 
     parts = []
-    for own in _in_parts(x, y):
+    for own in in_parts(x, y):
         _filter(*own, variance, observe)
         parts.append(torch.stack(probabilities, dim=1))
         probabilities.clear()
@@ -117,8 +117,8 @@ def _propagated(x: Inputs, y: Labels) -> Labels:
     return predictions
 
 
-def _in_parts(x: Inputs, y: Labels) -> Iterator[tuple[Inputs, Labels]]:
-    """The filter holds a covariance matrix for each prompt."""
+def in_parts(x: Inputs, y: Labels) -> Iterator[tuple[Inputs, Labels]]:
+    """For work that holds a matrix of coordinates by coordinates for each prompt."""
     size = max(1, _COVARIANCES_AT_ONCE // x.shape[-1] ** 2)
     return zip(x.split(size), y.split(size), strict=True)
 
