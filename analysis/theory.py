@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
-from dataclasses import KW_ONLY, dataclass, field, replace
+from dataclasses import KW_ONLY, dataclass, field
 from importlib import import_module
 from pathlib import Path
 from typing import Any
@@ -109,7 +109,6 @@ Roles = Sequence[Role] | Callable[[Any], Sequence[Role]] | Theories | None
 """A list of roles, a function that gives a task's, or theories. None is the built-in ones."""
 
 BUILT_IN: dict[str, Theory] = {}
-_INHERITED = "_is_inherited"
 
 
 def install(*theories: Theory) -> None:
@@ -159,12 +158,11 @@ def tasks_of(own: Theories) -> AbstractContextManager[None]:
 def roles_for(task: Task) -> list[Role]:
     """The roles that the task's paper predicts. A subclass of a task has those of its parent."""
     found = chosen_roles(task, None)
-    return found if type(task) in TASKS.values() else [*map(_as_inherited, found)]
+    return found if type(task) in TASKS.values() else [_Inherited(**vars(role)) for role in found]
 
 
-def _as_inherited(role: Role) -> Role:
-    vars(marked := replace(role))[_INHERITED] = True
-    return marked
+class _Inherited(Role):
+    """A role that a task has from its parent."""
 
 
 def chosen_roles(task: Task, roles: Roles) -> list[Any]:
@@ -176,8 +174,8 @@ def chosen_roles(task: Task, roles: Roles) -> list[Any]:
 
 def _without_replaced(roles: list[Any]) -> list[Any]:
     """In `[*roles_for(task), *own]`, one's own replaces a role that the task only inherits."""
-    own = {getattr(role, "label", None) for role in roles if not hasattr(role, _INHERITED)}
-    return [role for role in roles if not (hasattr(role, _INHERITED) and role.label in own)]
+    own = {getattr(role, "label", None) for role in roles if not isinstance(role, _Inherited)}
+    return [role for role in roles if not (isinstance(role, _Inherited) and role.label in own)]
 
 
 def chosen_programs(task: Task, roles: Roles) -> list[Program]:

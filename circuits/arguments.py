@@ -87,7 +87,7 @@ def ablation_prompts(
     for name in model.task.chosen_conditions(condition):
         generator = stream(seed, "ablate", name)
         batch, reference = (model.task.sample(prompts, generator, name) for _ in range(2))
-        reference = model.task.unrelated(batch, reference)
+        reference = model.task.for_ablation(batch, reference)
         for site in {own.positions: own for own in borrowing}.values():
             if not torch.equal(site.mask(batch), site.mask(reference)):
                 warnings.warn(

@@ -72,7 +72,7 @@ class Ablated:
             # A second draw from a few rows would pair some of them with themselves.
             is_finite = task is not model.task
             drawn = batch.rolled() if is_finite else task.sample(prompts, generator, condition)
-            values = ablated(model, task.unrelated(batch, drawn), ablation)
+            values = ablated(model, task.for_ablation(batch, drawn), ablation)
         intact = model.predict(batch)[:, -1:]
         if task.ideal_has_a_size:
             centre = intact.mean()

@@ -3,7 +3,6 @@
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, replace
-from functools import cached_property
 from typing import Literal
 
 import torch
@@ -126,7 +125,7 @@ class Role:
         weights = weights * batch.mask(self.queries)[..., None]
         return weights if batch.padding is None else weights * ~batch.padding[:, None]
 
-    @cached_property
+    @property
     def as_patched(self) -> "Role":
         """The role on those of its rows that its test patches. A verdict rests on these alone."""
         return replace(self, weights=self._patched_weights)

@@ -279,7 +279,7 @@ class Sample:
 
     @cached_property
     def means(self) -> Source:
-        unrelated = self.model.task.unrelated(self.batch, self.batch)
+        unrelated = self.model.task.for_ablation(self.batch, self.batch)
         return ablated(self.model, unrelated, "mean", self.engine)
 
     def readers(self, test: CausalTest) -> Sites:

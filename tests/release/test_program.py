@@ -65,10 +65,9 @@ def test_the_command_takes_the_plugin(tmp_path):
 
 def test_positions_may_be_any_sequence_and_a_batch_may_be_empty():
     model = iclprobe.load(STORED / "one-sparse")
-    sites = [
-        iclprobe.Site("z", 0, 0, own)
-        for own in ((2, 5), [2, 5], np.array([2, 5]), np.arange(6) % 3 == 2)
-    ]
+    mask = np.arange(6) % 3 == 2
+    forms = (2, 5), [2, 5], np.array([2, 5]), mask, tuple(mask.tolist())
+    sites = [iclprobe.Site("z", 0, 0, own) for own in forms]
     assert iclprobe.patch(model, sites, prompts=16).groupby("site").ngroups == 1
     assert model.predict(model.task.sample(2, torch.Generator())[:0]).shape == (0, 2)
 
@@ -77,6 +76,7 @@ def test_positions_may_be_any_sequence_and_a_batch_may_be_empty():
 def test_a_subclass_may_add_its_parents_roles_and_a_batch_fields_of_its_own():
     class Mine(SparseRetrieval):
         name: str = "mine"
+        unrelated: int = 3
 
     @dataclass(frozen=True)
     class Noted(iclprobe.Batch):
@@ -87,4 +87,5 @@ def test_a_subclass_may_add_its_parents_roles_and_a_batch_fields_of_its_own():
     roles = [own[0], *iclprobe.roles_for(model.task), *own[1:]]
     found = iclprobe.compare([model, model], roles, prompts=16).findings[model.name].roles
     assert all(judged is given for judged, given in zip(found, own, strict=True))
+    assert [iclprobe.Role(**vars(role)) for role in found] == own
     assert Noted(*[None] * 5, "a note").note == "a note"

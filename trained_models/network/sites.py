@@ -49,7 +49,7 @@ class Site:
             raise InputError(f"a site at {self.component!r} {needs} layer")
         if self.head is not None and self.component not in HEAD_COMPONENTS:
             raise InputError(f"a site at {self.component!r} takes no head")
-        if not isinstance(self.positions, str | tuple | None):  # A site must be hashable.
+        if not isinstance(self.positions, str | None):  # Indices or a mask, which must be hashable.
             given = np.array(list(self.positions))
             indices = np.flatnonzero(given) if given.dtype == bool else given
             object.__setattr__(self, "positions", tuple(map(int, indices)))

@@ -143,7 +143,7 @@ class Task(Settings):
         """The task to choose on, or to test on. One with few prompts gives each a half of them."""
         return self
 
-    def unrelated(self, batch: Batch, drawn: Batch) -> Batch:
+    def for_ablation(self, batch: Batch, drawn: Batch) -> Batch:
         """For ablations: prompts that say nothing of the batch's answers. Any others `drawn` do."""
         return drawn
 

@@ -120,7 +120,7 @@ class PromptTask(Task):
         require_known("counterfactual", name, self.counterfactuals)
         return self.batch(batch.hidden["row"], 1 + [*self.counterfactuals].index(name))
 
-    def unrelated(self, batch: Batch, drawn: Batch) -> Batch:
+    def for_ablation(self, batch: Batch, drawn: Batch) -> Batch:
         """The rows may all have one answer, so half are their counterfactuals. None is its own."""
         return self.batch(batch.hidden["row"].roll(1), torch.arange(len(batch)) % 2)
 
