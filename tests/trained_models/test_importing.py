@@ -1,5 +1,7 @@
 """`iclprobe import`, against a Hugging Face GPT-2 and a real `HookedTransformer`."""
 
+import json
+
 import pytest
 import safetensors.torch
 import torch
@@ -188,10 +190,13 @@ def test_what_a_run_cannot_be_is_refused_by_name(run, old, new, message):
         ({"use_attn_scale": False}, "act_fn=relu,attn_scale=1"),
     ],
 )
-def test_a_state_dict_gives_the_outputs_of_its_hooked_transformer(tmp_path, built, told):
+@pytest.mark.parametrize("has_cfg", [False, True])
+def test_a_state_dict_gives_the_outputs_of_its_hooked_transformer(tmp_path, built, told, has_cfg):
     module = hooked_transformer(d_vocab=1, **built)
-    torch.save(module.state_dict(), tmp_path / "model.pt")
-    model = import_model(tmp_path / "model.pt", TASK, told)
+    cfg = json.loads(json.dumps(module.cfg.to_dict(), default=str))
+    around = {"cfg": cfg} if has_cfg else {"optimiser": {"eps": 1.0}}
+    torch.save({"model": module.state_dict(), **around}, tmp_path / "model.pt")
+    model = import_model(tmp_path / "model.pt", TASK, "" if has_cfg else told)
     batch = model.task.sample(8, stream(0))
     outputs = module(batch.values.float() @ module.W_E + module.W_pos, start_at_layer=0)
     expected = outputs[:, list(model.task.readout_positions), 0]
@@ -290,3 +295,16 @@ def test_nothing_is_overwritten_unasked_and_never_the_source(run, tmp_path, caps
     assert main(["import", str(out / "model.safetensors"), "--out", str(out), "--overwrite"]) == 2
     assert "would replace" in capsys.readouterr().err
     assert sorted(path.name for path in out.iterdir()) == ["config.json", "model.safetensors"]
+
+
+@pytest.mark.lens
+@only_on_3
+@pytest.mark.parametrize(
+    ("key", "has_cfg"), [("final_rms", False), ("final_rms", True), ("parallel_attn_mlp", True)]
+)
+def test_a_setting_that_is_not_covered_is_named_where_the_file_tells(tmp_path, key, has_cfg):
+    weights = hooked_transformer(d_vocab=1, **{key: True}).state_dict()
+    cfg = {"n_ctx": 12, "d_head": 8, key: True} if has_cfg else {}
+    torch.save({"model": weights, "cfg": cfg}, tmp_path / "model.pt")
+    with pytest.raises(InputError, match=f"has {key}.*iclprobe.wrap"):
+        import_model(tmp_path / "model.pt", TASK, "act_fn=relu")

@@ -34,6 +34,14 @@ _FEATURES = {
     r"^(pos_)?embed\.(?!W_E$|W_pos$)": "an embedding of its own",
     r"^unembed\.(?!W_U$|b_U$)": "an unembedding of its own",
 }
+_UNREAD = {
+    "positional_embedding_type": "standard",
+    "attn_scores_soft_cap": -1,
+    "output_logits_soft_cap": -1,
+    **dict.fromkeys(("final_rms", "parallel_attn_mlp", "use_local_attn"), False),
+    "scale_attn_by_inverse_layer_idx": False,
+}
+"""Settings that leave no trace in the tensors, each with the one value that is covered."""
 ONLY_LENGTH = "only_length"
 """In a checkpoint's record: the one length of prompt at which it equals what was imported."""
 _WRAP = "give the live model to iclprobe.wrap"
@@ -89,8 +97,6 @@ def import_model(
     tensors, around = read_tensors(path)
     if importer := next((one for one in importers if one.tensor in tensors), None):
         found = importer.convert(path, tensors, around, task)
-        usual = {key: value for key, value in found.usual.items() if not given.get(key)}
-        untold = untold.model_copy(update=usual)
     elif "blocks.0.attn.W_Q" not in tensors:
         raise InputError(
             f"{path} has no blocks.0.attn.W_Q or {' or '.join(one.tensor for one in importers)}, "
@@ -101,7 +107,10 @@ def import_model(
         _require_plain(tensors, path)
         raise InputError(f"{path} does not say what it was trained on; name that with --task")
     else:
-        found = Converted(tensors, as_task(task), [f"Imported from the state dict {path.name}."])
+        note, stored = f"Imported from the state dict {path.name}.", _stored_settings(around, path)
+        found = Converted(tensors, as_task(task), [note], stored)
+    usual = {key: value for key, value in found.usual.items() if not given.get(key)}
+    untold = untold.model_copy(update=usual)
     tensors, task = dict(found.weights), found.task
     _require_plain(tensors, path)
     weights = {name: tensor for name, tensor in tensors.items() if not _BUFFERS.fullmatch(name)}
@@ -114,9 +123,9 @@ def import_model(
         notes = *found.notes, _assumptions(untold, given, shape)
         limit = {ONLY_LENGTH: task.length} if found.is_for_one_length else {}
         record = {"origin": " ".join(notes), **limit}
-        stored = {"format": FORMAT, "task": task, "model": shape, "training": record}
-        stored["attention"] = found.attention
-        return Model(Config.parse(stored, f"it does not fit the task {task.name}"), weights)
+        config = {"format": FORMAT, "task": task, "model": shape, "training": record}
+        config["attention"] = found.attention
+        return Model(Config.parse(config, f"it does not fit the task {task.name}"), weights)
     except InputError as error:
         raise InputError(f"{path}: {error}") from None
 
@@ -136,6 +145,21 @@ def _weights_file(source: Path, importers: Sequence[Importer]) -> Path:
     return (able or importers)[0].weights_in(source)
 
 
+def _stored_settings(around: Mapping[str, Any], path: Path) -> dict[str, Any]:
+    """The fields of `Untold` in a `HookedTransformerConfig` that was saved as a dict."""
+    dicts = (own for own in around.values() if isinstance(own, Mapping))
+    cfg = next((own for own in dicts if {"n_ctx", "d_head"} <= own.keys()), {})
+    for key in (key for key, usual in _UNREAD.items() if cfg.get(key, usual) != usual):
+        raise InputError(f"{path} has {key}={cfg[key]!s:.40}, which import does not read; {_WRAP}")
+    found = {key: cfg[key] for key in Untold.model_fields if key in cfg}
+    if found.get("attn_scale") == -1:
+        del found["attn_scale"]
+    if found.get("normalization_type", "") is None:
+        found["normalization_type"] = "none"
+    found |= {} if cfg.get("use_attn_scale", True) else {"attn_scale": 1}
+    return Untold.parse(found, str(path)).model_dump(exclude_unset=True)
+
+
 def _require_plain(tensors: Mapping[str, Tensor], path: Path) -> None:
     for name, tensor in tensors.items():
         found = next((what for pattern, what in _FEATURES.items() if re.search(pattern, name)), "")
@@ -143,6 +167,8 @@ def _require_plain(tensors: Mapping[str, Tensor], path: Path) -> None:
             found = "local attention"
         if found:
             raise InputError(f"{path} has {found} ({name}), which import does not read; {_WRAP}")
+    if "blocks.0.ln1.b" in tensors and "ln_final.w" in tensors and "ln_final.b" not in tensors:
+        raise InputError(f"{path} has final_rms, which import does not read; {_WRAP}")
     if "pos_embed.W_pos" not in tensors:
         raise InputError(f"{path} has no learned positions (pos_embed.W_pos); {_WRAP}")
 
