@@ -64,12 +64,12 @@ def probe(
     from ..verdicts.findings import CLAIM
     from ..verdicts.trial import as_judged
 
-    if snapshots(model):
+    if len(steps := snapshots(model)) > 1:
         if fit or full:
             raise InputError("--fit and --full are for one model; probe one snapshot's folder")
         return compare([model], out, prompts, seed, device, overwrite, task, plugin, reference)
     own = opened(plugin)
-    subject = load(model, device, task=read_task(task), theory=own.theories)
+    subject = load(steps[0] if steps else model, device, task=read_task(task), theory=own.theories)
     subject = subject.against(reference) if reference else subject
     work = partial(api.probe, subject, own.roles, prompts=prompts, seed=seed, fit=fit, full=full)
     found, folder = reported(work, api.Findings._page, out, subject.name, overwrite)

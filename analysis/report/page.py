@@ -105,7 +105,10 @@ def provenance(command: str, arguments: Mapping[str, Any], *models: Model) -> di
         "created": datetime.now(UTC).isoformat(timespec="seconds"),
         "versions": {"python": platform.python_version(), **{p: version(p) for p in packages}},
         "device": str(models[0].device) if models else "cpu",
-        "models": [{"name": m.name, **own} for m, own in zip(models, records, strict=True)],
+        "models": [
+            {"name": m.name, "reference": m.reference_name, **own}
+            for m, own in zip(models, records, strict=True)
+        ],
     }
     return run | (records[0] if len(models) == 1 else {})
 

@@ -6,6 +6,7 @@ import pandas as pd
 from matplotlib.figure import Figure
 
 from iclprobe.trained_models.training.evaluation import LEARNED, share_learned
+from iclprobe.trained_models.training.folder import schedule
 
 from ..figures.training import along_training
 from ..verdicts.findings import CLAIM, Lineup
@@ -26,6 +27,7 @@ def training_page(run: Lineup) -> Page:
         "title": f"{len(run.findings)} snapshots of one run",
         "opening": opening(run),
         "description": describe(first.model),
+        "origin": first.model.origin,
         "prompts": first.prompts,
     }
     arguments = {"models": list(run.findings), "prompts": first.prompts, "seed": first.seed}
@@ -36,17 +38,20 @@ def training_page(run: Lineup) -> Page:
 
 def opening(run: Lineup) -> str:
     steps, first = sorted(run.steps.values()), next(iter(run.findings.values()))
-    text = f"These are {len(steps)} snapshots of one run, from step {steps[0]:,} to {steps[-1]:,}."
+    text = f"These are {len(steps)} snapshots of one run, from step {steps[0]:,} to {steps[-1]:,}"
+    planned, _ = schedule((first.model.config.training or {})["recipe"])
+    text += f" of {planned:,}." if planned > steps[-1] else "."
     every = onsets(run)
     for condition in first.model.task.conditions:
         rows = every[every["condition"] == condition].itertuples()
         events = [f"{row.event} from step {row.step:,}" for row in rows]
         where = sentences.on([condition])
-        said = sentences.listed(events or ["the task is not learned at the end"])
+        said = sentences.listed(events or ["the task is not learned at the last snapshot"])
         text += f" {where[0].upper()}{where[1:]}, {said}."
     if first.model.reference != "ideal":
         text += f" Effects are measured against {first.model.reference_name}."
-    return f"{text} {sentences.preview(first.prompts)}".strip()
+    caveats = sentences.preview(first.prompts), sentences.on_model(first.model)
+    return " ".join(filter(None, (text, *caveats)))
 
 
 def onsets(run: Lineup) -> pd.DataFrame:

@@ -8,7 +8,7 @@ import pytest
 from iclprobe import compare, load, save, train
 from iclprobe.analysis.cli import main
 from iclprobe.analysis.loading import snapshots
-from iclprobe.analysis.report.training_page import onsets
+from iclprobe.analysis.report.training_page import onsets, opening
 from iclprobe.probes.linear import untrained_twin
 
 pytestmark = pytest.mark.lens
@@ -44,6 +44,12 @@ def test_an_onset_is_the_step_from_which_a_thing_always_holds(built):
     line = figure.axes[-1].lines[0]
     assert line.get_label() == "running-set" and list(line.get_xdata()) == [10, 20, 30, 40]
     assert list(line.get_ydata()) == pytest.approx([1, 0, 1, 1], abs=0.05)
+
+
+def test_the_opening_says_that_a_run_is_unfinished_and_what_its_encoding_gives_away():
+    model = load("construction:s-sparse,m=3,examples=4")
+    text = opening(compare([at_step(model, 0), at_step(model, 2)], prompts=16))
+    assert "from step 0 to 2 of 4." in text and "reads the hidden hypothesis" in text
 
 
 @pytest.mark.slow

@@ -100,14 +100,14 @@ class EarlierRun:
             is_cut_short = self.saved_step is not None and not os.path.lexists(at / CONFIG)
             if is_cut_short or _record(at).get("step") == step:
                 found += [at / WEIGHTS, at / CONFIG]
-        is_at_end = self.saved_step == _schedule(self.recipe)[0]
+        is_at_end = self.saved_step == schedule(self.recipe)[0]
         if is_at_end and not os.path.lexists(self.folder / CONFIG):
             found.append(self.folder / WEIGHTS)
         return found
 
     def _snapshots(self, recipe: Any) -> dict[int, Path]:
         """The folders that are there already, of the steps at which `recipe` takes a snapshot."""
-        steps, every = _schedule(recipe)
+        steps, every = schedule(recipe)
         numbers = (at.name.removeprefix("step-") for at in (self.folder / SNAPSHOTS).glob("step-*"))
         found = [int(number) for number in numbers if number.isdecimal()] if every else []
         return {n: snapshot_folder(self.folder, n) for n in found if n < steps and n % every == 0}
@@ -118,7 +118,7 @@ def _record(checkpoint: Path) -> dict[str, Any]:
     return record if isinstance(record, dict) else {}
 
 
-def _schedule(recipe: Any) -> tuple[int, int]:
+def schedule(recipe: Any) -> tuple[int, int]:
     """Its steps, and those between snapshots. Another tool's record may hold anything."""
     with suppress(KeyError, TypeError, ValueError):
         return int(recipe["training"]["steps"]), int(recipe["training"].get("snapshot_every", 0))
