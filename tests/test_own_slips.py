@@ -9,10 +9,23 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from iclprobe import Batch, CausalTest, InputError, Program, Role, Task, Theory, compare, probe
+from iclprobe import (
+    Batch,
+    CausalTest,
+    InputError,
+    Program,
+    Role,
+    Task,
+    Theory,
+    compare,
+    load,
+    probe,
+)
 from iclprobe.analysis.report import comparison_page, sentences
 from iclprobe.analysis.verdicts.findings import assess
 from iclprobe.analysis.verdicts.other_heads import describe_heads
+from iclprobe.probes.linear import untrained_twin
+from iclprobe.tasks import SparseRetrieval
 from iclprobe.trained_models.training.evaluation import behaviour, share_learned
 from iclprobe.weights import Blueprint
 
@@ -200,6 +213,67 @@ def test_a_token_set_that_the_counterfactual_moves_gives_no_verdict_against_the_
     previous = role(lambda batch: back.expand(len(batch), -1, -1), test, queries="context")
     found = assess(model, [previous], prompts=256).verdicts.iloc[0]
     assert found["reason"] == "moved-tokens"
+
+
+@pytest.mark.parametrize("component", ["z", "pattern"])
+@pytest.mark.parametrize(("is_stale", "reason"), [(False, "carries"), (True, "stale-keys")])
+def test_hidden_values_that_a_counterfactual_forgets_give_no_verdict(component, is_stale, reason):
+    class Pointed(Smoothing):
+        """The answer is the label of the one token whose direction is not 0."""
+
+        name: str = "pointed"
+
+        def sample(self, prompts, generator, condition=None):
+            batch = super().sample(prompts, generator)
+            return self.pointed(batch, torch.randint(EXAMPLES, (prompts, 1), generator=generator))
+
+        def pointed(self, batch, mark):
+            values = batch.values.clone()
+            values[..., :2] = (batch.example_of == mark)[..., None]
+            batch = replace(batch, values=values, hidden={"mark": mark})
+            return replace(batch, targets=self.ideal(batch))
+
+        def counterfactual(self, batch, name, generator):
+            other = self.pointed(batch, (batch.hidden["mark"] + 1) % EXAMPLES)
+            return replace(other, hidden=batch.hidden) if is_stale else other
+
+        def ideal(self, batch):
+            return (batch.values[..., 0] * batch.values[..., 2]).sum(dim=1, keepdim=True)
+
+    def at_mark(batch):
+        return (batch.example_of == batch.hidden["mark"])[:, None].expand(-1, EXAMPLES + 1, -1)
+
+    plan = Blueprint(Pointed())
+    mark, y = plan.token("mark", slice(1)), plan.token("y", slice(2, None))
+    model = plan.assemble(plan.attend("fetch", [(40, mark)], y))
+    own = role(at_mark, CausalTest("relabel", component, "query"))
+    assert assess(model, [own], prompts=256).verdicts["reason"][0] == reason
+
+
+@pytest.mark.parametrize("peeks", [False, True])
+def test_an_ideal_that_reads_the_answer_is_doubted_where_a_model_fails(peeks):
+    class Peeking(SparseRetrieval):
+        name: str = "peeking"
+
+        def ideal(self, batch):
+            return batch.targets if peeks else super().ideal(batch)
+
+    model = load("construction:one-sparse,m=3,examples=3", task=Peeking(m=3, examples=3))
+    found = assess(model if peeks else untrained_twin(model, 0), prompts=64)
+    assert not found.tables["gate"]["passed"].all()
+    assert ("Check that ideal reads only" in sentences.opening(found)) == peeks
+
+
+def test_a_counterfactual_may_edit_no_part_of_its_batch():
+    class Editing(Smoothing):
+        name: str = "editing"
+
+        def counterfactual(self, batch, name, generator):
+            batch.hidden["start"].add_(1)
+            return super().counterfactual(batch, name, generator)
+
+    with pytest.raises(InputError, match="edits its batch in place"):
+        solver(Editing())
 
 
 def test_the_output_is_not_weighed_by_one_channel_of_a_token():

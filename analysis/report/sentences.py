@@ -72,7 +72,22 @@ def opening(findings: Measurements) -> str:
 def caveats(findings: Measurements) -> list[str]:
     coarse = "For its size it got a coarser probe, in which groups are not pruned."
     found = preview(findings.prompts), coarse * (not findings.budget.is_full)
-    return [text for text in (*found, on_model(findings.model)) if text]
+    return [text for text in (*found, on_model(findings.model), _doubtful_ideal(findings)) if text]
+
+
+def _doubtful_ideal(findings: Measurements) -> str:
+    """A good model fails the gate if `ideal` reads what the prompt does not show."""
+    task = findings.model.task
+    for condition in unlearned_conditions(findings):
+        batch = task.sample(RELIABLE_PROMPTS, stream(0), condition)
+        ideal, blind = task.ideal(batch), task.context_free(batch)
+        differs = (ideal - blind)[:, 0].norm() > THRESHOLDS.minor * ideal[:, -1].norm()
+        if differs and not batch.example_of[:, task.readout_positions[0]].any():
+            return (
+                "WARNING: at the first example there is no context, yet the task's ideal and "
+                "context_free differ. Check that ideal reads only what the prompt has shown."
+            )
+    return ""
 
 
 def on_model(model: Model) -> str:

@@ -5,7 +5,7 @@ import pandas as pd
 from iclprobe.probes.roles import Role
 from iclprobe.trained_models.base.intervals import Estimate
 
-from .evidence import Imposed, Sample, single_keys, throughs
+from .evidence import Heads, Imposed, Sample, single_keys, throughs
 from .groups import Group
 from .rule import PLAYED, Thresholds
 
@@ -30,12 +30,14 @@ def doubt(
         return "no-readers"
     if verdict in PLAYED:
         return _obstacle(group, sample, thresholds, is_spare=verdict == "redundant")
-    return _flaw_in_test(group.role, sample) if is_little else ""
+    return "" if verdict == "refuted" else _flaw_in_test(group.role, group.heads, sample)
 
 
-def _flaw_in_test(role: Role, sample: Sample) -> str:
+def _flaw_in_test(role: Role, heads: Heads, sample: Sample) -> str:
     """The reason, if there is one, why even a true role would transfer little."""
     for name in role.test.counterfactuals:
+        if role.depends_on == "content" and sample.looks_elsewhere(role, heads, name):
+            return "stale-keys"
         if role.test.component == "pattern" and sample.pattern_stays(role, name):
             return "same-pattern"
         base, other = sample.batch, sample.pairs[name].other

@@ -14,7 +14,7 @@ from iclprobe.circuits.engine import Remembering, ablated, changes_under
 from iclprobe.circuits.engine.interventions import Along, FromKeys, Impose, Patch, Together
 from iclprobe.circuits.engine.native import accelerated
 from iclprobe.circuits.engine.run import Intervention, Source, Values
-from iclprobe.circuits.pairs import Pairs
+from iclprobe.circuits.pairs import Pairs, unexplained
 from iclprobe.probes.attention import RoleScores, output_uniformity, score_heads
 from iclprobe.probes.fit import Fit
 from iclprobe.probes.roles import CausalTest, Role
@@ -30,10 +30,13 @@ from iclprobe.trained_models.network.model import Model
 from iclprobe.trained_models.network.sites import Head, Site, parse_heads
 from iclprobe.trained_models.tasks import Batch
 
+from .rule import THRESHOLDS
+
 Heads = tuple[Head, ...]
 Sites = tuple[Site, ...]
 _SINGLE_KEYS = 16
 """How many are tried from each end of a row."""
+_FEW_PROMPTS = 64
 _PLAIN_BIAS = 1e-4
 """How seldom a sound `context_free` is taken for a biased one."""
 
@@ -139,6 +142,7 @@ class Sample:
         self.kept, self.head_uniformity = cache(self._kept), cache(self._head_uniformity)
         self.output_uniformity = cache(partial(output_uniformity, accelerated(model), self.batch))
         self.pattern_stays, self.change_kept = cache(self._pattern_stays), cache(self._change_kept)
+        self.looks_elsewhere = cache(self._looks_elsewhere)
 
     @cached_property
     def scores(self) -> dict[Role, RoleScores]:
@@ -236,6 +240,8 @@ class Sample:
         wanted = self.model.wanted(self.batch)[:, -1]
         reached = self.intact[:, 0] if self.model.reference == "model" else wanted
         blind = self.model.task.context_free(self.batch)[:, -1]
+        if self.model.reference not in ("ideal", "model"):  # An estimator may shrink that part too.
+            blind = wanted - unexplained(wanted, blind[:, None])
         bias = mean_interval(wanted - blind, _PLAIN_BIAS).at()
         varies = self.model.task.ideal_has_a_size and not isclose(bias.low, bias.high)
         if varies and bias.low * bias.high > 0:
@@ -331,6 +337,17 @@ class Sample:
             b.chunks(self.model.chunk_size) for b in (self.batch, self.pairs[counterfactual].other)
         )
         return not role.picks and all(map(role.as_patched.is_same, *chunks))
+
+    def _looks_elsewhere(self, role: Role, heads: Heads, counterfactual: str) -> bool:
+        """Whether the heads lose a pattern that, by the role, the counterfactual leaves alone."""
+        if not self.pattern_stays(role, counterfactual):
+            return False
+        patched, members = role.as_patched, [*map(self.model.shape.heads.index, heads)]
+        before, after = (
+            score_heads(self.model, batch[:_FEW_PROMPTS], [patched])[patched].mean("lift")[members]
+            for batch in (self.batch, self.pairs[counterfactual].other)
+        )
+        return bool(before.max() - after.max() > max(before.max() / 2, THRESHOLDS.lift))
 
 
 def least(estimates: Iterable[Estimate[float]]) -> Estimate[float]:

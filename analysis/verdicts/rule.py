@@ -19,6 +19,8 @@ REASONS = {
     "gate": "the model fails the gate, and so is not shown to do the task",
     "no-readers": "no later head plays the role into which the path leads",
     "same-pattern": "a counterfactual leaves the role's pattern alone, so its patch shows nothing",
+    "stale-keys": "a counterfactual moves the attention and not the role's keys, so the patch "
+    "misses it; check that the task brings hidden and masks up to date",
     "moved-tokens": "a counterfactual moves the tokens that are patched, so the patch misses some",
     "later-keys": "the role puts attention on later tokens, which a causal model cannot see",
     "one-key": "one key alone does as much, so nothing shows that the keys are pooled",

@@ -269,11 +269,13 @@ def _runs(group: Group, sample: Sample) -> Iterator[Edits]:
 
 
 def _require_changes(sample: Sample) -> None:
+    is_ideal = sample.model.reference in ("ideal", "model")
+    changed = "the ideal prediction" if is_ideal else sample.model.reference_name
     for name in (name for name, pairs in sample.pairs.items() if not pairs.gap.any()):
         raise InputError(
-            f"no effect can be measured under {name!r}, which changed the ideal prediction in none "
-            f"of {len(sample.batch):,} {sample.condition} prompts; take it out of the task's "
-            "counterfactuals"
+            f"no effect can be measured under {name!r}, which changed {changed} in none of "
+            f"{len(sample.batch):,} {sample.condition} prompts; make it bring targets and hidden "
+            "up to date, or take it out of the task's counterfactuals"
         )
 
 

@@ -61,6 +61,18 @@ def test_no_share_of_a_stalled_models_own_change_is_reported(factor, tmp_path):
     assert "no effect is mapped" in found.write(tmp_path).read_text()
 
 
+def test_an_ablation_keeps_nothing_of_an_estimator_that_shrinks_the_whole_answer():
+    model = scaled(0.25).against(lambda batch: 0.25 * EXACT.task.ideal(batch))
+    roles = judge(model, ROLES, prompts=256).verdicts.query("measure == 'effect'")
+    assert roles["ablated"].tolist() == pytest.approx([0, 0], abs=0.1)
+
+
+@pytest.mark.parametrize("spoil", [torch.randn_like, torch.log])
+def test_a_reference_must_be_a_finite_function_of_the_batch(spoil):
+    with pytest.raises(InputError, match="gives NaN, or other predictions each time"):
+        EXACT.against(lambda batch: spoil(batch.targets))
+
+
 def test_the_report_names_the_reference():
     model = iclprobe.load("construction:ridge,d=2,examples=5,steps=2").against("least-squares")
     assert "the estimator least-squares" in learning(assess(model, prompts=16))

@@ -155,11 +155,16 @@ class Model:
             names = ["ideal"] * self.task.ideal_has_a_size + ["model", *self.task.estimators(batch)]
             require_known("reference", str(reference), names)
         else:
-            found = called("the reference", reference, batch)
+            found, again = (called("the reference", reference, batch) for _ in range(2))
             if not (torch.is_tensor(found) and found.shape == batch.targets.shape):
                 raise InputError(
                     "the reference must give a tensor of shape (batch, example) = "
                     f"{tuple(batch.targets.shape)}"
+                )
+            if not torch.allclose(found[:, -1], again[:, -1]):
+                raise InputError(
+                    "the reference gives NaN, or other predictions each time; make it a function "
+                    "of the batch alone"
                 )
         model = copy(self)
         vars(model).update(reference=reference, _derived=self._derived, _on_use=self._on_use)

@@ -62,6 +62,7 @@ def _check_condition(task: Task, condition: str) -> None:
         torch.equal(batch.values, again.values),
         "sample gives other prompts for the same seed; pass generator= to every random draw",
     )
+    before = _copied(batch)
     ideal = _call(task.ideal, batch)
     _require_tensor("ideal", ideal, batch.targets.shape, torch.float64)
     blind = _call(task.context_free, batch)
@@ -72,13 +73,17 @@ def _check_condition(task: Task, condition: str) -> None:
         other = _call(task.counterfactual, batch, name, stream(1))
         what = f"counterfactual {name!r}"
         _check_batch(task, other, what)
-        _require(
-            torch.equal(batch.values, again.values), f"{what} edits its batch in place; copy it"
-        )
+        is_intact = all(map(torch.equal, _copied(batch), before))
+        _require(is_intact, f"{what} edits its batch in place; copy it")
         _require(
             torch.equal(other.values, _call(task.counterfactual, batch, name, stream(1)).values),
             f"{what} differs for the same seed; pass generator= to every random draw",
         )
+
+
+def _copied(batch: Batch) -> list[Tensor]:
+    tensors = batch.values, batch.targets, *batch.masks.values(), *batch.hidden.values()
+    return [own.nan_to_num() for own in tensors]
 
 
 def _check_options(task: Task) -> None:
