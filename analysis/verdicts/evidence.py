@@ -343,11 +343,13 @@ class Sample:
         if not self.pattern_stays(role, counterfactual):
             return False
         patched, members = role.as_patched, [*map(self.model.shape.heads.index, heads)]
-        before, after = (
-            score_heads(self.model, batch[:_FEW_PROMPTS], [patched])[patched].mean("lift")[members]
-            for batch in (self.batch, self.pairs[counterfactual].other)
-        )
-        return bool(before.max() - after.max() > max(before.max() / 2, THRESHOLDS.lift))
+
+        def lift(batch: Batch) -> float:
+            scores = score_heads(self.model, batch[:_FEW_PROMPTS], [patched])[patched]
+            return float(scores.mean("lift")[members].max())
+
+        before, after = lift(self.batch), lift(self.pairs[counterfactual].other)
+        return before - after > max(before / 2, THRESHOLDS.lift)
 
 
 def least(estimates: Iterable[Estimate[float]]) -> Estimate[float]:
