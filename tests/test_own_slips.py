@@ -8,6 +8,7 @@ import pandas as pd
 import pytest
 import torch
 import torch.nn.functional as F
+from described import describe_heads
 
 from iclprobe import (
     Batch,
@@ -23,7 +24,6 @@ from iclprobe import (
 )
 from iclprobe.analysis.report import comparison_page, sentences
 from iclprobe.analysis.verdicts.findings import assess
-from iclprobe.analysis.verdicts.other_heads import describe_heads
 from iclprobe.probes.linear import untrained_twin
 from iclprobe.tasks import SparseRetrieval
 from iclprobe.trained_models.training.evaluation import behaviour, share_learned

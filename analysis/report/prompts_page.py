@@ -155,6 +155,8 @@ def notes(found: Measurements) -> list[str]:
     mapped = set(patching.dropna(subset="head")["positions"])
     is_probe = patching["head"].isna().any()
     tested = found.tables["gate"]["pairs"].min() if found.roles else found.prompts
+    masks = {role.test.positions: task.grid.masks[role.test.positions][0] for role in found.roles}
+    moving = [repr(name) for name, mask in masks.items() if (mask != mask[0]).any()]
     cases = {
         f"{found.prompts:,} of its {task.rows:,} rows were drawn at random; --prompts sets how "
         "many.": found.prompts < task.rows,
@@ -164,6 +166,8 @@ def notes(found: Measurements) -> list[str]:
         "them all.": fewest < found.prompts,
         "For the model's size, single heads were patched at the last token only; --full patches "
         "them everywhere.": is_probe and len(mapped) < len(task.regions),
+        f"The tokens of {' and '.join(moving)} are at other places in other rows, so an ablation "
+        "there puts in other words, and a redundant role may pass for supported.": moving,
         f"With under {RELIABLE_PROMPTS} rows in a sample, the intervals can be too narrow.": (
             min(tested, found.prompts) < RELIABLE_PROMPTS
         ),

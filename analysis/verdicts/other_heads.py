@@ -11,7 +11,6 @@ from iclprobe.trained_models.base.intervals import MIN_PROMPTS
 from iclprobe.trained_models.network.model import Model
 from iclprobe.trained_models.network.sites import Head, Site, name_heads, parse_heads
 
-from ..theory import Roles, chosen_quantities, chosen_roles
 from .budget import Budget
 from .descriptions import Description, Subject, describe
 from .evidence import Sample, Whole
@@ -58,25 +57,6 @@ def other_heads(
         found = _strongest(sample, heads, effects)
         subjects[sample] = [subject for subject, matters in found if matters][:MAX_HEADS]
     return _tables(subjects, quantities, budget, seed)
-
-
-def describe_heads(
-    model: Model,
-    heads: Sequence[Head],
-    condition: str | None = None,
-    prompts: int | None = None,
-    seed: int = 0,
-    roles: Roles = None,
-) -> dict[str, pd.DataFrame]:
-    """The same tables for any heads, each at the token set where it matters most."""
-    budget, subjects, heads = Budget.of(model, prompts), {}, list(dict.fromkeys(heads))
-    for name in model.task.chosen_conditions(condition):
-        sample = Sample(
-            model, chosen_roles(model.task, roles), name, budget.map_prompts, seed, "map"
-        )
-        effects = _scan(sample, heads, list(model.task.counterfactuals))
-        subjects[sample] = [subject for subject, _ in _strongest(sample, heads, effects)]
-    return _tables(subjects, chosen_quantities(model.task, roles), budget, seed)
 
 
 def _scan(

@@ -5,6 +5,7 @@ import re
 import pandas as pd
 import pytest
 import torch
+from described import describe_heads
 from tiny_models import save_language_model
 
 from iclprobe import InputError, Theory, probe
@@ -14,7 +15,7 @@ from iclprobe.analysis.verdicts import causal
 from iclprobe.analysis.verdicts.budget import Budget
 from iclprobe.analysis.verdicts.descriptions import Share, served
 from iclprobe.analysis.verdicts.evidence import Sample
-from iclprobe.analysis.verdicts.other_heads import COLUMNS, describe_heads, other_heads
+from iclprobe.analysis.verdicts.other_heads import COLUMNS, other_heads
 from iclprobe.analysis.verdicts.wording import UNDESCRIBED
 from iclprobe.circuits.constructions.blueprint import Blueprint
 from iclprobe.circuits.constructions.induction import induction_circuit

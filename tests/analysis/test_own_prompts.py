@@ -11,6 +11,7 @@ from tiny_models import bridge
 import iclprobe
 from iclprobe import InputError
 from iclprobe.analysis.cli import main
+from iclprobe.analysis.report.prompts_page import notes
 from iclprobe.analysis.verdicts import own_prompts
 from iclprobe.analysis.verdicts.trial import judge
 from iclprobe.circuits.faithfulness import Ablated
@@ -89,6 +90,15 @@ def test_few_shot_roles_have_the_null_of_each_prompts_own_tokens(folder):
     even = batch.mask("labels").sum(dim=1) / (~batch.padding).sum(dim=1)
     null = score_heads(model, batch, roles)[roles[-1]].mean("null")
     assert null.tolist() == pytest.approx([even.mean().item()] * 4)
+
+
+def test_a_role_that_is_ablated_at_tokens_that_move_gets_a_note(folder):
+    model = iclprobe.load(folder, task=iclprobe.read_prompts(PAIRS, shots=2))
+    match, *_, at_last = iclprobe.roles_for(model.task)
+    for role in (match, at_last):
+        said = " ".join(notes(own_prompts.measure_prompts(model, [role], None, 0, is_brief=True)))
+        assert ("'labels' are at other places" in said) == (role is match)
+        assert "'last' are" not in said
 
 
 def test_a_lone_carrier_is_needed_though_every_row_has_the_same_answer(folder):
