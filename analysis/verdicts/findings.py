@@ -102,11 +102,11 @@ def measure(
     studies = named("studies", theories_in(roles), task)
     if fits := fit and has_variables(task):
         model.require_fused()
-    trial = Trial(model, roles, budget.prompts, seed, full=budget.is_full)
+    trial = Trial(model, roles, budget.prompts, seed, budget.is_full, on_stage)
     programs, quantities = chosen_programs(task, roles), chosen_quantities(task, roles)
-    on_stage("Scoring attention and testing each role")
     moved = [move for move in MOVED if budget.is_full or move[0] not in _CHANGE_GROUPS]
     judgement, *others = trial.judge([THRESHOLDS, *(MOVED[move] for move in moved)])
+    on_stage("Measuring the loss, and testing each program")
     findings = _assessment(trial, judgement, programs, budget, seed)
     parts: dict[str, list[pd.DataFrame]] = {
         name: [] for name in ("heads", "outside", "patching", "unexplained", "ablation", "knockout")

@@ -1,6 +1,6 @@
 """Joining pattern evidence and causal evidence into verdicts."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import product
 from typing import Any
@@ -69,10 +69,12 @@ class Trial:
         prompts: int = 1024,
         seed: int = 0,
         full: bool = True,
+        on_stage: Callable[[str], None] = lambda stage: None,
     ) -> None:
-        self.model, self.full, task = model, full, model.task
+        self.model, self.full, self.on_stage, task = model, full, on_stage, model.task
         self.roles = chosen_roles(task, roles)
         _check(model, self.roles, prompts)
+        on_stage("Drawing the prompts")
         self.choosing, self.testing = (
             {c: Sample(model, self.roles, c, prompts, seed, purpose) for c in task.conditions}
             for purpose in ("choose", "test")
@@ -91,10 +93,12 @@ class Trial:
         groups: list[dict[tuple[str, Role], Group]] = [{} for _ in variants]
         effects = []
         for condition, fresh in self.testing.items():
+            self.on_stage(f"Choosing each role's heads on {condition} prompts")
             # Each sample is done with before the next is run, so that only one's runs are kept.
             with self.trying[condition].engine.with_more_room():
                 self._require_finite(self.trying[condition].intact)
                 chosen = self._choose(condition, variants)
+            self.on_stage(f"Testing each role on {condition} prompts")
             effects.append(fresh.whole_prompt_effects())
             self._require_finite(torch.tensor(effects[-1]["effect"].to_numpy()))
             for index, role in product(range(len(variants)), self.roles):
