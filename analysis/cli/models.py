@@ -110,7 +110,10 @@ def _summarise(model: "Model", recipe: "Recipe") -> None:
     rows = zip(last["condition"], *losses, states, strict=True)
     show_table(("prompts", "loss at the last example", ideal, "state"), rows)
     if shares[list(model.task.training_conditions)].min() < evaluation.PLATEAU:
-        say("This run is still on the plateau, and its attention means little. Train for longer.")
+        remedy = "Train for longer"
+        if recipe.training.prompts:
+            remedy += " or, if its loss rose, on more than this fixed set of prompts"
+        say(f"This run is still on the plateau, and its attention means little. {remedy}.")
     if recipe.ends_in_curriculum():
         say(
             "The curriculum did not finish, so the model never saw the whole task. "

@@ -12,7 +12,7 @@ from iclprobe import load
 from iclprobe.analysis.cli import main
 from iclprobe.trained_models.base.errors import InputError
 from iclprobe.trained_models.loading.checkpoint import read_checkpoint
-from iclprobe.trained_models.training.evaluation import behaviour, share_learned
+from iclprobe.trained_models.training.evaluation import behaviour, describe_learning, share_learned
 from iclprobe.trained_models.training.learner import Learner
 from iclprobe.trained_models.training.recipe import Recipe, Schedule, read_recipe
 from iclprobe.trained_models.training.run import train, train_together
@@ -234,6 +234,16 @@ def test_several_seeds_end_as_they_would_alone(recipe, tmp_path, capsys):
 def test_seeds_that_could_be_misread_are_refused(options, tmp_path, capsys):
     assert main(["train", "retrieval-mixed", "--out", str(tmp_path), *options.split()]) == 2
     assert "--seeds" in capsys.readouterr().err
+
+
+def test_a_model_that_is_clearly_worse_than_blind_is_not_put_at_0():
+    assert describe_learning(-0.7, "Bayes") == "worse than ignoring the context"
+    assert "plateau: 0% of the way" in describe_learning(-0.05, "Bayes")
+
+
+def test_false_is_no_number_where_a_setting_is_optional(tmp_path):
+    with pytest.raises(InputError, match="beta1 must be a number"):
+        read_recipe(written(tmp_path, RECIPE + "beta1 = false"))
 
 
 def test_a_model_trained_on_ideal_targets_says_so(tmp_path):

@@ -13,6 +13,8 @@ from .errors import InputError, suggest
 
 MAX_CONFIG_BYTES = 1_000_000
 
+_NUMBERS = (int, float, int | None, float | None)
+
 
 class Settings(BaseModel):
     """A group of settings that refuses unknown keys."""
@@ -25,7 +27,7 @@ class Settings(BaseModel):
         for key, value in data.items() if isinstance(data, Mapping) else ():
             if key not in cls.model_fields:
                 raise ValueError(f"unknown key {key!r}; {suggest(str(key), cls.model_fields)}")
-            if isinstance(value, bool) and cls.model_fields[key].annotation in (int, float):
+            if isinstance(value, bool) and cls.model_fields[key].annotation in _NUMBERS:
                 raise ValueError(f"{key} must be a number, got {str(value).lower()}")
         return data
 

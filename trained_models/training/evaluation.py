@@ -77,6 +77,8 @@ def share_learned(table: pd.DataFrame) -> pd.Series:
 def describe_learning(share: float, ideal_name: str) -> str:
     if pd.isna(share):
         return "nothing to learn in context"
+    if share < -PLATEAU:
+        return "worse than ignoring the context"
     way = f"{max(share, 0):.0%} of the way from ignoring the context to {ideal_name}"
     if share < PLATEAU:
         return f"still on the plateau: {way}"
