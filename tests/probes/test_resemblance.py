@@ -1,14 +1,11 @@
+import random
+
 import numpy as np
 import pytest
 import torch
 
-from iclprobe.probes.theories.regression.optimisers import (
-    PENALTIES,
-    beyond,
-    fit_path,
-    match,
-    optimisers,
-)
+from iclprobe.probes.theories.regression.optimisers import PENALTIES, Settings, optimisers
+from iclprobe.probes.theories.regression.resemblance import beyond, fit_path, match
 from iclprobe.trained_models.base.seeds import stream
 from iclprobe.trained_models.tasks.regression.estimators import Objective
 from iclprobe.trained_models.tasks.regression.families import (
@@ -29,7 +26,8 @@ def data(objective=RIDGE, prompts=512):
 
 def path(name, x, y, rate, steps, objective=RIDGE):
     (optimiser,) = (each for each in optimisers(objective) if each.name == name)
-    return optimiser.scores(x, y, torch.tensor([rate]).double(), steps)[:, 0]
+    settings = Settings(*torch.tensor([[rate], [objective.penalty]]).double())
+    return optimiser.scores(x, y, settings, steps)[:, 0]
 
 
 def noisy(values, size):
@@ -70,16 +68,28 @@ def test_newtons_iterates_are_those_of_the_matrix_recurrence():
     [("gradient-descent", [2, 3, 6]), ("newton", [3, 5, 6]), ("penalty-path", [10, 13, 16])],
 )
 def test_planted_steps_are_found_through_rescaling_and_noise(planted, steps):
-    x, y, optimum = data()
+    x, y, _ = data()
     layers = path(planted, x, y, 0.35, len(PENALTIES))[:, [step - 1 for step in steps]]
     layers = noisy(layers, 0.005) * torch.tensor([3.0, -0.2, 1.0]) + 7
     errors = {}
     for optimiser in optimisers(RIDGE):
-        _, fits = fit_path(optimiser, x, y, layers, optimum, 32)
+        *_, fits = fit_path(optimiser, x, y, layers, 32)
         errors[optimiser.name] = sum(fit.error.mean() for fit in fits)
         if optimiser.name == planted:
             assert [fit.span() for fit in fits] == [(step - 1, step - 1) for step in steps]
     assert min(errors, key=errors.get) == planted
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_any_step_size_and_penalty_are_found_with_their_steps(seed):
+    draw = random.Random(seed)
+    rate, penalty = draw.uniform(0.05, 0.45), draw.choice([0, 0.3, 2, 7])
+    x, y, _ = data(prompts=256)
+    layers = path("gradient-descent", x, y, rate, draw.randint(4, 14), Objective(l2=penalty))
+    layers[:, :-1] = noisy(layers[:, :-1], 0.01)  # The last is the output, which needs no read-out.
+    *found, fits = fit_path(optimisers(RIDGE)[0], x, y, layers, 32)
+    assert found == pytest.approx([rate, penalty], rel=0.01, abs=0.001)
+    assert [fit.best for fit in fits] == list(range(layers.shape[1]))
 
 
 def test_the_optimum_with_noise_resembles_no_step_though_it_correlates_with_many():

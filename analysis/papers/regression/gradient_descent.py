@@ -1,6 +1,6 @@
 """Bai et al.: whether the constructions' weights take the steps, and make the choices, claimed."""
 
-from itertools import islice, pairwise
+from itertools import pairwise
 from typing import NamedTuple
 
 import pandas as pd
@@ -17,7 +17,7 @@ from iclprobe.circuits.constructions.regression.named import (
     SelectRidge,
     SelectTask,
 )
-from iclprobe.probes.theories.regression.optimisers import optimisers
+from iclprobe.probes.theories.regression.optimisers import descent
 from iclprobe.trained_models.base.intervals import Estimate, mean_interval, pooled_ratio, proportion
 from iclprobe.trained_models.base.seeds import stream
 from iclprobe.trained_models.tasks import Batch
@@ -108,8 +108,7 @@ def _iterates(
     objective: Objective, batch: Batch, seen: int, rate: float, steps: int
 ) -> Float[Tensor, "batch step coordinate"]:
     x, y = batch.hidden["x"][:, :seen], batch.hidden["y"][:, :seen]
-    path = optimisers(objective)[0].iterates(objective, x, y, x.new_tensor([rate]))
-    return torch.cat(list(islice(path, steps)), dim=1)
+    return descent(objective, x, y, rate, steps)
 
 
 def _exact_claims(name: str, paths: Paths) -> list[Claim]:

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from functools import partial
-from itertools import islice, product
+from itertools import product
 
 import torch
 from jaxtyping import Bool, Float
@@ -13,7 +13,7 @@ from iclprobe.trained_models.tasks.regression.estimators import Objective
 from iclprobe.trained_models.tasks.regression.linear import LinearTask
 
 from ...roles import CausalTest, Role
-from .optimisers import optimisers
+from .optimisers import descent
 
 STEPS = (0, 1, 2, 4, 8, 16, 32)
 """A head's step and step size are unknown. Blends of these iterates come close to the others."""
@@ -61,9 +61,8 @@ def _path(
     """At one over the largest curvature that Gaussian inputs are likely to give."""
     count, d = x.shape[1:]
     curvature = (0.25 if objective.loss == "logistic" else 1) * (1 + (d / count) ** 0.5) ** 2
-    rate = x.new_tensor([1 / (curvature + objective.l2 / count)])
-    iterates = islice(optimisers(objective)[0].iterates(objective, x, y, rate), steps[-1])
-    path = [torch.zeros_like(x[:, 0]), *(w[:, 0] for w in iterates)]
+    iterates = descent(objective, x, y, 1 / (curvature + objective.l2 / count), steps[-1])
+    path = [torch.zeros_like(x[:, 0]), *iterates.unbind(dim=1)]
     return torch.stack([path[step] for step in steps])
 
 

@@ -39,6 +39,10 @@ class Objective:
         if self.l1 and (self.l2 or self.loss != "squared"):
             raise InputError("l1 goes with the squared loss alone; drop it, or the other term")
 
+    @property
+    def penalty(self) -> float:
+        return self.l1 or self.l2
+
     def minimiser(self, x: Inputs, y: Labels) -> Coefficients:
         return torch.cat([self._minimiser(*part) for part in in_parts(x, y)])
 

@@ -8,13 +8,8 @@ import torch
 from iclprobe.circuits.directions import moves, swap_changes
 from iclprobe.circuits.interchange import Donors
 from iclprobe.probes.linear import Readout
-from iclprobe.probes.theories.regression.optimisers import (
-    Match,
-    beyond,
-    fit_path,
-    match,
-    optimisers,
-)
+from iclprobe.probes.theories.regression.optimisers import optimisers
+from iclprobe.probes.theories.regression.resemblance import Match, beyond, fit_path, match
 from iclprobe.trained_models.base.intervals import mean_interval
 from iclprobe.trained_models.base.seeds import stream
 from iclprobe.trained_models.network.sites import Site
@@ -23,7 +18,9 @@ from .readings import Readings, columns, linear_task, r_squared, site_table
 from .rules import ALPHA
 
 _STEPS = 32
-_STEP_COLUMNS = ["optimiser", "rate", "layer", "step", "first", "last", "beyond", "low", "high"]
+_STEP_COLUMNS = [
+    *("optimiser", "rate", "layer", "step", "first", "last", "beyond", "low", "high", "penalty")
+]
 _LEAD_COLUMNS = ["optimiser", "rival", "lead", "low", "high"]
 
 
@@ -59,11 +56,11 @@ def steps(readings: Readings, layers: list[int]) -> tuple[pd.DataFrame, pd.DataF
     rows, left = [], {}
     for optimiser in optimisers(readings.objective) if layers else ():
         count = max(_STEPS, readings.model.shape.n_layers)
-        rate, fits = fit_path(optimiser, x, y, found, optimum, count)
+        rate, penalty, fits = fit_path(optimiser, x, y, found, count)
         for layer, fit, end in zip(layers, fits, ends, strict=True):
             numbers = (index + 1 for index in (fit.best, *fit.span()))
             share = columns(beyond(fit, end), "beyond").values()
-            rows.append((optimiser.name, rate, layer, *numbers, *share))
+            rows.append((optimiser.name, rate, layer, *numbers, *share, penalty))
         left[optimiser.name] = _left(fits, ends)
     leads = [
         (name, rival, *columns(mean_interval(left[rival] - left[name], ALPHA), "").values())

@@ -76,9 +76,11 @@ def _path(tables: Tables, answer: str, output: int) -> str:
     shown = own if answer == "none" else rules.resembling(own)
     shown = own if shown.empty else shown
     least, most = number(shown["beyond"].min()), number(shown["beyond"].max())
-    rate = own["rate"].iloc[0]
+    rate, penalty = own.iloc[0][["rate", "penalty"]]
+    has_size = pd.notna(rate) and own["step"].max() > 1  # One step is compared up to scale.
+    size = f" of step size {rate:.3g} and penalty {round(penalty, 2):.3g}" if has_size else ""
     path = (
-        f"{_NAMES[name]}{'' if pd.isna(rate) else f' of step size {rate:.3g}'}, with "
+        f"{_NAMES[name]}{size}, with "
         f"step{'s' * (len(shown) > 1)} {listed(map(_step, shown.to_dict('records')))} "
         f"{_at(shown['layer'], output)}, which explain{'s' * (len(shown) == 1)} "
         f"{least if least == most else f'{least} to {most}'} of the departure from the optimum"
@@ -87,10 +89,8 @@ def _path(tables: Tables, answer: str, output: int) -> str:
         return f"No optimiser is resembled at {rules.STEPS} steps. The nearest is {path}."
     rival = leads.loc[leads.loc[leads["optimiser"] == name, "low"].idxmin()]
     lead = f"Its lead over {_NAMES[rival['rival']]} is {_shown(rival, 'lead')}."
-    if pd.notna(rate) and own["beyond"].min() < _TIGHT:
-        lead += (
-            " The fit is loose, so fewer and longer steps, or more and shorter, may be the truth."
-        )
+    if has_size and own["beyond"].min() < _TIGHT:
+        lead += " The fit is loose, so the true steps, size and penalty may differ."
     if answer == "undecided":
         return (
             f"No optimiser both shows its steps and beats all others. The nearest is {path}. {lead}"

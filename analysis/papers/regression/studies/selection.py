@@ -13,7 +13,7 @@ from iclprobe.circuits.directions import Moves, mirrored, moves, swap_changes
 from iclprobe.circuits.engine.interventions import Move
 from iclprobe.circuits.interchange import shares
 from iclprobe.probes.linear import Readout
-from iclprobe.probes.theories.regression.optimisers import match
+from iclprobe.probes.theories.regression.resemblance import match
 from iclprobe.trained_models.base.intervals import mean_interval
 from iclprobe.trained_models.base.seeds import stream
 from iclprobe.trained_models.network.sites import Site
