@@ -9,6 +9,7 @@ from iclprobe.trained_models.network.sites import Head
 from .evidence import Heads, Sample
 from .rule import Thresholds
 
+_ROUNDING = 1e-6
 _TIE = 0.05
 """A head that overlaps two roles this much alike fits both."""
 
@@ -40,12 +41,19 @@ class Shortlist:
         own = own.row_by_row(heads) if in_every_row else own
         return own.rival(heads) > self._fit(own, heads) + self.thresholds.rival
 
+    def completing(self, heads: Heads, others: Heads) -> Heads:
+        """Those of the `others` with which the heads come nearer to the predicted shares."""
+        if self.role.follows:
+            return others
+        own = self.sample.weighed[self.role]
+        return tuple(h for h in others if own.overlap((*heads, h)) > own.overlap(heads) + _ROUNDING)
+
     def _described(self, heads: Heads) -> Heads:
         """Less each head that a rival describes better, unless it completes the others' pattern."""
         own, kept = self.sample.weighed[self.role], heads
         for head in sorted(heads, key=lambda head: own.overlap([head])):
             rest = without(kept, head)
-            completes = rest and self._fit(own, kept) > self._fit(own, rest) + 1e-6
+            completes = rest and self._fit(own, kept) > self._fit(own, rest) + _ROUNDING
             if self._is_claimed(head) or (self.is_outdone((head,)) and not completes):
                 kept = rest
         # A head may have completed only others that have since been left out.
