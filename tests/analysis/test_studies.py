@@ -53,6 +53,12 @@ def test_ridge_holds_step_l_at_layer_l_with_its_own_step_size():
     assert nearest["estimator"].tolist() == ["averaging"]
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("short", ["rate=0.01,steps=3", "steps=1"])
+def test_a_descent_that_stops_short_of_the_optimum_still_uses_its_w(short):
+    assert answers(studied(f"construction:ridge,d=3,examples=13,{short}", 1024))["w"] == {"used"}
+
+
 def test_ridge_uses_only_the_querys_w_though_every_token_holds_it():
     tables = studied(RIDGE, 512)
     r2 = tables["w_probes"].set_index(["control", "positions", "layer"])["r2"].sort_index()
@@ -204,6 +210,7 @@ def test_a_fit_that_the_last_layer_improves_was_not_finished():
         (0.5, 0.9, 0.0, "undecided"),
         (0.9, 0.9, 0.0, "used"),
         (0.9, 0.3, 0.0, "partly-used"),
+        (0.9, 0.48, 0.0, "undecided"),
         (0.9, 0.9, -0.8, "undecided"),
         (0.9, 0.0, 0.0, "unused"),
     ],
@@ -211,7 +218,7 @@ def test_a_fit_that_the_last_layer_improves_was_not_finished():
 def test_the_rule_for_w(r2, applied, random, answer):
     swaps = pd.DataFrame({"patch": ["direction", "random"], "applied": [applied, random]})
     swaps = swaps.assign(applied_low=swaps["applied"] - 0.05, applied_high=swaps["applied"] + 0.05)
-    swaps = swaps.assign(condition="a", layer=1, positions="query")
+    swaps = swaps.assign(condition="a", layer=1, positions="query", attainable=1)
     assert rules.use_of_weights(progress(0, r2), swaps) == answer
 
 

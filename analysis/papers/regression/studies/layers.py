@@ -1,6 +1,7 @@
 """Which estimator and which optimiser's step each layer resembles, and whether it uses w."""
 
 from itertools import permutations
+from math import nan
 
 import pandas as pd
 import torch
@@ -99,4 +100,8 @@ def use(readings: Readings, sites: list[Site], prompts: int, seed: int) -> pd.Da
         swaps += [{site: move} for move in patches.values()]
     moved = swap_changes(model, donors.pairs.base, donors.donor, swaps)
     effects = donors.effects(moved, ALPHA / len(sites)).filter(regex="applied|copied")
+    # A model that stops short of the ideal applies only a part, even of the donor's whole context.
+    before, after = (model.predict(own)[:, -1:] for own in (donors.pairs.base, donors.pairs.other))
+    whole = donors.effects(after - before).iloc[0]
+    effects["attainable"] = whole["applied"] if whole["applied_low"] > 0 else nan
     return pd.DataFrame(rows, columns=["layer", "positions", "patch"]).join(effects)

@@ -49,10 +49,14 @@ def use_of_weights(probes: pd.DataFrame, swaps: pd.DataFrame) -> str:
     if holding(probes).empty or swaps.empty:
         return "undecided"
     along = swaps[swaps["patch"] == "direction"]
-    if along["applied_high"].max() < EFFECT:
+    attainable = along["attainable"].iloc[0]
+    least, most = beyond_random(swaps)["margin"].max(), along["applied_high"].max()
+    if most < EFFECT * attainable:
         return "unused"
-    least = beyond_random(swaps)["margin"].max()
-    return "used" if least > USED else "partly-used" if least > EFFECT else "undecided"
+    if least > USED * attainable:
+        return "used"
+    is_partial = least > EFFECT * attainable and most < USED * attainable
+    return "partly-used" if is_partial else "undecided"
 
 
 def beyond_random(swaps: pd.DataFrame) -> pd.DataFrame:

@@ -109,7 +109,7 @@ def _weights(tables: Tables, answer: str) -> str:
     return (
         f"{text} Another prompt's w is applied most when it is put in at {_site(top)}: "
         f"{_shown(top, 'applied', 'applied_')}, against {number(top['random'])} for random "
-        "directions."
+        f"directions and {number(top['attainable'])} for that prompt's whole context."
     )
 
 
