@@ -57,7 +57,7 @@ def _obstacle(group: Group, sample: Sample, thresholds: Thresholds, is_spare: bo
     if sample.model.shape.causal and predicted.tril().sum() < thresholds.kept * predicted.sum():
         return "later-keys"
     if group.is_loose:
-        return "loose-fit" if role.follows else "part-pattern"
+        return "loose-fit"
     # A head can have the pattern, and yet only the level of its weights, or one key, be read.
     if role.follows and (given or not is_spare):
         flat = sample.kept((*given, Imposed(role, heads, is_flat=True)))

@@ -42,10 +42,7 @@ class Group:
     sharing: Heads = ()
     """Those dropped or opposing that divide the predicted keys with the group's own heads."""
     is_loose: bool = False
-    """Whether some head, or even the best blend of them, follows the quantity only loosely.
-
-    For a role with no quantity: whether the pattern is whole only with those `sharing`.
-    """
+    """Whether some head, or even the best blend of them, follows the quantity only loosely."""
 
     @property
     def given(self) -> Edits:
@@ -116,10 +113,7 @@ class _Choice:
         if self.role.follows:
             self.group = self._followers(self.group)
         elif self.shortlist.is_outdone(heads, in_every_row=True):
-            # An idle head may stand in for what the group lacks, or have a part that is not read.
-            is_loose = not self.shortlist.is_outdone(_joined(heads, self.group.sharing), True)
-            blank = Group(self.role, self.group.with_pattern)
-            self.group = replace(self.group, is_loose=True) if is_loose else blank
+            self.group = Group(self.role, self.group.with_pattern)
 
     def _followers(self, group: Group) -> Group:
         """Less the heads that fit loosely, if the rest carry the answer.

@@ -25,7 +25,6 @@ REASONS = {
     "later-keys": "the role puts attention on later tokens, which a causal model cannot see",
     "one-key": "one key alone does as much, so nothing shows that the keys are pooled",
     "loose-fit": "the heads follow the quantity only loosely, and may follow a related one",
-    "part-pattern": "the pattern is whole only with heads that add nothing or oppose the answer",
     "flat-suffices": "fixed weights do as well, so nothing shows that the pattern is used",
     "only-erases": "the counterfactual only erases the answer, as breaking the model would",
     "not-enough": "the model fails with the predicted shares put on the predicted keys",

@@ -79,17 +79,10 @@ def test_a_head_that_shares_a_role_with_many_is_not_dropped_for_its_small_part()
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    ("sizes", "name", "reason"),
-    [
-        ("examples=6", "prompt-sum", "carries"),
-        ("examples=5,period=4", "latest-delimiter", "part-pattern"),
-    ],
-)
-def test_heads_that_were_left_out_of_a_group_do_not_refute_its_role(sizes, name, reason):
-    model = load(f"construction:segmentation,{sizes}")
-    roles = [role for role in roles_for(model.task) if role.name == name]
-    assert judge(model, roles, 256).verdicts["reason"][0] == reason
+def test_a_pattern_is_not_forced_on_dropped_heads_that_have_another_job():
+    model = load("construction:segmentation,examples=6")
+    roles = [role for role in roles_for(model.task) if role.name == "prompt-sum"]
+    assert judge(model, roles, 256).verdicts["verdict"][0] == "supported"
 
 
 def test_reading_the_first_label_is_no_aggregation_even_with_no_rival_role():
