@@ -24,8 +24,9 @@ from iclprobe import (
 )
 from iclprobe.analysis.report import comparison_page, sentences
 from iclprobe.analysis.verdicts.findings import assess
+from iclprobe.circuits.constructions.induction import induction_circuit
 from iclprobe.probes.linear import untrained_twin
-from iclprobe.tasks import SparseRetrieval
+from iclprobe.tasks import Induction, SparseRetrieval
 from iclprobe.trained_models.training.evaluation import behaviour, share_learned
 from iclprobe.weights import Blueprint
 
@@ -262,6 +263,12 @@ def test_an_ideal_that_reads_the_answer_is_doubted_where_a_model_fails(peeks):
     found = assess(model if peeks else untrained_twin(model, 0), prompts=64)
     assert not found.tables["gate"]["passed"].all()
     assert ("Check that ideal reads only" in sentences.opening(found)) == peeks
+
+
+def test_an_ideal_is_not_doubted_where_the_first_example_holds_the_context():
+    model = untrained_twin(induction_circuit(Induction(span=3, vocabulary=16)), 0)
+    opening = sentences.opening(assess(model, prompts=16))
+    assert "has not learned" in opening and "WARNING" not in opening
 
 
 def test_a_counterfactual_may_edit_no_part_of_its_batch():

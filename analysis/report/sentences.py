@@ -77,12 +77,13 @@ def caveats(findings: Measurements) -> list[str]:
 
 def _doubtful_ideal(findings: Measurements) -> str:
     """A good model fails the gate if `ideal` reads what the prompt does not show."""
-    task = findings.model.task
-    for condition in unlearned_conditions(findings):
+    task, read = findings.model.task, findings.model.task.readout_positions
+    opens_with_context = read[0] * len(read) >= task.length  # As where a run is shown, then asked.
+    for condition in () if opens_with_context else unlearned_conditions(findings):
         batch = task.sample(RELIABLE_PROMPTS, stream(0), condition)
         ideal, blind = task.ideal(batch), task.context_free(batch)
         differs = (ideal - blind)[:, 0].norm() > THRESHOLDS.minor * ideal[:, -1].norm()
-        if differs and not batch.example_of[:, task.readout_positions[0]].any():
+        if differs and not batch.example_of[:, read[0]].any():
             return (
                 "WARNING: at the first example there is no context, yet the task's ideal and "
                 "context_free differ. Check that ideal reads only what the prompt has shown."
