@@ -240,7 +240,7 @@ class Sample:
         wanted = self.model.wanted(self.batch)[:, -1]
         reached = self.intact[:, 0] if self.model.reference == "model" else wanted
         blind = self.model.task.context_free(self.batch)[:, -1]
-        if self.model.reference not in ("ideal", "model"):  # An estimator may shrink that part too.
+        if self.model.has_estimator:  # An estimator may shrink that part too.
             blind = wanted - unexplained(wanted, blind[:, None])
         bias = mean_interval(wanted - blind, _PLAIN_BIAS).at()
         varies = self.model.task.ideal_has_a_size and not isclose(bias.low, bias.high)

@@ -273,8 +273,7 @@ def _runs(group: Group, sample: Sample) -> Iterator[Edits]:
 
 
 def _require_changes(sample: Sample) -> None:
-    is_ideal = sample.model.reference in ("ideal", "model")
-    changed = "the ideal prediction" if is_ideal else sample.model.reference_name
+    changed = sample.model.reference_name if sample.model.has_estimator else "the ideal prediction"
     for name in (name for name, pairs in sample.pairs.items() if not pairs.gap.any()):
         raise InputError(
             f"no effect can be measured under {name!r}, which changed {changed} in none of "

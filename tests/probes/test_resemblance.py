@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from iclprobe.probes.theories.regression.optimisers import PENALTIES, Settings, optimisers
+from iclprobe.probes.theories.regression.optimisers import PENALTIES, Tunings, optimisers
 from iclprobe.probes.theories.regression.resemblance import beyond, fit_path, match
 from iclprobe.trained_models.base.seeds import stream
 from iclprobe.trained_models.tasks.regression.estimators import Objective
@@ -26,7 +26,7 @@ def data(objective=RIDGE, prompts=512):
 
 def path(name, x, y, rate, steps, objective=RIDGE):
     (optimiser,) = (each for each in optimisers(objective) if each.name == name)
-    settings = Settings(*torch.tensor([[rate], [objective.penalty]]).double())
+    settings = Tunings(*torch.tensor([[rate], [objective.penalty]]).double())
     return optimiser.scores(x, y, settings, steps)[:, 0]
 
 

@@ -178,12 +178,18 @@ class Model:
         own = {"ideal": self.task.ideal_name, "model": "the model itself"}
         return own.get(self.reference, f"the estimator {self.reference}")
 
+    @property
+    def has_estimator(self) -> bool:
+        """Whether it is held to an estimator, in place of the ideal predictor."""
+        return self.reference not in ("ideal", "model")
+
     def wanted(self, batch: Batch) -> Float[Tensor, "batch example"]:
         """The predictions that it is held to: its reference estimator's, or else the ideal."""
         if callable(self.reference):
             return self.reference(batch).detach().cpu().double()
-        is_ideal = self.reference in ("ideal", "model")
-        return self.task.ideal(batch) if is_ideal else self.task.estimators(batch)[self.reference]
+        if self.has_estimator:
+            return self.task.estimators(batch)[self.reference]
+        return self.task.ideal(batch)
 
     @usual_modes()
     def hooked(self) -> Any:

@@ -17,14 +17,14 @@ PENALTIES = torch.logspace(3, -2, 31, dtype=torch.float64)
 """The steps of the penalty path."""
 
 
-class Settings(NamedTuple):
+class Tunings(NamedTuple):
     """Those of several runs. A penalty stands in place of the objective's own."""
 
     rates: Float[Tensor, " run"]
     penalties: Float[Tensor, " run"]
 
 
-Iterates = Callable[[Objective, Tensor, Tensor, Settings], Iterator[Tensor]]
+Iterates = Callable[[Objective, Tensor, Tensor, Tunings], Iterator[Tensor]]
 """From an objective, x and y to w at steps 1, 2, ..., as [batch, run, coordinate]."""
 
 
@@ -39,7 +39,7 @@ class Optimiser:
         self,
         x: Float[Tensor, "batch example coordinate"],
         y: Float[Tensor, "batch example"],
-        settings: Settings,
+        settings: Tunings,
         steps: int,
     ) -> Float[Tensor, "batch run step"]:
         """w . x at the last example, for each iterate on those before it."""
@@ -67,11 +67,11 @@ def descent(
     objective: Objective, x: Tensor, y: Tensor, rate: float, steps: int
 ) -> Float[Tensor, "batch step coordinate"]:
     """w after each step, which is proximal for the Lasso."""
-    settings = Settings(*x.new_tensor([[rate], [objective.penalty]]))
+    settings = Tunings(*x.new_tensor([[rate], [objective.penalty]]))
     return torch.cat([*islice(_descent(objective, x, y, settings), steps)], dim=1)
 
 
-def _descent(objective: Objective, x: Tensor, y: Tensor, settings: Settings) -> Iterator[Tensor]:
+def _descent(objective: Objective, x: Tensor, y: Tensor, settings: Tunings) -> Iterator[Tensor]:
     """From 0, on the objective divided by the number of examples."""
     rate, penalty = settings.rates[:, None] / x.shape[1], settings.penalties[:, None]
     gram, pull = x.mT @ x, objective.unsigned(y)[:, None] @ x
@@ -86,7 +86,7 @@ def _descent(objective: Objective, x: Tensor, y: Tensor, settings: Settings) -> 
         yield w
 
 
-def _newton_schulz(_: Objective, x: Tensor, y: Tensor, settings: Settings) -> Iterator[Tensor]:
+def _newton_schulz(_: Objective, x: Tensor, y: Tensor, settings: Tunings) -> Iterator[Tensor]:
     """M <- 2 M - M S M from M = rate^2 S, which inverts the Hessian S.
 
     From M = rate I instead, step k is exactly step 2^k of gradient descent.
@@ -99,7 +99,7 @@ def _newton_schulz(_: Objective, x: Tensor, y: Tensor, settings: Settings) -> It
         yield (inverse * pull) @ vectors.mT
 
 
-def _newton_raphson(objective: Objective, x: Tensor, y: Tensor, _: Settings) -> Iterator[Tensor]:
+def _newton_raphson(objective: Objective, x: Tensor, y: Tensor, _: Tunings) -> Iterator[Tensor]:
     w, penalty = x.new_zeros(len(x), 1, x.shape[-1]), objective.l2 * torch.eye(x.shape[-1])
     while True:
         p = (w @ x.mT).sigmoid()
@@ -108,6 +108,6 @@ def _newton_raphson(objective: Objective, x: Tensor, y: Tensor, _: Settings) -> 
         yield w
 
 
-def _penalty_path(objective: Objective, x: Tensor, y: Tensor, _: Settings) -> Iterator[Tensor]:
+def _penalty_path(objective: Objective, x: Tensor, y: Tensor, _: Tunings) -> Iterator[Tensor]:
     for penalty in PENALTIES.tolist():
         yield replace(objective, l2=penalty).minimiser(x, y)[:, None]

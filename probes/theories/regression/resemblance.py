@@ -10,7 +10,7 @@ from torch import Tensor
 
 from iclprobe.trained_models.base.intervals import Estimate, mean_interval, ratio_interval
 
-from .optimisers import Optimiser, Settings
+from .optimisers import Optimiser, Tunings
 
 _LOG_RATES = torch.linspace(-4.5, 1.6, 62, dtype=torch.float64)
 _SIMPLEX = [[0, 0], [0.05, 0], [0, 0.05]]
@@ -71,7 +71,7 @@ def fit_path(
     Half the size and twice the steps give nearly the same iterate, so a size for each layer would
     leave the steps arbitrary. Both are NaN for an optimiser that has no size.
     """
-    count, found = min(len(x) // 2, _MAX_PROMPTS), Settings(*x.new_full((2, 1), torch.nan))
+    count, found = min(len(x) // 2, _MAX_PROMPTS), Tunings(*x.new_full((2, 1), torch.nan))
     if optimiser.has_rate:
         found = _Search(optimiser, x[:count], y[:count], layers[:count], steps).best()
     path = optimiser.scores(x, y, found, steps)[:, 0]
@@ -92,7 +92,7 @@ class _Search:
     layers: Float[Tensor, "batch layer"]
     steps: int
 
-    def best(self) -> Settings:
+    def best(self) -> Tunings:
         own = self.optimiser.objective.penalty / (self.x.shape[1] - 1)
         coarse = torch.cartesian_prod(_LOG_RATES, self.x.new_tensor([own, 0]))
         starts = coarse[self._misfits(coarse).argmin(dim=0)]
@@ -125,8 +125,8 @@ class _Search:
         each = _unexplained(self.layers, scores.flatten(1)).unflatten(1, scores.shape[1:]).log()
         return each[:-1].amin(dim=-1, keepdim=True).sum(dim=0) + each[-1]
 
-    def _settings(self, points: Float[Tensor, "point 2"]) -> Settings:
-        return Settings(points[:, 0].exp(), (self.x.shape[1] - 1) * points[:, 1].relu())
+    def _settings(self, points: Float[Tensor, "point 2"]) -> Tunings:
+        return Tunings(points[:, 0].exp(), (self.x.shape[1] - 1) * points[:, 1].relu())
 
 
 def _unexplained(
