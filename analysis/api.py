@@ -95,16 +95,14 @@ class Findings(Measurements, _Reported):
         return probe_page(self, self.theories)
 
     def _summary(self) -> tuple[str, pd.DataFrame]:
-        from .report import prompts_page, sentences
+        from .report import opening, prompts_page
 
-        opening = prompts_page.opening if is_own(self.model) else sentences.opening
+        text = (prompts_page if is_own(self.model) else opening).opening(self)
         if not self.roles:
-            return opening(self), top_heads(self.tables["patching"])[
-                ["site", "effect", "low", "high"]
-            ]
+            return text, top_heads(self.tables["patching"])[["site", "effect", "low", "high"]]
         shown = [*CLAIM, "heads", "value", "low", "high", "verdict", "reason"]
         table = as_judged(self.verdicts)[shown]
-        return opening(self), table.rename(columns={"value": "transfer or overlap"})
+        return text, table.rename(columns={"value": "transfer or overlap"})
 
 
 class Comparison(Lineup, _Reported):

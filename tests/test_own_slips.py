@@ -22,7 +22,10 @@ from iclprobe import (
     load,
     probe,
 )
-from iclprobe.analysis.report import comparison_page, sentences
+from iclprobe.analysis.report import comparison_page
+from iclprobe.analysis.report.claims import claims
+from iclprobe.analysis.report.opening import learning, opening
+from iclprobe.analysis.report.remarks import remarks
 from iclprobe.analysis.verdicts.findings import assess
 from iclprobe.circuits.constructions.induction import induction_circuit
 from iclprobe.probes.linear import untrained_twin
@@ -262,13 +265,13 @@ def test_an_ideal_that_reads_the_answer_is_doubted_where_a_model_fails(peeks):
     model = load("construction:one-sparse,m=3,examples=3", task=Peeking(m=3, examples=3))
     found = assess(model if peeks else untrained_twin(model, 0), prompts=64)
     assert not found.tables["gate"]["passed"].all()
-    assert ("Check that ideal reads only" in sentences.opening(found)) == peeks
+    assert ("Check that ideal reads only" in opening(found)) == peeks
 
 
 def test_an_ideal_is_not_doubted_where_the_first_example_holds_the_context():
     model = untrained_twin(induction_circuit(Induction(span=3, vocabulary=16)), 0)
-    opening = sentences.opening(assess(model, prompts=16))
-    assert "has not learned" in opening and "WARNING" not in opening
+    text = opening(assess(model, prompts=16))
+    assert "has not learned" in text and "WARNING" not in text
 
 
 def test_a_counterfactual_may_edit_no_part_of_its_batch():
@@ -361,7 +364,7 @@ def test_a_role_that_is_false_of_its_untested_rows_gets_a_caveat():
         return kernel(batch).where(batch.mask("query")[..., None], torch.eye(EXAMPLES + 1)[0])
 
     roles = [role(), role(weights, name="mixed", queries="all")]
-    found = sentences.claims(assess(solver(Smoothing()), roles, prompts=256))
+    found = claims(assess(solver(Smoothing()), roles, prompts=256))
     assert ["plain lift is only" in own["results"][0]["sentence"] for own in found] == [False, True]
 
 
@@ -369,14 +372,14 @@ def test_a_role_that_is_false_of_its_untested_rows_gets_a_caveat():
 def test_a_knockout_is_read_in_the_tasks_own_units(units):
     latest = role(context, keeps=lambda batch: context(batch) & (batch.example_of == 5)[:, None])
     found = probe(solver(Smoothing(is_even=True, **units)), [latest], prompts=64)
-    assert sentences.remarks(found)[-1].endswith("so the model relies on more than that.")
+    assert remarks(found)[-1].endswith("so the model relies on more than that.")
 
 
 @pytest.mark.parametrize("scale", [1, 1e-6])
 def test_a_model_far_from_the_ideal_has_not_learned_in_any_unit(scale):
     model = solver(Smoothing(scale=scale, slope=4 * scale))
     model = replace(model, config=model.config.model_copy(update={"task": Smoothing(scale=scale)}))
-    assert "its loss is far from" in sentences.learning(assess(model, [role()], prompts=64))
+    assert "its loss is far from" in learning(assess(model, [role()], prompts=64))
 
 
 def test_models_with_no_claim_in_common_are_not_said_to_agree():

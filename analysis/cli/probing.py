@@ -57,8 +57,9 @@ def probe(
 
     from .. import api
     from ..loading import load, snapshots
-    from ..report import prompts_page, sentences
-    from ..report.page import interval, number
+    from ..phrases import interval, number, on
+    from ..report import prompts_page
+    from ..report.opening import opening
     from ..report.probe_page import ranking
     from ..report.programs import program_sentence
     from ..verdicts.findings import CLAIM
@@ -76,7 +77,7 @@ def probe(
     if api.is_own(subject):
         say(prompts_page.opening(found))
     else:
-        say(sentences.opening(found))
+        say(opening(found))
         if program := program_sentence(found):
             say(program)
     if not found.roles:
@@ -89,7 +90,7 @@ def probe(
     show_table(("prompts", "claim", "heads", "transfer or overlap", "verdict"), rows)
     for (condition, role, queries), best in ranking(found).groupby(CLAIM, sort=False):
         lifts = ", ".join(f"{row.name} {number(row.lift)}" for row in best.itertuples())
-        say(f"Highest lift on {role} ({queries}) {sentences.on([condition])}: {lifts}")
+        say(f"Highest lift on {role} ({queries}) {on([condition])}: {lifts}")
     if not api.is_own(subject) and (heads := list(found.tables["unexplained"]["heads"].unique())):
         say(f"Heads that matter but fit no role: {' '.join(heads)}")
     if fit and "linear" not in found.tables:

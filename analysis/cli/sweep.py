@@ -78,7 +78,7 @@ def _list(states: "list[tuple[GridRun, str]]", folder: Path) -> None:
 
 
 def _summarise(found: "Sweep") -> None:
-    from ..report.page import number
+    from ..phrases import number
     from ..sweep.results import claims, opening
 
     show_table(

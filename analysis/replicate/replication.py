@@ -12,8 +12,8 @@ from matplotlib.figure import Figure
 from iclprobe.trained_models.base.errors import InputError, called, require_known
 from iclprobe.trained_models.base.intervals import Estimate
 
-from ..report.page import Page, digits_for, interval, provenance
-from ..report.sentences import counted
+from ..phrases import counted, digits_for, interval
+from ..report.page import Page, provenance
 from ..theory import Experiment, Theories, about, named, theories
 from .experiment import Claim, Setup, Writeup, judged
 from .stored import require_replaceable

@@ -19,11 +19,12 @@ from ..figures import edges as plots
 from ..figures.diagram import Drawing, diagram
 from ..figures.edges import FLOOR, found_share
 from ..figures.style import name_prompts
+from ..phrases import counted, interval, listed, number
 from ..verdicts.circuit_study import CircuitFindings
-from .page import Page, interval, number, provenance
+from .caveats import on_model, preview
+from .page import Page, provenance
 from .probe_page import describe
 from .prompts_page import METRICS
-from .sentences import counted, listed, on_model, preview
 
 _BOLD_EDGES, _BOLD_SHARE = 30, 0.1
 

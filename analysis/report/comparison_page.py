@@ -15,11 +15,13 @@ from iclprobe.trained_models.training.evaluation import share_learned
 
 from ..figures import attention, curves
 from ..figures.style import name_prompts
-from ..verdicts.findings import CLAIM, NOT_JUDGED, Lineup, Measurements
+from ..phrases import listed, on, spoken
+from ..verdicts.findings import CLAIM, NOT_JUDGED, Lineup, Measurements, unlearned_conditions
 from ..verdicts.programs import BEST
 from ..verdicts.trial import as_judged
-from . import sentences
-from .page import Page, provenance, spoken
+from .caveats import on_model, preview, warnings_in_origin
+from .claims import result
+from .page import Page, provenance
 from .patterns import figure_name, role_patterns
 from .probe_page import describe
 from .programs import MEANINGS, fidelities, program_sentence
@@ -91,7 +93,7 @@ def opening(comparison: Lineup) -> str:
     if names:
         text = (
             f"The verdicts differ on {int(differs.sum())} of {len(differs)} claims, which concern "
-            f"{sentences.listed(names)}."
+            f"{listed(names)}."
         )
     elif (comparison.verdicts != NOT_JUDGED).sum(axis=1).max() > 1:
         text = "Wherever a claim was judged on several models, they got the same verdict."
@@ -99,16 +101,16 @@ def opening(comparison: Lineup) -> str:
         text = "No claim was judged on more than one model."
     text += _leading_programs(comparison)
     for name, found in comparison.findings.items():
-        if failed := sentences.unlearned_conditions(found):
+        if failed := unlearned_conditions(found):
             is_ideal = found.model.reference == "ideal"
             fails = "has not learned the task" if is_ideal else "fails the gate"
-            text += f" {name} {fails} {sentences.on(failed)}."
+            text += f" {name} {fails} {on(failed)}."
         if found.model.reference != "ideal":
             text += f" {name}'s effects are measured against {found.model.reference_name}."
-        if warned := sentences.warnings_in_origin(found.model):
+        if warned := warnings_in_origin(found.model):
             text += " " + warned.replace("WARNING:", f"WARNING for {name}:")
     fewest = min(found.prompts for found in comparison.findings.values())
-    return f"{text} {sentences.preview(fewest)}".strip()
+    return f"{text} {preview(fewest)}".strip()
 
 
 def _leading_programs(comparison: Lineup) -> str:
@@ -120,7 +122,7 @@ def _leading_programs(comparison: Lineup) -> str:
     return "".join(
         f" On {spoken(condition)} prompts, {program} is "
         f"{'run by' if verdict == 'runs' else 'the closest program for'} "
-        f"{sentences.listed(names) if len(names) <= _MAX_NAMED else f'{len(names)} models'}."
+        f"{listed(names) if len(names) <= _MAX_NAMED else f'{len(names)} models'}."
         for (condition, program, verdict), names in models.items()
     )
 
@@ -138,14 +140,14 @@ def _problem(task: Task) -> tuple[object, ...]:
 
 
 def _summary(name: str, found: Measurements) -> dict[str, Any]:
-    failed = sentences.unlearned_conditions(found)
+    failed = unlearned_conditions(found)
     shares = share_learned(found.tables["behaviour"])
     return {
         "name": name,
         "description": describe(found.model),
         "program": program_sentence(found),
         "origin": found.model.origin,
-        "caveat": sentences.on_model(found.model),
+        "caveat": on_model(found.model),
         "is_pruned": found.budget.is_full,
         "learning": [(c, f"{share:z.0%}", c not in failed) for c, share in shares.items()],
     }
@@ -168,7 +170,7 @@ def _programs(comparison: Lineup) -> list[Mapping[str, Any]]:
 def _claims(comparison: Lineup) -> list[Mapping[str, Any]]:
     """For each claim, its row of every model's verdicts, or None where it was not judged."""
     rows = {
-        (*(row[key] for key in CLAIM), name): row | {"sentence": sentences.result(found, row)}
+        (*(row[key] for key in CLAIM), name): row | {"sentence": result(found, row)}
         for name, found in comparison.findings.items()
         for row in as_judged(found.verdicts).to_dict("records")
     }

@@ -17,12 +17,11 @@ from iclprobe.trained_models.network.model import Model
 from iclprobe.trained_models.network.sites import Head, Site, name_heads
 from iclprobe.trained_models.tasks import Task
 
-from ..verdicts.findings import Measurements
+from ..phrases import counted, listed, spoken
+from ..verdicts.findings import Measurements, verdicts_of
 from ..verdicts.programs import BEST
 from ..verdicts.rule import PLAYED
-from .page import spoken
 from .programs import fidelities
-from .sentences import counted, listed, verdicts_of
 
 KINDS = {
     "played": "role shown",

@@ -6,16 +6,16 @@ import pandas as pd
 
 from iclprobe.probes.roles import Role
 
+from ..phrases import listed, number, on
 from ..theory import Theories, theories
 from ..verdicts.circuit_study import construction_for
-from ..verdicts.findings import Measurements
+from ..verdicts.findings import Measurements, verdicts_of
 from ..verdicts.programs import BEST
 from ..verdicts.rule import PLAYED
-from . import sentences
+from .caveats import caveats
 from .diagram import diagram
-from .page import number
+from .opening import learning
 from .programs import fidelities, program_sentence
-from .sentences import listed, on, verdicts_of
 
 _GLOSSARY = {
     "redundant": "it holds, but another route suffices too",
@@ -34,8 +34,8 @@ def glance(findings: Measurements, own: Theories = ()) -> dict[str, Any]:
     leading = (row for row in fidelities(findings) if row["verdict"] in BEST)
     return {
         "papers": _papers(findings, own),
-        "learning": sentences.learning(findings),
-        "caveats": sentences.caveats(findings),
+        "learning": learning(findings),
+        "caveats": caveats(findings),
         "program": program_sentence(findings),
         "leaders": dict.fromkeys((programs[row["program"]], row["verdict"]) for row in leading),
         "steps": {role: verdicts_of(findings, role) for role in steps},

@@ -21,10 +21,10 @@ from matplotlib.figure import Figure
 from iclprobe.circuits.engine.native import accelerator_record
 from iclprobe.trained_models.base.files import expanded, refuse_foreign, staged, write_atomically
 from iclprobe.trained_models.network.model import Model
-from iclprobe.trained_models.tasks import TASKS
 
 from ..figures.saving import as_files
 from ..figures.style import STYLE
+from ..phrases import digits_for, interval, number, spoken
 
 _TEMPLATES = Path(__file__).with_name("templates")
 _FOLDERS = ("tables", "figures")
@@ -128,28 +128,6 @@ def write_table(table: pd.DataFrame, path: Path) -> None:
 def file_stem(name: str) -> str:
     """A user's task may have a slash in the name of a condition."""
     return re.sub(r'[/\\:*?"<>|\x00-\x1f]', "-", name)
-
-
-def spoken(condition: str) -> str:
-    """A condition's name as it stands inside a sentence."""
-    is_a_name = any(condition in task.eponyms for task in TASKS.values())
-    return condition.capitalize() if is_a_name else condition
-
-
-def number(value: Any, digits: int = 2) -> str:
-    """A dash for a missing value, and never a negative zero."""
-    return "–" if pd.isna(value) else f"{value:z.{digits}f}"
-
-
-def interval(value: Any, low: Any, high: Any, digits: int = 2) -> str:
-    if pd.isna(value) or pd.isna(low):
-        return number(value, digits)
-    return f"{number(value, digits)} [{number(low, digits)}, {number(high, digits)}]"
-
-
-def digits_for(size: float) -> int:
-    """Three decimals, so that 0.797 does not read as meeting 0.8; none on a count of steps."""
-    return 0 if size >= 100 else 4 if 1e-4 < size < 1e-2 else 3
 
 
 def _cell(value: Any) -> str:

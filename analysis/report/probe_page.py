@@ -12,16 +12,19 @@ from iclprobe.trained_models.tasks.specs import describe_task
 
 from ..figures import attention, curves, maps
 from ..figures.style import prompts_title
+from ..phrases import counted
 from ..theory import Study, Theories, about
-from ..verdicts.findings import CLAIM, NOT_JUDGED, Measurements, has_variables
+from ..verdicts.findings import CLAIM, NOT_JUDGED, Measurements, has_variables, unlearned_conditions
 from ..verdicts.rule import REASONS, THRESHOLDS
-from . import sentences
+from .caveats import economies
+from .claims import claims
 from .glance import glance
+from .opening import behaviour_sentence
 from .page import Page, provenance
 from .patterns import figure_name, followed, outside_head, role_patterns
 from .picker import picker_data
 from .programs import MEANINGS, fidelities
-from .sentences import counted
+from .remarks import remarks
 
 _MAX_UNEXPLAINED_FIGURES, _MAX_PATTERNS = 3, 5
 _MAX_HEADS_IN_A_ROW, _RANKED_HEADS = 32, 8
@@ -72,16 +75,16 @@ def probe_page(findings: Measurements, own: Theories = ()) -> Page:
         "description": describe(model),
         "findings": findings,
         "budget": budget,
-        "economies": sentences.economies(findings),
+        "economies": economies(findings),
         "ranking": ranking(findings),
         "has_variables": has_variables(model.task),
-        "learned": not sentences.unlearned_conditions(findings),
+        "learned": not unlearned_conditions(findings),
         "glance": glance(findings, own),
         "fidelities": fidelities(findings),
         "meanings": MEANINGS,
-        "claims": sentences.claims(findings),
-        "remarks": sentences.remarks(findings),
-        "behaviour": sentences.behaviour_sentence(findings),
+        "claims": claims(findings),
+        "remarks": remarks(findings),
+        "behaviour": behaviour_sentence(findings),
         "role_figures": {role: figure_name(role) for role in findings.roles},
         "tested_once": [r.label for r in findings.roles if len(r.test.counterfactuals) == 1],
         "heads_drawn": _MAX_PATTERNS,
@@ -113,8 +116,8 @@ def ranking(findings: Measurements) -> pd.DataFrame:
     """Each role's heads of highest lift, where the model has too many heads to take in at once."""
     scores = attention.labelled(findings.tables["attention"].dropna(subset="lift"))
     count = _RANKED_HEADS if _has_many_heads(findings.model) else 0
-    claims = scores.groupby(CLAIM, sort=False)
-    return pd.concat([scores[:0], *(rows.nlargest(count, "lift") for _, rows in claims)])
+    by_claim = scores.groupby(CLAIM, sort=False)
+    return pd.concat([scores[:0], *(rows.nlargest(count, "lift") for _, rows in by_claim)])
 
 
 def _has_many_heads(model: Model) -> bool:

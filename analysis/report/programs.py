@@ -5,11 +5,10 @@ from typing import Any
 
 import pandas as pd
 
+from ..phrases import interval, listed, number, on, spoken
 from ..verdicts.findings import Measurements
 from ..verdicts.programs import BEST
 from ..verdicts.rule import THRESHOLDS
-from .page import interval, number, spoken
-from .sentences import listed, on
 
 Row = dict[str, Any]
 

@@ -10,13 +10,15 @@ from iclprobe.trained_models.base.intervals import MIN_PROMPTS, RELIABLE_PROMPTS
 from iclprobe.trained_models.network.sites import Site, name_heads
 
 from ..figures import maps
+from ..phrases import interval, listed, number
 from ..verdicts.findings import Lineup, Measurements
 from ..verdicts.own_prompts import PROMPT, attention_from, task_of, top_heads
 from ..verdicts.rule import THRESHOLDS
-from . import sentences
-from .page import Page, interval, number, provenance
+from .claims import claims
+from .opening import tally
+from .page import Page, provenance
 from .probe_page import describe
-from .sentences import listed
+from .remarks import on_groups
 
 _EXAMPLES, _NAMED_HEADS, _WORST_ROWS, _LEAST_SHARE = 2, 4, 5, 0.05
 METRICS = {
@@ -80,8 +82,8 @@ def _section(name: str, found: Measurements) -> dict[str, Any]:
         "first_row": rows[rows["row"] == own["row"].iloc[0]],
         "worst_rows": own.nsmallest(_WORST_ROWS, "logit_difference"),
         "heads": list(_heads(found)),
-        "claims": sentences.claims(found),
-        "remarks": sentences.on_groups(found) if found.roles else [],
+        "claims": claims(found),
+        "remarks": on_groups(found) if found.roles else [],
     }
 
 
@@ -108,7 +110,7 @@ def summary(found: Measurements) -> list[str]:
             if len(own := top[sign * top["effect"] > 0].head(_NAMED_HEADS)):
                 each = (f"{_named(row)} ({number(row.effect)})" for row in own.itertuples())
                 text.append(f"{words} {listed(each)}.")
-    return text + [sentences.tally(found, found.model.task.conditions)] * bool(found.roles)
+    return text + [tally(found, found.model.task.conditions)] * bool(found.roles)
 
 
 def _named(row: Any) -> str:

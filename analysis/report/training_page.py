@@ -9,11 +9,12 @@ from iclprobe.trained_models.training.evaluation import LEARNED, share_learned
 from iclprobe.trained_models.training.folder import schedule
 
 from ..figures.training import along_training
+from ..phrases import listed, on
 from ..verdicts.findings import CLAIM, Lineup
 from ..verdicts.programs import BEST
 from ..verdicts.rule import PLAYED
 from ..verdicts.trial import as_judged
-from . import sentences
+from .caveats import on_model, preview
 from .page import Page, provenance
 from .probe_page import describe
 
@@ -45,12 +46,12 @@ def opening(run: Lineup) -> str:
     for condition in first.model.task.conditions:
         rows = every[every["condition"] == condition].itertuples()
         events = [f"{row.event} from step {row.step:,}" for row in rows]
-        where = sentences.on([condition])
-        said = sentences.listed(events or ["the task is not learned at the last snapshot"])
+        where = on([condition])
+        said = listed(events or ["the task is not learned at the last snapshot"])
         text += f" {where[0].upper()}{where[1:]}, {said}."
     if first.model.reference != "ideal":
         text += f" Effects are measured against {first.model.reference_name}."
-    caveats = sentences.preview(first.prompts), sentences.on_model(first.model)
+    caveats = preview(first.prompts), on_model(first.model)
     return " ".join(filter(None, (text, *caveats)))
 
 

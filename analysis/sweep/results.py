@@ -11,9 +11,9 @@ import pandas as pd
 from iclprobe.trained_models.base.intervals import proportion
 from iclprobe.trained_models.training.evaluation import share_learned
 
+from ..phrases import counted
 from ..report.comparison_page import comparison_page
 from ..report.page import Page, provenance
-from ..report.sentences import counted
 from ..verdicts.findings import CLAIM, Lineup
 from ..verdicts.programs import COLUMNS as PROGRAM_COLUMNS
 from ..verdicts.rule import VERDICTS

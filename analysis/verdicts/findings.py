@@ -265,6 +265,26 @@ def rows_of(table: pd.DataFrame, condition: str, role: str, queries: str) -> pd.
     return table[(table[CLAIM] == [condition, role, queries]).all(axis=1)]
 
 
+def verdicts_of(findings: Measurements, role: Role) -> dict[str, str]:
+    """The role's verdict under each condition."""
+    rows = findings.verdicts
+    own = rows[(rows["role"] == role.name) & (rows["queries"] == role.queries)]
+    return dict(zip(own["condition"], own["verdict"], strict=True))
+
+
+def unlearned_conditions(findings: Measurements) -> list[str]:
+    gates = findings.tables["gate"]
+    if findings.model.reference == "model":  # Each role needs only its own counterfactuals.
+        passed = gates_in_use(findings).groupby("condition", sort=False)["passed"].any()
+        return list(passed.index[~passed])
+    return list(gates.loc[~gates["passed"], "condition"].unique())
+
+
+def gates_in_use(findings: Measurements) -> pd.DataFrame:
+    used = {name for role in findings.roles for name in role.test.counterfactuals}
+    return findings.tables["gate"][findings.tables["gate"]["counterfactual"].isin(used)]
+
+
 @dataclass(frozen=True)
 class Lineup:
     """Several models' measurements side by side."""

@@ -1,6 +1,5 @@
 """A head's description in words. Each phrase follows from a number."""
 
-from collections.abc import Sequence
 from itertools import groupby
 from math import isnan
 
@@ -9,6 +8,7 @@ import torch.nn.functional as F
 from iclprobe.probes.formula import Part, overlap
 from iclprobe.trained_models.network.sites import name_heads
 
+from ..phrases import listed, number
 from .descriptions import Description
 from .rule import THRESHOLDS
 
@@ -43,11 +43,11 @@ def label(found: Description) -> str:
 def sentence(found: Description) -> str:
     task = found.rows.task
     head = f"{name_heads([found.subject.head])} at the {found.subject.queries} tokens"
-    effect = f"its effect is {_number(found.effect.value)}"
+    effect = f"its effect is {number(found.effect.value)}"
     if found.serves:
-        effect += f", largest where the hidden {task.group_name} is {_listed(found.serves, 'or')}"
+        effect += f", largest where the hidden {task.group_name} is {listed(found.serves, 'or')}"
     if abs(found.effect.value) < THRESHOLDS.minor <= abs(found.lost.value):
-        effect += f", though ablating it loses {_number(found.lost.value)} of the answer"
+        effect += f", though ablating it loses {number(found.lost.value)} of the answer"
     if not found.holds:
         return f"No simple description was found for {head} ({_failure(found)}); {effect}."
     return f"{head} {_habit(found)}; {effect}; {_tested(found)}."
@@ -57,9 +57,9 @@ def _tested(found: Description) -> str:
     if isnan(found.check.restored):
         return "its mean output gives the same prediction, so no check of the pattern could fail"
     restored = (
-        f"put in its place, that pattern restores {_number(found.check.restored)} of what it does"
+        f"put in its place, that pattern restores {number(found.check.restored)} of what it does"
     )
-    count, spare, control = len(found.formula.parts), found.spare, _number(found.control.restored)
+    count, spare, control = len(found.formula.parts), found.spare, number(found.control.restored)
     if spare == count:
         return restored + ", though an even pattern passes that check too" * bool(count)
     without = "with an even pattern" if spare + 1 == count else f"without {_first(spare + 1)}"
@@ -68,7 +68,7 @@ def _tested(found: Description) -> str:
 
 
 def _first(count: int) -> str:
-    return _listed([f"({number + 1})" for number in range(count)], "and")
+    return listed([f"({index + 1})" for index in range(count)])
 
 
 def _habit(found: Description) -> str:
@@ -77,12 +77,12 @@ def _habit(found: Description) -> str:
     numbered = [
         (
             "favours" if part.weight > 0 else "avoids",
-            f"({number}) " * (len(parts) > 1) + _keys(part),
+            f"({index}) " * (len(parts) > 1) + _keys(part),
         )
-        for number, part in enumerate(parts, 1)
+        for index, part in enumerate(parts, 1)
     ]
     habit = ", and ".join(
-        f"{verb} {_listed([keys for _, keys in own], 'and')}"
+        f"{verb} {listed([keys for _, keys in own])}"
         for verb, own in groupby(numbered, lambda pair: pair[0])
     )
     return "softly " * _is_soft(found) + habit
@@ -93,7 +93,7 @@ def _keys(part: Part) -> str:
     twins = [twin.keys for twin in part.twins if twin.reads]
     if not twins:
         return part.term.keys
-    return f"{part.term.keys} (on these prompts, the same as {_listed(twins, 'or')})"
+    return f"{part.term.keys} (on these prompts, the same as {listed(twins, 'or')})"
 
 
 def _is_soft(found: Description) -> bool:
@@ -107,18 +107,9 @@ def _is_soft(found: Description) -> bool:
 def _failure(found: Description) -> str:
     check, best = found.check, "the best formula"
     if not found.fit >= THRESHOLDS.fit:
-        return f"{best} fits only {_number(found.fit)} of its attention"
+        return f"{best} fits only {number(found.fit)} of its attention"
     if check.restored < THRESHOLDS.kept:
-        return f"in its place, {best} restores only {_number(check.restored)} of what it does"
+        return f"in its place, {best} restores only {number(check.restored)} of what it does"
     if isnan(check.kept.low):
         return f"the task's answer needs no context, so {best} cannot be checked"
-    return f"with {best} in its place, the model may keep as little as {_number(check.kept.low)}"
-
-
-def _number(value: float) -> str:
-    return f"{value:z.2f}"
-
-
-def _listed(phrases: Sequence[str], word: str) -> str:
-    *most, last = phrases
-    return f"{', '.join(most)} {word} {last}" if most else last
+    return f"with {best} in its place, the model may keep as little as {number(check.kept.low)}"

@@ -12,7 +12,8 @@ from matplotlib.text import Text
 
 from iclprobe import compare, load, probe
 from iclprobe.analysis.figures import attention, maps
-from iclprobe.analysis.report import sentences
+from iclprobe.analysis.report.claims import result
+from iclprobe.analysis.report.opening import opening
 from iclprobe.analysis.report.patterns import role_patterns
 from iclprobe.analysis.report.programs import program_sentence
 from iclprobe.analysis.verdicts.findings import assess
@@ -60,16 +61,16 @@ def test_a_cell_that_may_be_noise_is_blank():
 def test_a_refutation_beside_a_high_lift_says_why(findings):
     row = findings.verdicts.iloc[0].to_dict() | {"heads": "", "reason": "no-lift", "lift": 0.0}
     lifted = findings.tables["attention"].assign(lift=lambda t: (t["layer"] == 2).astype(float))
-    said = sentences.result(replace(findings, tables={"attention": lifted}), row)
+    said = result(replace(findings, tables={"attention": lifted}), row)
     assert "L2H0 has a plain lift of 1.00, which also counts" in said
-    said = sentences.result(findings, row | {"reason": "rival", "with_pattern": "L2H0", "lift": 1})
+    said = result(findings, row | {"reason": "rival", "with_pattern": "L2H0", "lift": 1})
     assert said.startswith("L2H0 has a weighed lift of 1.00, but another pattern fits better.")
 
 
 def test_an_observed_role_is_not_counted_as_a_step(findings):
     is_observed = findings.verdicts.eval("role == 'label-aggregation' and queries == 'inputs'")
     verdicts = findings.verdicts.assign(verdict=np.where(is_observed, "supported", "refuted"))
-    said = sentences.opening(replace(findings, tables=findings.tables | {"verdicts": verdicts}))
+    said = opening(replace(findings, tables=findings.tables | {"verdicts": verdicts}))
     assert "None of the construction's steps is supported" in said
     assert "only observed, the evidence supports label-aggregation (inputs)." in said
     assert "encoding" not in said

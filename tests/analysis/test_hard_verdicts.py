@@ -11,7 +11,8 @@ from iclprobe.analysis.api import probe
 from iclprobe.analysis.loading import load
 from iclprobe.analysis.papers.calibration.families.sets import SETTLING
 from iclprobe.analysis.papers.calibration.wrong_roles import near_roles
-from iclprobe.analysis.report import sentences
+from iclprobe.analysis.report.opening import opening
+from iclprobe.analysis.report.remarks import remarks
 from iclprobe.analysis.theory import roles_for
 from iclprobe.analysis.verdicts.trial import judge
 from iclprobe.circuits.constructions.retrieval import hard_cases
@@ -143,7 +144,7 @@ def test_heads_that_are_small_alone_are_reported_together_when_no_role_covers_th
     findings = probe(model, roles_for(model.task)[1:], prompts=64)
     assert findings.tables["unexplained"].query("condition == 'gaussian'").empty
     assert list(findings.tables["outside"]["effect"]) == pytest.approx([1] * 4, abs=0.02)
-    assert sum("roles leave something out" in text for text in sentences.remarks(findings)) == 2
+    assert sum("roles leave something out" in text for text in remarks(findings)) == 2
 
 
 @pytest.mark.slow
@@ -155,8 +156,8 @@ def test_a_route_that_outvotes_another_is_flagged_as_patchable_but_not_needed():
         [1, 0], abs=0.05
     )
     assert not heads.loc["consistent-set", "disagree"]
-    assert any("Patching and ablation disagree" in text for text in sentences.remarks(findings))
-    assert "has another route that suffices" in sentences.opening(findings)
+    assert any("Patching and ablation disagree" in text for text in remarks(findings))
+    assert "has another route that suffices" in opening(findings)
 
 
 def test_heads_that_stand_in_for_each_other_are_one_group_and_no_second_route():

@@ -8,8 +8,9 @@ import torch
 from iclprobe.analysis.api import probe
 from iclprobe.analysis.loading import load
 from iclprobe.analysis.papers.calibration.families.unlearned import stalled
+from iclprobe.analysis.report.claims import claims
+from iclprobe.analysis.report.opening import opening
 from iclprobe.analysis.report.probe_page import role_patterns
-from iclprobe.analysis.report.sentences import claims, opening
 from iclprobe.analysis.theory import roles_for
 from iclprobe.analysis.verdicts.findings import assess
 from iclprobe.analysis.verdicts.groups import opposed, pruned

@@ -9,7 +9,8 @@ import iclprobe
 from iclprobe import InputError
 from iclprobe.analysis.cli import main
 from iclprobe.analysis.loading import importers
-from iclprobe.analysis.report import comparison_page, sentences
+from iclprobe.analysis.report import comparison_page
+from iclprobe.analysis.report.opening import opening
 from iclprobe.trained_models.base.seeds import stream
 from iclprobe.trained_models.loading.importing import import_model
 from iclprobe.trained_models.tasks.regression.families import (
@@ -170,8 +171,8 @@ def test_a_default_that_replaces_a_setting_of_the_run_is_in_every_reports_openin
     model = iclprobe.load(folder, task=f"logistic-classification,{sizes},prior_variance=1")
     warning = ": this task has iclprobe's default signs=None, where the model's own has "
     found = iclprobe.compare([model, iclprobe.load(folder)], prompts=16)
-    for opening in (sentences.opening(found.findings["saved"]), comparison_page.opening(found)):
-        assert opening.count(f"{warning}signs=exact.") == opening.count("WARNING") == 1
+    for text in (opening(found.findings["saved"]), comparison_page.opening(found)):
+        assert text.count(f"{warning}signs=exact.") == text.count("WARNING") == 1
 
 
 def test_a_copy_that_is_right_at_one_length_is_put_to_no_other(run, tmp_path):

@@ -9,9 +9,9 @@ from iclprobe.trained_models.base.intervals import Estimate, proportion
 from iclprobe.trained_models.training.evaluation import LEARNED
 
 from ...figures.style import prompts_title
+from ...phrases import counted, listed
 from ...replicate import stored
 from ...replicate.experiment import Exhibit, Setup, Writeup, judged
-from ...report.sentences import counted, listed
 from ...sweep.running import run_sweep
 from ...verdicts.findings import CLAIM
 from ...verdicts.programs import BEST

@@ -17,10 +17,9 @@ from iclprobe.trained_models.base.seeds import stream
 from iclprobe.trained_models.tasks.prompts.word_pairs import WordPairs, read_pairs
 
 from ...figures.style import PALETTE, panels, styled
+from ...phrases import interval, listed
 from ...replicate import stored
 from ...replicate.experiment import Exhibit, Setup, Writeup, highest, judged, lowest
-from ...report.page import interval
-from ...report.sentences import listed
 from . import FACTS
 
 NAME, LM = "delimiters", "HuggingFaceTB/SmolLM2-135M"

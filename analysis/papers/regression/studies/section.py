@@ -6,8 +6,7 @@ from typing import Any
 import pandas as pd
 from matplotlib.figure import Figure
 
-from iclprobe.analysis.report.page import interval, number, spoken
-from iclprobe.analysis.report.sentences import listed, on
+from iclprobe.analysis.phrases import interval, listed, number, on, spoken
 from iclprobe.probes.theories.regression.optimisers import objectives
 from iclprobe.trained_models.network.model import Model
 from iclprobe.trained_models.tasks.regression.families import Mixture
