@@ -13,6 +13,7 @@ from iclprobe.analysis.papers.regression.studies.readings import Readings, short
 from iclprobe.analysis.papers.regression.studies.section import section
 from iclprobe.analysis.report.page import Page
 from iclprobe.analysis.theory import named
+from iclprobe.circuits.constructions.regression.descent import SQUARED_LOSS, Descent
 from iclprobe.circuits.constructions.regression.named import Lasso, Logistic, Ridge
 from iclprobe.probes.linear import untrained_twin
 from iclprobe.trained_models.loading.wrapping import wrap
@@ -119,6 +120,31 @@ def test_the_other_optimisers_are_named_with_their_steps(name, built, optimiser)
     steps = tables["steps"].query("optimiser == @optimiser")
     assert steps["step"].tolist() == [1, 2, 3, 4, 4]
     assert steps["rate"].iloc[0] == pytest.approx(built.schedule[0], rel=0.05)
+
+
+@pytest.mark.slow
+def test_a_rough_sigmoid_is_not_taken_for_another_penalty():
+    tables = studied("construction:logistic", 1024)
+    steps = tables["steps"].query("optimiser == 'gradient-descent'")
+    (rate, penalty), row = Logistic().schedule, steps.iloc[0]
+    assert steps["step"].tolist() == [1, 2, 3, 4, 4]
+    assert row["penalty"] == pytest.approx(penalty) and row["rate_low"] < rate < row["rate_high"]
+    assert "not pinned down" in sentences(load("construction:logistic"), tables)[2]
+
+
+@pytest.mark.slow
+def test_an_output_that_is_too_small_to_be_an_estimate_still_tells_the_step_size():
+    steps = studied("construction:ridge,steps=6,rate=0.02", 1024)["steps"]
+    assert steps["rate"].iloc[0] == pytest.approx(0.02, rel=0.02)
+
+
+def test_a_w_that_is_found_and_then_ignored_is_unused():
+    plan = Descent(LinearRegression(d=3, examples=13, layout="encoder", noise=0.5))
+    w = plan.start
+    for _ in range(3):
+        w = plan.step("w", w, SQUARED_LOSS, 0.4, 0.75)
+    model = plan.assemble(plan.x[:1] + 0 * plan.apply("prediction", w), "ignores w")
+    assert answers(study_algorithm(model, prompts=256))["w"] == {"unused"}
 
 
 @pytest.mark.slow

@@ -73,7 +73,7 @@ def test_planted_steps_are_found_through_rescaling_and_noise(planted, steps):
     layers = noisy(layers, 0.005) * torch.tensor([3.0, -0.2, 1.0]) + 7
     errors = {}
     for optimiser in optimisers(RIDGE):
-        *_, fits = fit_path(optimiser, x, y, layers, 32)
+        fits = fit_path(optimiser, x, y, layers, 32).layers
         errors[optimiser.name] = sum(fit.error.mean() for fit in fits)
         if optimiser.name == planted:
             assert [fit.span() for fit in fits] == [(step - 1, step - 1) for step in steps]
@@ -87,9 +87,18 @@ def test_any_step_size_and_penalty_are_found_with_their_steps(seed):
     x, y, _ = data(prompts=256)
     layers = path("gradient-descent", x, y, rate, draw.randint(4, 14), Objective(l2=penalty))
     layers[:, :-1] = noisy(layers[:, :-1], 0.01)  # The last is the output, which needs no read-out.
-    *found, fits = fit_path(optimisers(RIDGE)[0], x, y, layers, 32)
-    assert found == pytest.approx([rate, penalty], rel=0.01, abs=0.001)
-    assert [fit.best for fit in fits] == list(range(layers.shape[1]))
+    found = fit_path(optimisers(RIDGE)[0], x, y, layers, 32)
+    assert [found.rate.value, found.penalty] == pytest.approx([rate, penalty], rel=0.01, abs=0.001)
+    assert [fit.best for fit in found.layers] == list(range(layers.shape[1]))
+
+
+@pytest.mark.parametrize(("noise", "is_pinned"), [(0, True), (0.01, False)])
+def test_short_steps_are_pinned_down_only_by_an_exact_output(noise, is_pinned):
+    x, y, _ = data(prompts=256)
+    layers = noisy(path("gradient-descent", x, y, 0.1, 4), noise)
+    found = fit_path(optimisers(RIDGE)[0], x, y, layers, 32)
+    assert found.is_pinned == is_pinned
+    assert found.rate.low < 0.101 and found.rate.high > 0.099
 
 
 def test_the_optimum_with_noise_resembles_no_step_though_it_correlates_with_many():

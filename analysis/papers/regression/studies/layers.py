@@ -16,11 +16,12 @@ from iclprobe.trained_models.base.seeds import stream
 from iclprobe.trained_models.network.sites import Site
 
 from .readings import Readings, columns, linear_task, r_squared, site_table
-from .rules import ALPHA
+from .rules import ALPHA, HOLDS
 
 _STEPS = 32
 _STEP_COLUMNS = [
-    *("optimiser", "rate", "layer", "step", "first", "last", "beyond", "low", "high", "penalty")
+    *("optimiser", "rate", "layer", "step", "first", "last", "beyond", "low", "high", "penalty"),
+    *("rate_low", "rate_high", "pinned"),
 ]
 _LEAD_COLUMNS = ["optimiser", "rival", "lead", "low", "high"]
 
@@ -31,6 +32,16 @@ def progress(readings: Readings) -> pd.DataFrame:
     r2 = r_squared(guesses, optimum[readings.half :], optimum[: readings.half].mean())
     sources = ["stream"] * (len(guesses) - 1) + ["output"]
     return pd.DataFrame({"layer": range(len(guesses)), "source": sources, **columns(r2, "r2")})
+
+
+def with_output(readings: Readings, layers: list[int]) -> list[int]:
+    """A descent that stops early has too small an output to hold an estimate, except up to scale.
+
+    It is the one layer that needs no read-out, and so the one that tells most.
+    """
+    output = readings.estimates.shape[1] - 1
+    fit = match(readings.estimates[:, output], readings.optimum[readings.half :, None])
+    return sorted({*layers, output}) if layers and fit.error.mean() < 1 - HOLDS else layers
 
 
 def estimators(readings: Readings, layers: list[int]) -> pd.DataFrame:
@@ -57,12 +68,14 @@ def steps(readings: Readings, layers: list[int]) -> tuple[pd.DataFrame, pd.DataF
     rows, left = [], {}
     for optimiser in optimisers(readings.objective) if layers else ():
         count = max(_STEPS, readings.model.shape.n_layers)
-        rate, penalty, fits = fit_path(optimiser, x, y, found, count)
-        for layer, fit, end in zip(layers, fits, ends, strict=True):
+        path = fit_path(optimiser, x, y, found, count)
+        rate, *rates = path.rate
+        others = path.penalty, *rates, path.is_pinned
+        for layer, fit, end in zip(layers, path.layers, ends, strict=True):
             numbers = (index + 1 for index in (fit.best, *fit.span()))
             share = columns(beyond(fit, end), "beyond").values()
-            rows.append((optimiser.name, rate, layer, *numbers, *share, penalty))
-        left[optimiser.name] = _left(fits, ends)
+            rows.append((optimiser.name, rate, layer, *numbers, *share, *others))
+        left[optimiser.name] = _left(path.layers, ends)
     leads = [
         (name, rival, *columns(mean_interval(left[rival] - left[name], ALPHA), "").values())
         for name, rival in permutations(left, 2)

@@ -49,7 +49,7 @@ def use_of_weights(probes: pd.DataFrame, swaps: pd.DataFrame) -> str:
     if holding(probes).empty or swaps.empty:
         return "undecided"
     along = swaps[swaps["patch"] == "direction"]
-    attainable = along["attainable"].iloc[0]
+    attainable = along["attainable"].fillna(1).iloc[0]
     least, most = beyond_random(swaps)["margin"].max(), along["applied_high"].max()
     if most < EFFECT * attainable:
         return "unused"

@@ -16,7 +16,7 @@ from .algorithms import PREFIX
 from .readings import linear_task, shortened, signs_of
 
 Tables = Mapping[str, pd.DataFrame]
-_TIGHT, _PROMPTS_A_WIDTH = 0.95, 8
+_PROMPTS_A_WIDTH = 8
 _NAMES = {
     "gradient-descent": "gradient descent",
     "proximal-gradient": "proximal gradient descent",
@@ -75,26 +75,35 @@ def _path(tables: Tables, answer: str, output: int) -> str:
     shown = own if answer == "none" else rules.resembling(own)
     shown = own if shown.empty else shown
     least, most = number(shown["beyond"].min()), number(shown["beyond"].max())
-    rate, penalty = own.iloc[0][["rate", "penalty"]]
-    has_size = pd.notna(rate) and own["step"].max() > 1  # One step is compared up to scale.
-    size = f" of step size {rate:.3g} and penalty {round(penalty, 2):.3g}" if has_size else ""
+    size, others = _tuning(own)
     path = (
         f"{_NAMES[name]}{size}, with "
         f"step{'s' * (len(shown) > 1)} {listed(map(_step, shown.to_dict('records')))} "
         f"{_at(shown['layer'], output)}, which explain{'s' * (len(shown) == 1)} "
         f"{least if least == most else f'{least} to {most}'} of the departure from the optimum"
     )
+    path += f".{others}"
     if answer == "none":
-        return f"No optimiser is resembled at {rules.STEPS} steps. The nearest is {path}."
+        return f"No optimiser is resembled at {rules.STEPS} steps. The nearest is {path}"
     rival = leads.loc[leads.loc[leads["optimiser"] == name, "low"].idxmin()]
     lead = f"Its lead over {_NAMES[rival['rival']]} is {_shown(rival, 'lead')}."
-    if has_size and own["beyond"].min() < _TIGHT:
-        lead += " The fit is loose, so the true steps, size and penalty may differ."
     if answer == "undecided":
         return (
-            f"No optimiser both shows its steps and beats all others. The nearest is {path}. {lead}"
+            f"No optimiser both shows its steps and beats all others. The nearest is {path} {lead}"
         )
-    return f"The layers follow {path}. {lead}"
+    return f"The layers follow {path} {lead}"
+
+
+def _tuning(steps: pd.DataFrame) -> tuple[str, str]:
+    """A path's step size and penalty, and a sentence if others fit about as well."""
+    row = steps.iloc[0]
+    if pd.isna(row["rate"]) or steps["step"].max() == 1:  # One step is compared up to scale.
+        return "", ""
+    size = f" of step size {row['rate']:.3g} and penalty {round(row['penalty'], 2):.3g}"
+    return size, (not row["pinned"]) * (
+        f" These numbers are not pinned down: sizes from {row['rate_low']:.3g} to "
+        f"{row['rate_high']:.3g} fit about as well, with other steps or penalties."
+    )
 
 
 def _weights(tables: Tables, answer: str) -> str:
@@ -142,7 +151,7 @@ def _switch(row: pd.Series, swaps: pd.DataFrame) -> str:
     intact = own[own["patch"] == "none"].iloc[0]
     what, name = "share of outputs between 0 and 1", "bounded"
     if "penalty" in swaps:
-        what, name = "effective ridge penalty", "penalty"
+        what, name = "nearest ridge's penalty, which stopping early also raises,", "penalty"
     return (
         f"at layer {row['layer']}, {on([row['condition']])}: {_shown(row, 'switch', 'switch_')} "
         f"of the way, against {number(controls['random'])} for random directions and "
