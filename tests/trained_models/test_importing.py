@@ -299,6 +299,22 @@ def test_nothing_is_overwritten_unasked_and_never_the_source(run, tmp_path, caps
 
 @pytest.mark.lens
 @only_on_3
+@pytest.mark.parametrize("keys", [(), ("cfg",), ("hyper_parameters", "cfg")])
+def test_a_stored_config_is_found_however_it_is_nested(tmp_path, keys):
+    built = {"attention_dir": "bidirectional", "normalization_type": "RMS", "final_rms": True}
+    around = {"n_ctx": 12, "d_head": 8, "output_logits_soft_cap": 0.0, **built}
+    for key in reversed(keys):
+        around = {key: around, "n_ctx": 12, "d_head": 8, "eps": 1.0}
+    weights = hooked_transformer(d_vocab=1, **built).state_dict()
+    torch.save({"model": weights, **around}, tmp_path / "model.pt")
+    model = import_model(tmp_path / "model.pt", TASK, "act_fn=relu")
+    assert (model.shape.causal, model.shape.eps) == (False, 1e-5)
+    read, assumed = model.origin.split("so they are assumed")
+    assert "attention_dir=bidirectional" in read and "attention_dir" not in assumed
+
+
+@pytest.mark.lens
+@only_on_3
 @pytest.mark.parametrize(
     ("key", "has_cfg"), [("final_rms", False), ("final_rms", True), ("parallel_attn_mlp", True)]
 )

@@ -118,8 +118,13 @@ def test_inputs_that_may_be_row_numbers_are_said_to_be(tmp_path):
     assert "row numbers" not in read(tmp_path, "id,label\n" + BODY)[1]
 
 
+def test_the_index_that_r_reads_back_gives_way_to_a_named_input(tmp_path):
+    assert read(tmp_path, "X,text,label\n" + rows("{n},{x},{y}"))[0] == PAIRS
+
+
 def test_a_response_is_the_label_only_where_no_other_column_could_be(tmp_path):
     assert read(tmp_path, "response,prompt\n" + rows("{y},{x}"))[0] == PAIRS
+    assert read(tmp_path, ",response,prompt\n" + rows("{n},{y},{x}"))[0] == PAIRS
     with pytest.raises(InputError, match="cannot tell the inputs and labels"):
         read(tmp_path, "question,response,correct_answer\n" + rows("{x},a guess,{y}"))
 

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -34,14 +34,12 @@ _FEATURES = {
     r"^(pos_)?embed\.(?!W_E$|W_pos$)": "an embedding of its own",
     r"^unembed\.(?!W_U$|b_U$)": "an unembedding of its own",
 }
-_UNREAD = {
-    "positional_embedding_type": "standard",
-    "attn_scores_soft_cap": -1,
-    "output_logits_soft_cap": -1,
-    **dict.fromkeys(("final_rms", "parallel_attn_mlp", "use_local_attn"), False),
-    "scale_attn_by_inverse_layer_idx": False,
-}
-"""Settings that leave no trace in the tensors, each with the one value that is covered."""
+_UNREAD = (
+    *("positional_embedding_type", "attn_scores_soft_cap", "output_logits_soft_cap", "final_rms"),
+    *("parallel_attn_mlp", "use_local_attn", "scale_attn_by_inverse_layer_idx"),
+)
+"""Settings that leave no trace in the tensors, and are covered only if they are off."""
+_OFF, _MAX_NESTING = ("standard", -1, False, None), 3
 ONLY_LENGTH = "only_length"
 """In a checkpoint's record: the one length of prompt at which it equals what was imported."""
 _WRAP = "give the live model to iclprobe.wrap"
@@ -95,6 +93,7 @@ def import_model(
     untold = Untold.parse(given, "--set")
     path = _weights_file(source, importers)
     tensors, around = read_tensors(path)
+    known: set[str] = set()
     if importer := next((one for one in importers if one.tensor in tensors), None):
         found = importer.convert(path, tensors, around, task)
     elif "blocks.0.attn.W_Q" not in tensors:
@@ -107,8 +106,10 @@ def import_model(
         _require_plain(tensors, path)
         raise InputError(f"{path} does not say what it was trained on; name that with --task")
     else:
-        note, stored = f"Imported from the state dict {path.name}.", _stored_settings(around, path)
-        found = Converted(tensors, as_task(task), [note], stored)
+        stored = _stored_settings(around, path)
+        read = ", ".join(f"{key}={value}" for key, value in stored.items() if not given.get(key))
+        note = f"Imported from the state dict {path.name}{read and f', whose config has {read}'}."
+        found, known = Converted(tensors, as_task(task), [note], stored), {*stored}
     usual = {key: value for key, value in found.usual.items() if not given.get(key)}
     untold = untold.model_copy(update=usual)
     tensors, task = dict(found.weights), found.task
@@ -120,7 +121,7 @@ def import_model(
         weights = {name: widened(weight) for name, weight in weights.items()}
         if isinstance(task, TokenTask):
             shape, weights = _for_symbols(shape, weights, task)
-        notes = *found.notes, _assumptions(untold, given, shape)
+        notes = *found.notes, _assumptions(untold, {*known, *given}, shape)
         limit = {ONLY_LENGTH: task.length} if found.is_for_one_length else {}
         record = {"origin": " ".join(notes), **limit}
         config = {"format": FORMAT, "task": task, "model": shape, "training": record}
@@ -147,9 +148,10 @@ def _weights_file(source: Path, importers: Sequence[Importer]) -> Path:
 
 def _stored_settings(around: Mapping[str, Any], path: Path) -> dict[str, Any]:
     """The fields of `Untold` in a `HookedTransformerConfig` that was saved as a dict."""
-    dicts = (own for own in around.values() if isinstance(own, Mapping))
-    cfg = next((own for own in dicts if {"n_ctx", "d_head"} <= own.keys()), {})
-    for key in (key for key, usual in _UNREAD.items() if cfg.get(key, usual) != usual):
+    cfg = dict(next((own for own in _nested(around) if {"n_ctx", "d_head"} <= own.keys()), {}))
+    if not str(cfg.get("normalization_type", "LN")).startswith("LN"):
+        cfg.pop("final_rms", None)  # It changes nothing then.
+    for key in (key for key in _UNREAD if cfg.get(key) not in _OFF):
         raise InputError(f"{path} has {key}={cfg[key]!s:.40}, which import does not read; {_WRAP}")
     found = {key: cfg[key] for key in Untold.model_fields if key in cfg}
     if found.get("attn_scale") == -1:
@@ -158,6 +160,14 @@ def _stored_settings(around: Mapping[str, Any], path: Path) -> dict[str, Any]:
         found["normalization_type"] = "none"
     found |= {} if cfg.get("use_attn_scale", True) else {"attn_scale": 1}
     return Untold.parse(found, str(path)).model_dump(exclude_unset=True)
+
+
+def _nested(outer: Mapping[str, Any], depth: int = _MAX_NESTING) -> Iterator[Mapping[str, Any]]:
+    """The innermost come first: a run's settings may repeat sizes, beside an optimiser's `eps`."""
+    for inner in outer.values() if depth else ():
+        if isinstance(inner, Mapping):
+            yield from _nested(inner, depth - 1)
+    yield outer
 
 
 def _require_plain(tensors: Mapping[str, Tensor], path: Path) -> None:
@@ -220,14 +230,14 @@ def _for_symbols(
     return shape.model_copy(update=sizes), weights | kept | {"embed.W_E": weights["embed.W_E"][ids]}
 
 
-def _assumptions(untold: Untold, given: Mapping[str, str], shape: Architecture) -> str:
+def _assumptions(untold: Untold, known: set[str], shape: Architecture) -> str:
     usual = {
         "act_fn": untold.act_fn,
         "attention_dir": untold.attention_dir,
         "eps": untold.eps if shape.normalization_type else None,
         "attn_scale": f"{shape.attn_scale or shape.d_head**0.5:g}",
     }
-    assumed = [f"{key}={value}" for key, value in usual.items() if value and key not in given]
+    assumed = [f"{key}={value}" for key, value in usual.items() if value and key not in known]
     assumed += ["standard positions (not ALiBi or shortformer)", "global attention"]
     assumed += ["no soft caps", "no scaling of attention by layer", "no final_rms"]
     return (

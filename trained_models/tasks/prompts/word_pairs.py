@@ -117,8 +117,9 @@ def _candidates(headings: list[str]) -> list[list[int]]:
     """The columns that are named like inputs, and like labels, with the likeliest first."""
     names = [name.removesuffix("s") for name in headings]
     # Among other columns, a `source` often says where a text is from, and a `response` is a guess.
-    inputs = (*_INPUTS, "source") if "target" in names or len(names) == 2 else _INPUTS
-    labels = (*_LABELS, "response") if len(names) == 2 else _LABELS
+    is_pair = sum(name not in (*_INDICES, *_TASKS) for name in names) == 2
+    inputs = (*_INPUTS, "source") if "target" in names or is_pair else _INPUTS
+    labels = (*_LABELS, "response") if is_pair else _LABELS
     return [[names.index(name) for name in own if name in names] for own in (inputs, labels)]
 
 
@@ -137,6 +138,9 @@ def _is_index(table: Table, column: int) -> bool:
 def _columns(table: Table, chosen: list[str]) -> tuple[int, int, int | None, str]:
     """Those of the inputs, the labels and the tasks, and a remark if no name settles them."""
     names = [*map(heading, table.headings)]
+    inputs = [] if chosen else _candidates(names)[0]
+    if inputs[1:] and table.headings[inputs[0]] == "X" and _is_index(table, inputs[0]):
+        names[inputs[0]] = "index"  # R's name for one that it has read back.
     used = [
         at
         for at, name in enumerate(names)
