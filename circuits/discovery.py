@@ -219,7 +219,11 @@ def _warning(curve: pd.DataFrame, pruned: Pruned, threshold: float) -> str:
     by_size = curve.set_index("size")["faithfulness"]
     own, together = by_size[len(pruned.circuit)], by_size.iloc[-1]
     if own >= FAITHFUL:
-        return ""
+        empty = by_size[0]
+        return bool(1 - own > (1 - FAITHFUL) * (1 - empty)) * (
+            f"This circuit's faithfulness of {own:z.2f} says little: this ablation changes so "
+            f"little that the empty circuit has {empty:z.2f}. Give another, or a lower threshold."
+        )
     if together < FAITHFUL:
         cause = (
             f"Even all {by_size.index[-1]:,} candidates together have only {together:z.2f}: every "

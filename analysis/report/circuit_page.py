@@ -19,7 +19,7 @@ from ..figures import edges as plots
 from ..figures.diagram import Drawing, diagram
 from ..figures.edges import FLOOR, found_share
 from ..figures.style import name_prompts
-from ..phrases import counted, interval, listed, number
+from ..phrases import counted, interval, listed, number, on
 from ..verdicts.circuit_study import CircuitFindings
 from .caveats import on_model, preview
 from .page import Page, provenance
@@ -62,7 +62,7 @@ def circuit_page(findings: CircuitFindings) -> Page:
         "description": describe(model),
         "findings": findings,
         "found": found,
-        "learned": findings.learned,
+        "learned": not findings.failed,
         "opening": opening(findings),
         "remarks": remarks(findings),
         "replacement": replacement(findings),
@@ -192,7 +192,8 @@ def _result(findings: CircuitFindings) -> str:
 
     faithful = interval(row["faithfulness"], row["low"], row["high"])
     fault = "is not shown to prefer the right answers" if has_metric else "has not learned the task"
-    sentences = [] if findings.learned else [f"This model {fault}."]
+    where = f" {on(findings.failed)}" if 0 < len(findings.failed) < len(found.conditions) else ""
+    sentences = [f"This model {fault}{where}."] if findings.failed else []
     if not size:
         sentences.append(
             f"Under {found.ablation} ablation the search kept no edge at a threshold of "
@@ -211,7 +212,7 @@ def _result(findings: CircuitFindings) -> str:
             f"empty circuit and the model, and random ones {estimate('random_recovered')}."
         )
     poor = found.faithfulness.query(f"high < 0.5 and 1 < size < {size}")
-    if size > _DENSE * total and len(poor):
+    if size > max(_DENSE * total, _TOP) and len(poor):
         last = poor.iloc[-1]
         sentences.append(
             f"The search found no sparse circuit: this one keeps {size / total:.0%} of the edges, "
@@ -287,12 +288,12 @@ def _completeness(found: Discovery) -> str:
     worst = table.loc[(clear if len(clear) else table)["gap"].abs().idxmax()]
     gap = interval(worst["gap"], worst["low"], worst["high"])
     if not (wide := len(clear)):
-        tried = f"Over {counted(len(table), 'removal')}, the widest gap is {gap}"
+        tried = f"Over {counted(len(table) - 1, 'removal')} and none, the widest gap is {gap}"
         if table[["low", "high"]].abs().max(axis=None) <= GAP:
             return f"Circuit and model suffer alike when edges are removed from both. {tried}."
         return f"{tried}. These prompts do not settle whether any gap is above {GAP}."
     return (
-        f"The circuit is incomplete: in {wide} of {len(table)} removals, circuit and model clearly "
+        f"The circuit is incomplete: in {wide} of {len(table)} trials, circuit and model clearly "
         f"differ by more than {GAP}. With {worst['removed']} removed, the model has faithfulness "
         f"{number(worst['model'])} and the circuit {number(worst['circuit'])}, a gap of {gap}."
     )

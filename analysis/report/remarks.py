@@ -18,6 +18,7 @@ def remarks(findings: Measurements) -> list[str]:
             f"{head} matters but fits no role {on(rows['condition'])}: patching "
             f"{row['site']} under {row['counterfactual']} has an effect of "
             f"{interval(row['effect'], row['low'], row['high'])} {on([row['condition']])}."
+            + _left_out(findings, head, row["condition"])
         )
     knockout = findings.tables["knockout"]
     for condition, rows in knockout.groupby("condition", sort=False):
@@ -36,6 +37,12 @@ def remarks(findings: Measurements) -> list[str]:
             f"{interval(row['rise'], row['low'], row['high'], 3)}, {reading}."
         )
     return found
+
+
+def _left_out(findings: Measurements, head: str, condition: str) -> str:
+    played = findings.verdicts.query(f"condition == @condition and verdict in {PLAYED}")
+    roles = [row.role for row in played.itertuples() if head in row.with_pattern.split()]
+    return "".join(f" It has the pattern of {role}, but is not in its group." for role in roles[:1])
 
 
 def on_groups(findings: Measurements) -> list[str]:

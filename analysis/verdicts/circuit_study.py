@@ -36,8 +36,8 @@ class CircuitFindings:
     judgement: RoleVerdicts
     theory: Model | None
     """The model itself if it declares a circuit, or else the construction for its task."""
-    learned: bool
-    """Whether the model passes the gate or, on a prompt file, prefers the right answers."""
+    failed: list[str]
+    """The conditions in which it fails the gate or, on a prompt file, prefers no right answer."""
 
 
 def study_circuit(
@@ -61,12 +61,13 @@ def study_circuit(
         judgement = RoleVerdicts(pd.DataFrame(columns=VERDICT_COLUMNS), pd.DataFrame(), {})
     if isinstance(task, PromptTask):
         batch = task.sample(judged, stream(seed, "circuit", "behaviour"))
-        learned = mean_interval(logit_difference(model.logits(batch), batch).cpu()).at(0).low > 0
+        margin = mean_interval(logit_difference(model.logits(batch), batch).cpu()).at(0)
+        failed = [] if margin.low > 0 else list(found.conditions)
     else:
-        gates = judgement.gates
-        learned = bool(gates["passed"][gates["condition"].isin(found.conditions)].all())
+        passed = judgement.gates.groupby("condition")["passed"].all()
+        failed = [name for name in found.conditions if not passed[name]]
     theory = model if model.config.circuit else construction_for(task, theories_in(roles))
-    return CircuitFindings(model, prompts, seed, found, judgement, theory, learned)
+    return CircuitFindings(model, prompts, seed, found, judgement, theory, failed)
 
 
 def _has_verdicts(task: Task, roles: Roles) -> bool:
