@@ -219,11 +219,16 @@ def test_a_token_set_that_the_counterfactual_moves_gives_no_verdict_against_the_
     assert found["reason"] == "moved-tokens"
 
 
-@pytest.mark.parametrize("component", ["z", "pattern"])
+@pytest.mark.parametrize(("component", "marks"), [("z", 1), ("pattern", 1), ("z", 3)])
 @pytest.mark.parametrize(("is_stale", "reason"), [(False, "carries"), (True, "stale-keys")])
-def test_hidden_values_that_a_counterfactual_forgets_give_no_verdict(component, is_stale, reason):
+def test_hidden_values_that_a_counterfactual_forgets_give_no_verdict(
+    component, marks, is_stale, reason
+):
+    def marked(batch, first):
+        return ((batch.example_of - first) % EXAMPLES < marks) & (batch.example_of < EXAMPLES)
+
     class Pointed(Smoothing):
-        """The answer is the label of the one token whose direction is not 0."""
+        """The answer is the mean label of the tokens whose direction is not 0."""
 
         name: str = "pointed"
 
@@ -233,7 +238,7 @@ def test_hidden_values_that_a_counterfactual_forgets_give_no_verdict(component, 
 
         def pointed(self, batch, mark):
             values = batch.values.clone()
-            values[..., :2] = (batch.example_of == mark)[..., None]
+            values[..., :2] = marked(batch, mark)[..., None]
             batch = replace(batch, values=values, hidden={"mark": mark})
             return replace(batch, targets=self.ideal(batch))
 
@@ -242,10 +247,10 @@ def test_hidden_values_that_a_counterfactual_forgets_give_no_verdict(component, 
             return replace(other, hidden=batch.hidden) if is_stale else other
 
         def ideal(self, batch):
-            return (batch.values[..., 0] * batch.values[..., 2]).sum(dim=1, keepdim=True)
+            return (batch.values[..., 0] * batch.values[..., 2]).sum(dim=1, keepdim=True) / marks
 
     def at_mark(batch):
-        return (batch.example_of == batch.hidden["mark"])[:, None].expand(-1, EXAMPLES + 1, -1)
+        return marked(batch, batch.hidden["mark"])[:, None].expand(-1, EXAMPLES + 1, -1)
 
     plan = Blueprint(Pointed())
     mark, y = plan.token("mark", slice(1)), plan.token("y", slice(2, None))

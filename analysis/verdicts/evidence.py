@@ -344,12 +344,12 @@ class Sample:
             return False
         patched, members = role.as_patched, [*map(self.model.shape.heads.index, heads)]
 
-        def lift(batch: Batch) -> float:
+        def lift(batch: Batch) -> Estimate[float]:
             scores = score_heads(self.model, batch[:_FEW_PROMPTS], [patched])[patched]
-            return float(scores.mean("lift")[members].max())
+            return Estimate(*(float(own[members].max()) for own in scores.interval("lift")))
 
         before, after = lift(self.batch), lift(self.pairs[counterfactual].other)
-        return before - after > max(before / 2, THRESHOLDS.lift)
+        return before.low - after.high > THRESHOLDS.adds
 
 
 def least(estimates: Iterable[Estimate[float]]) -> Estimate[float]:

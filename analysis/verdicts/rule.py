@@ -64,8 +64,8 @@ class Thresholds:
         """Against its own change a model may be weak, but must clearly move the right way."""
         return gates["low"] > self.own_gate if is_own else gates["effect"].map(self.passes_gate)
 
-    def on_group(self, transfer: Estimate, imposed: Estimate, is_spare: bool) -> tuple[str, str]:
-        """A verdict and its reason."""
+    def on_group(self, transfer: Estimate, imposed: Estimate) -> tuple[str, str]:
+        """A verdict and its reason, if no other route suffices."""
         if transfer.high < self.minor:
             return "pattern-only", "nothing"
         if imposed.high < self.kept:
@@ -74,7 +74,7 @@ class Thresholds:
             return "minor", "small"
         if not (transfer.low > self.supported and imposed.low >= self.kept):
             return "inconclusive", "undecided"
-        return ("redundant", "other-route") if is_spare else ("supported", "carries")
+        return "supported", "carries"
 
     def on_uniformity(self, low: float, high: float) -> str:
         if low >= self.uniform:

@@ -42,11 +42,17 @@ class Shortlist:
         return own.rival(heads) > self._fit(own, heads) + self.thresholds.rival
 
     def completing(self, heads: Heads, others: Heads) -> Heads:
-        """Those of the `others` with which the heads come nearer to the predicted shares."""
+        """The `others`, less each without which all come as near to the predicted shares."""
         if self.role.follows:
             return others
-        own = self.sample.weighed[self.role]
-        return tuple(h for h in others if own.overlap((*heads, h)) > own.overlap(heads) + _ROUNDING)
+        own, kept = self.sample.weighed[self.role], others
+        for head in others:
+            rest = without(kept, head)
+            if not own.overlap((*heads, *kept)) > own.overlap((*heads, *rest)) + _ROUNDING:
+                kept = rest
+        if kept != others:
+            return self.completing(heads, kept)
+        return kept if own.overlap((*heads, *kept)) > own.overlap(heads) + _ROUNDING else ()
 
     def _described(self, heads: Heads) -> Heads:
         """Less each head that a rival describes better, unless it completes the others' pattern."""

@@ -198,8 +198,9 @@ class Trial:
             "imposed": sample.kept(group.imposed, alpha),
             "ablated": sample.kept_at_best(group.ablations, alpha),
         }
-        is_spare = bool(group.other_route) or _is_survived(group, sample, thresholds, alpha)
-        verdict, reason = thresholds.on_group(found["transfer"], found["imposed"], is_spare)
+        verdict, reason = thresholds.on_group(found["transfer"], found["imposed"])
+        if verdict in PLAYED and _is_spare(group, sample, thresholds, alpha):
+            verdict, reason = "redundant", "other-route"
         if why := doubt(verdict, found["transfer"], group, sample, gates, thresholds):
             verdict, reason = "inconclusive", why
         return {
@@ -252,9 +253,9 @@ def as_judged(verdicts: pd.DataFrame) -> pd.DataFrame:
     return verdicts.assign(**dict(zip(Estimate._fields, found, strict=True)))
 
 
-def _is_survived(group: Group, sample: Sample, thresholds: Thresholds, alpha: float) -> bool:
+def _is_spare(group: Group, sample: Sample, thresholds: Thresholds, alpha: float) -> bool:
     """Whether some ablation keeps the answer, and the part of it that the role is about."""
-    return any(
+    return bool(group.other_route) or any(
         sample.kept(way, alpha / len(group.ablations)).low >= thresholds.kept
         and sample.change_kept(way, group.role.test.counterfactual) > thresholds.supported
         for way in group.ablations

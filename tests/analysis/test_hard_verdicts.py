@@ -86,6 +86,13 @@ def test_a_pattern_is_not_forced_on_dropped_heads_that_have_another_job():
     assert judge(model, roles, 256).verdicts["verdict"][0] == "supported"
 
 
+@pytest.mark.slow
+def test_a_pattern_is_put_on_dropped_heads_that_complete_it_only_together():
+    model = load("construction:segmentation,delimiters=4")
+    roles = [role for role in roles_for(model.task) if role.name == "latest-delimiter"]
+    assert judge(model, roles, 256).verdicts["verdict"][0] == "supported"
+
+
 def test_reading_the_first_label_is_no_aggregation_even_with_no_rival_role():
     model = built(hard_cases.first_label)
     for queries in ("inputs", "prediction"):

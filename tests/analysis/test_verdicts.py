@@ -47,23 +47,22 @@ def scaled(model, factor):
 
 
 @pytest.mark.parametrize(
-    ("transfer", "imposed", "is_spare", "verdict"),
+    ("transfer", "imposed", "verdict"),
     [
-        ((0.6, 0.9), (0.9, 1), False, "supported"),
-        ((0.6, 0.9), (0.9, 1), True, "redundant"),
-        ((0.6, 0.9), (0.7, 1), False, "inconclusive"),
-        ((0.6, 0.9), (0.1, 0.7), False, "refuted"),
-        ((0.45, 0.9), (0.9, 1), True, "inconclusive"),
-        ((0.2, 0.4), (0.9, 1), False, "minor"),
-        ((0.05, 0.2), (0.9, 1), False, "inconclusive"),
-        ((-0.3, 0.05), (0.1, 0.7), True, "pattern-only"),
-        ((nan, nan), (0.9, 1), False, "inconclusive"),
-        ((0.6, 0.9), (nan, nan), False, "inconclusive"),
+        ((0.6, 0.9), (0.9, 1), "supported"),
+        ((0.6, 0.9), (0.7, 1), "inconclusive"),
+        ((0.6, 0.9), (0.1, 0.7), "refuted"),
+        ((0.45, 0.9), (0.9, 1), "inconclusive"),
+        ((0.2, 0.4), (0.9, 1), "minor"),
+        ((0.05, 0.2), (0.9, 1), "inconclusive"),
+        ((-0.3, 0.05), (0.1, 0.7), "pattern-only"),
+        ((nan, nan), (0.9, 1), "inconclusive"),
+        ((0.6, 0.9), (nan, nan), "inconclusive"),
     ],
 )
-def test_the_intervals_decide_the_verdict(transfer, imposed, is_spare, verdict):
+def test_the_intervals_decide_the_verdict(transfer, imposed, verdict):
     estimates = (Estimate(sum(ends) / 2, *ends) for ends in (transfer, imposed))
-    found, reason = THRESHOLDS.on_group(*estimates, is_spare)
+    found, reason = THRESHOLDS.on_group(*estimates)
     assert found == verdict and reason in REASONS
 
 
