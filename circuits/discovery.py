@@ -135,6 +135,7 @@ def discover_circuit(
         on_stage(text)
         return on if is_exact else replace(on, on_progress=_by_quarters(text, on_stage))
 
+    on_stage("Drawing the prompts")
     choosing, testing = sample("choose"), sample("test")
     if is_exact:
         table = edge_scores(choosing, candidates, on_stage)

@@ -1,6 +1,8 @@
 """The commands that look into models: `probe`, `compare` and `circuit`."""
 
+from dataclasses import replace
 from functools import partial
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
@@ -110,6 +112,7 @@ def compare(
     reference: Reference = None,
 ) -> None:
     """Put models side by side: behaviour, roles, attention, and where verdicts differ."""
+    from iclprobe.trained_models.base.files import folder_name
     from iclprobe.trained_models.base.intervals import RELIABLE_PROMPTS
 
     from .. import api
@@ -121,6 +124,10 @@ def compare(
     names = [each for name in models for each in snapshots(name) or [name]]
     wanted = read_task(task)
     subjects = [load(name, device, task=wanted, theory=own.theories) for name in names]
+    for index, name in enumerate(names if len(models) > 1 else ()):
+        if name not in models and subjects[index].name.startswith("step-"):  # As in every run.
+            run = folder_name(Path(name).resolve().parents[1])
+            subjects[index] = replace(subjects[index], name=f"{run}/{subjects[index].name}")
     subjects = [subject.against(reference) if reference else subject for subject in subjects]
     if prompts is None and names != models:  # A run has dozens of snapshots.
         prompts = min(RELIABLE_PROMPTS, Budget.of(subjects[0]).prompts)

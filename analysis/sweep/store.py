@@ -11,7 +11,7 @@ import torch
 
 from iclprobe.circuits.engine.native import accelerator_record
 from iclprobe.trained_models.base.errors import InputError, one_line
-from iclprobe.trained_models.base.files import write_atomically
+from iclprobe.trained_models.base.files import refuse_foreign, write_atomically
 from iclprobe.trained_models.loading.checkpoint import CONFIG, RESUME, read_checkpoint, read_config
 from iclprobe.trained_models.network.model import Model
 from iclprobe.trained_models.training import run as training
@@ -40,6 +40,7 @@ def run_folder(sweep: Path, run: GridRun) -> Path:
 
 def state(run: GridRun, folder: Path) -> str:
     """How far the run has come. Raises if the folder holds the work of another recipe."""
+    refuse_foreign(filter(_is_foreign, [folder / FINDINGS]))
     try:
         if (folder / RESUME).exists():
             _require_recipe(read_state(folder / RESUME)["recipe"], run)
@@ -134,6 +135,13 @@ def _identity(run: GridRun, model: Model) -> dict[str, Any]:
         "iclprobe": version("iclprobe"),
         **({"plugin_sha256": digest(plugin.source + plugin.imported)} if plugin.path else {}),
     }
+
+
+def _is_foreign(findings: Path) -> bool:
+    try:
+        return "of" not in json.loads(findings.read_bytes())
+    except (OSError, ValueError, TypeError):  # It is absent, or damaged and ours to make again.
+        return False
 
 
 def _require_recipe(stored: Any, run: GridRun) -> None:

@@ -70,6 +70,16 @@ def test_probing_a_folder_of_snapshots_draws_the_whole_run(tmp_path, capsys):
     assert list(pd.read_csv(tmp_path / "out/tables/programs.csv")["step"].unique()) == [0, 2, 4]
 
 
+@pytest.mark.slow
+def test_two_runs_snapshots_are_told_apart_by_their_runs(tmp_path):
+    for seed, name in enumerate("ab"):
+        train(RECIPE | {"seed": seed}, tmp_path / name)
+    folders = [str(tmp_path / name / "snapshots") for name in "ab"]
+    assert main(["compare", *folders, "--prompts", "16", "--out", str(tmp_path / "out")]) == 0
+    names = pd.read_csv(tmp_path / "out/tables/verdicts.csv")["model"].unique()
+    assert list(names[2:5]) == ["a", "b/step-000000", "b/step-000002"]
+
+
 def test_an_unfinished_runs_old_checkpoint_is_left_out(tmp_path, built):
     for name in ("snapshots/step-000000", "snapshots/step-000002", "."):
         save(built, tmp_path / name)
