@@ -221,9 +221,9 @@ def _warning(curve: pd.DataFrame, pruned: Pruned, threshold: float) -> str:
     own, together = by_size[len(pruned.circuit)], by_size.iloc[-1]
     if own >= FAITHFUL:
         empty = by_size[0]
-        return bool(1 - own > (1 - FAITHFUL) * (1 - empty)) * (
-            f"This circuit's faithfulness of {own:z.2f} says little: this ablation changes so "
-            f"little that the empty circuit has {empty:z.2f}. Give another, or a lower threshold."
+        return bool(1 - own >= (1 - FAITHFUL) * (1 - empty)) * (
+            f"A faithfulness of {own:z.2f} is not {FAITHFUL} of the way to 1 from no circuit: the "
+            f"empty circuit has {empty:z.2f}. Give a lower threshold, or a stronger ablation."
         )
     if together < FAITHFUL:
         cause = (

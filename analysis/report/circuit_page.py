@@ -283,6 +283,8 @@ def _sampled_removals(found: Discovery) -> str:
 
 
 def _completeness(found: Discovery) -> str:
+    if not found.circuit:
+        return "An empty circuit has no edge to remove."
     table = found.completeness
     clear = table[(table["low"] > GAP) | (table["high"] < -GAP)]
     worst = table.loc[(clear if len(clear) else table)["gap"].abs().idxmax()]

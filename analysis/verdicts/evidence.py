@@ -30,13 +30,11 @@ from iclprobe.trained_models.network.model import Model
 from iclprobe.trained_models.network.sites import Head, Site, parse_heads
 from iclprobe.trained_models.tasks import Batch
 
-from .rule import THRESHOLDS
-
 Heads = tuple[Head, ...]
 Sites = tuple[Site, ...]
 _SINGLE_KEYS = 16
 """How many are tried from each end of a row."""
-_FEW_PROMPTS = 64
+_FEW_PROMPTS, _LOST_LIFT = 64, 0.05
 _PLAIN_BIAS = 1e-4
 """How seldom a sound `context_free` is taken for a biased one."""
 
@@ -349,7 +347,7 @@ class Sample:
             return Estimate(*(float(own[members].max()) for own in scores.interval("lift")))
 
         before, after = lift(self.batch), lift(self.pairs[counterfactual].other)
-        return before.low - after.high > THRESHOLDS.adds
+        return before.low - after.high > _LOST_LIFT
 
 
 def least(estimates: Iterable[Estimate[float]]) -> Estimate[float]:

@@ -138,13 +138,14 @@ def test_an_output_that_is_too_small_to_be_an_estimate_still_tells_the_step_size
     assert steps["rate"].iloc[0] == pytest.approx(0.02, rel=0.02)
 
 
-def test_a_w_that_is_found_and_then_ignored_is_unused():
+@pytest.mark.parametrize(("share", "answer"), [(0, "unused"), (-1, "undecided")])
+def test_a_w_is_unused_if_it_is_ignored_and_not_if_it_is_negated(share, answer):
     plan = Descent(LinearRegression(d=3, examples=13, layout="encoder", noise=0.5))
     w = plan.start
     for _ in range(3):
         w = plan.step("w", w, SQUARED_LOSS, 0.4, 0.75)
-    model = plan.assemble(plan.x[:1] + 0 * plan.apply("prediction", w), "ignores w")
-    assert answers(study_algorithm(model, prompts=256))["w"] == {"unused"}
+    model = plan.assemble(plan.x[:1] + share * plan.apply("prediction", w), "ignores w")
+    assert answers(study_algorithm(model, prompts=256))["w"] == {answer}
 
 
 @pytest.mark.slow

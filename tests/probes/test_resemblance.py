@@ -92,10 +92,12 @@ def test_any_step_size_and_penalty_are_found_with_their_steps(seed):
     assert [fit.best for fit in found.layers] == list(range(layers.shape[1]))
 
 
-@pytest.mark.parametrize(("noise", "is_pinned"), [(0, True), (0.01, False)])
-def test_short_steps_are_pinned_down_only_by_an_exact_output(noise, is_pinned):
+@pytest.mark.parametrize(
+    ("noise", "steps", "is_pinned"), [(0, 4, True), (0.01, 4, False), (0, 2, False)]
+)
+def test_short_steps_are_pinned_down_only_if_exact_and_more_than_two(noise, steps, is_pinned):
     x, y, _ = data(prompts=256)
-    layers = noisy(path("gradient-descent", x, y, 0.1, 4), noise)
+    layers = noisy(path("gradient-descent", x, y, 0.1, steps), noise)
     found = fit_path(optimisers(RIDGE)[0], x, y, layers, 32)
     assert found.is_pinned == is_pinned
     assert found.rate.low < 0.101 and found.rate.high > 0.099

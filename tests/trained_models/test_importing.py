@@ -304,7 +304,13 @@ def test_a_stored_config_is_found_however_it_is_nested(tmp_path, keys):
     built = {"attention_dir": "bidirectional", "normalization_type": "RMS", "final_rms": True}
     around = {"n_ctx": 12, "d_head": 8, "output_logits_soft_cap": 0.0, **built}
     for key in reversed(keys):
-        around = {key: around, "n_ctx": 12, "d_head": 8, "eps": 1.0}
+        around = {
+            "args": {"n_ctx": 12, "d_head": 8},
+            key: around,
+            "n_ctx": 12,
+            "d_head": 8,
+            "eps": 1.0,
+        }
     weights = hooked_transformer(d_vocab=1, **built).state_dict()
     torch.save({"model": weights, **around}, tmp_path / "model.pt")
     model = import_model(tmp_path / "model.pt", TASK, "act_fn=relu")

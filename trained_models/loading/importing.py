@@ -148,7 +148,10 @@ def _weights_file(source: Path, importers: Sequence[Importer]) -> Path:
 
 def _stored_settings(around: Mapping[str, Any], path: Path) -> dict[str, Any]:
     """The fields of `Untold` in a `HookedTransformerConfig` that was saved as a dict."""
-    cfg = dict(next((own for own in _nested(around) if {"n_ctx", "d_head"} <= own.keys()), {}))
+    # A run's other settings may repeat the sizes, beside an optimiser's `eps`.
+    telling = {*_UNREAD, *Untold.model_fields, "use_attn_scale"} - {"eps"}
+    sized = (own for own in _nested(around) if {"n_ctx", "d_head"} <= own.keys())
+    cfg = dict(max([{}, *sized], key=lambda own: len(telling & own.keys())))
     if not str(cfg.get("normalization_type", "LN")).startswith("LN"):
         cfg.pop("final_rms", None)  # It changes nothing then.
     for key in (key for key in _UNREAD if cfg.get(key) not in _OFF):
@@ -163,11 +166,10 @@ def _stored_settings(around: Mapping[str, Any], path: Path) -> dict[str, Any]:
 
 
 def _nested(outer: Mapping[str, Any], depth: int = _MAX_NESTING) -> Iterator[Mapping[str, Any]]:
-    """The innermost come first: a run's settings may repeat sizes, beside an optimiser's `eps`."""
+    yield outer
     for inner in outer.values() if depth else ():
         if isinstance(inner, Mapping):
             yield from _nested(inner, depth - 1)
-    yield outer
 
 
 def _require_plain(tensors: Mapping[str, Tensor], path: Path) -> None:

@@ -17,6 +17,8 @@ _LOG_RATES = torch.linspace(-4.5, 1.6, 62, dtype=torch.float64)
 _SIMPLEX, _NUDGE, _REACH, _ROUNDS = 0.05, 1e-6, 0.3, 8
 _MAX_PROMPTS, _FEW_PROMPTS = 512, 128
 _DIVERGED, _NARROW = 1e6, 0.2
+_TELLING_STEPS = 3
+"""Up to scale, two steps fix only one number."""
 _ALIKE = 4
 """A fit is about as good if in no layer its squared error is more times the best fit's."""
 _SEARCHED = log(4e-10)
@@ -92,7 +94,8 @@ def fit_path(
     rate, penalty = (Estimate(*map(float, (own[0], *own.aminmax()))) for own in alike)
     widths = (rate.high - rate.low) / rate.value, (penalty.high - penalty.low) / (penalty.value + 1)
     matches = [match(layer, path) for layer in layers.T]
-    return FittedPath(rate, penalty.value, max(widths) < _NARROW, matches)
+    is_pinned = max(widths) < _NARROW and max(fit.best for fit in matches) + 1 >= _TELLING_STEPS
+    return FittedPath(rate, penalty.value, is_pinned, matches)
 
 
 @dataclass(frozen=True)

@@ -77,8 +77,8 @@ def _one_condition(readings: Mapping[str, Readings], seed: int) -> dict[str, pd.
     """`readings` are by control, as are the tables of probes."""
     own = readings["none"]
     progress = _by_control({name: layers.progress(each) for name, each in readings.items()})
-    holding = rules.holding(progress)["layer"].tolist()
-    steps, leads = layers.steps(own, layers.with_output(own, holding))
+    holding = layers.with_output(own, rules.holding(progress)["layer"].tolist())
+    steps, leads = layers.steps(own, holding)
     probes, sites = _probes(layers.decodability, readings)
     swaps = layers.use(own, sites, own.half // 4, seed) if sites else _no_swaps()
     answers = {

@@ -40,8 +40,8 @@ def with_output(readings: Readings, layers: list[int]) -> list[int]:
     It is the one layer that needs no read-out, and so the one that tells most.
     """
     output = readings.estimates.shape[1] - 1
-    fit = match(readings.estimates[:, output], readings.optimum[readings.half :, None])
-    return sorted({*layers, output}) if layers and fit.error.mean() < 1 - HOLDS else layers
+    both = torch.stack([readings.estimates[:, output], readings.optimum[readings.half :]])
+    return sorted({*layers, output}) if layers and both.corrcoef()[0, 1] ** 2 > HOLDS else layers
 
 
 def estimators(readings: Readings, layers: list[int]) -> pd.DataFrame:

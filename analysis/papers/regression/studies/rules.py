@@ -50,7 +50,8 @@ def use_of_weights(probes: pd.DataFrame, swaps: pd.DataFrame) -> str:
         return "undecided"
     along = swaps[swaps["patch"] == "direction"]
     attainable = along["attainable"].fillna(1).iloc[0]
-    least, most = beyond_random(swaps)["margin"].max(), along["applied_high"].max()
+    least = beyond_random(swaps)["margin"].max()
+    most = along[["applied_low", "applied_high"]].abs().max(axis=None)
     if most < EFFECT * attainable:
         return "unused"
     if least > USED * attainable:

@@ -99,10 +99,14 @@ def _tuning(steps: pd.DataFrame) -> tuple[str, str]:
     row = steps.iloc[0]
     if pd.isna(row["rate"]) or steps["step"].max() == 1:  # One step is compared up to scale.
         return "", ""
-    size = f" of step size {row['rate']:.3g} and penalty {round(row['penalty'], 2):.3g}"
-    return size, (not row["pinned"]) * (
-        f" These numbers are not pinned down: sizes from {row['rate_low']:.3g} to "
-        f"{row['rate_high']:.3g} fit about as well, with other steps or penalties."
+    size = f"of step size {row['rate']:.3g} and penalty {round(row['penalty'], 2):.3g}"
+    if row["pinned"]:
+        return f" {size}", ""
+    low, high = (f"{row[end]:.2g}" for end in ("rate_low", "rate_high"))
+    return f", perhaps {size}", (
+        " These numbers are not pinned down: other steps or penalties fit about as well"
+        + f", at sizes from {low} to {high}" * (low != high)
+        + "."
     )
 
 
@@ -114,10 +118,11 @@ def _weights(tables: Tables, answer: str) -> str:
         return text
     swaps = rules.beyond_random(tables["w_swaps"])
     top = swaps.sort_values("margin", ascending=False).iloc[0]
+    whole = f" and {number(top['attainable'])} for that prompt's whole context"
     return (
         f"{text} Another prompt's w is applied most when it is put in at {_site(top)}: "
         f"{_shown(top, 'applied', 'applied_')}, against {number(top['random'])} for random "
-        f"directions and {number(top['attainable'])} for that prompt's whole context."
+        f"directions{whole * pd.notna(top['attainable'])}."
     )
 
 
