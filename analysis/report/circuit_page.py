@@ -290,7 +290,7 @@ def _completeness(found: Discovery) -> str:
     worst = table.loc[(clear if len(clear) else table)["gap"].abs().idxmax()]
     gap = interval(worst["gap"], worst["low"], worst["high"])
     if not (wide := len(clear)):
-        tried = f"Over {counted(len(table) - 1, 'removal')} and none, the widest gap is {gap}"
+        tried = f"Over {counted(len(table) - 1, 'removal')}, the widest gap is {gap}"
         if table[["low", "high"]].abs().max(axis=None) <= GAP:
             return f"Circuit and model suffer alike when edges are removed from both. {tried}."
         return f"{tried}. These prompts do not settle whether any gap is above {GAP}."
