@@ -7,10 +7,7 @@ from iclprobe.trained_models.network.model import Model
 
 from ..verdicts.budget import USUAL_PROMPTS
 from ..verdicts.checks import ideal_peeks, ignores_labels
-from ..verdicts.findings import (
-    Measurements,
-    unlearned_conditions,
-)
+from ..verdicts.findings import Measurements, unlearned_conditions
 
 
 def caveats(findings: Measurements) -> list[str]:

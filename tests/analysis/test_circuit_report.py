@@ -1,5 +1,6 @@
 import json
 import re
+from dataclasses import replace
 
 import pandas as pd
 import pytest
@@ -46,6 +47,9 @@ def test_heads_are_labelled_by_the_roles_they_play_and_a_decoy_by_none():
     found = study_circuit(model, None, 64, 0, quiet)
     declared = {(head, entry.role) for entry in model.config.circuit.roles for head in entry.heads}
     assert set(sentences.head_roles(found)) == declared
+    assert found.failed == []
+    partly = sentences.opening(replace(found, failed=["rademacher"]))
+    assert partly.startswith("This model has not learned the task on Rademacher prompts.")
 
 
 @pytest.mark.lens

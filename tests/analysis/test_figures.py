@@ -16,6 +16,7 @@ from iclprobe.analysis.report.claims import result
 from iclprobe.analysis.report.opening import opening
 from iclprobe.analysis.report.patterns import role_patterns
 from iclprobe.analysis.report.programs import program_sentence
+from iclprobe.analysis.report.remarks import remarks
 from iclprobe.analysis.verdicts.findings import assess
 
 SMALL = "construction:one-sparse,m=3,examples=3"
@@ -65,6 +66,16 @@ def test_a_refutation_beside_a_high_lift_says_why(findings):
     assert "L2H0 has a plain lift of 1.00, which also counts" in said
     said = result(findings, row | {"reason": "rival", "with_pattern": "L2H0", "lift": 1})
     assert said.startswith("L2H0 has a weighed lift of 1.00, but another pattern fits better.")
+
+
+@pytest.mark.parametrize("verdict", ["supported", "refuted"])
+def test_an_unexplained_head_is_said_to_have_the_pattern_of_a_role_that_holds(findings, verdict):
+    verdicts = findings.verdicts[:1].assign(verdict=verdict, with_pattern="L0H0 L1H0")
+    numbers = {"effect": 0.4, "low": 0.3, "high": 0.5}
+    head = verdicts.assign(heads="L1H0", site="L1H0.z", **numbers)
+    tables = {"verdicts": verdicts, "unexplained": head, "knockout": head[:0], "outside": head[:0]}
+    (said,) = remarks(replace(findings, tables=tables | {"heads": head.assign(disagree=False)}))
+    assert ("It has the pattern of label-match" in said) == (verdict == "supported")
 
 
 def test_an_observed_role_is_not_counted_as_a_step(findings):

@@ -108,7 +108,8 @@ def import_model(
     else:
         stored = _stored_settings(around, path)
         read = ", ".join(f"{key}={value}" for key, value in stored.items() if not given.get(key))
-        note = f"Imported from the state dict {path.name}{read and f', whose config has {read}'}."
+        whose = f", whose config has {read}" if read else ""
+        note = f"Imported from the state dict {path.name}{whose}."
         found, known = Converted(tensors, as_task(task), [note], stored), {*stored}
     usual = {key: value for key, value in found.usual.items() if not given.get(key)}
     untold = untold.model_copy(update=usual)

@@ -20,7 +20,7 @@ _DIVERGED, _NARROW = 1e6, 0.2
 _TELLING_STEPS = 3
 """Up to scale, two steps fix only one number."""
 _ALIKE = 4
-"""A fit is about as good if in no layer its squared error is more times the best fit's."""
+"""A fit is about as good if each layer's squared error is within this factor of the best's."""
 _SEARCHED = log(4e-10)
 """Few points are brought to a smaller error than this, so one that has it may be as good."""
 _ROUNDING = 1e-11
