@@ -195,6 +195,11 @@ def test_the_method_defines_every_verdict_of_the_table(findings, report):
     assert "uniformity is refuted if" in report.text_content("#if-refuted")
 
 
+def test_no_sentence_runs_into_the_next(report):
+    assert "No swap changed" in (text := report.inner_text("main"))
+    assert not re.findall(r"\w\.[A-Z][a-z]+", text)
+
+
 def test_the_two_losses_name_their_samples(report):
     assert "over 1,024 prompts, the loss is" in report.text_content("#behaviour + p")
     assert re.search("256 prompts.*1,024 others", report.text_content("#two-losses"))
