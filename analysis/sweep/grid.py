@@ -139,7 +139,7 @@ def _name(recipe: Recipe, base: Recipe) -> str:
     no part in it. So duplicates collapse, and a grid can grow without renaming its runs.
     """
     shape, task = recipe.model, recipe.task
-    usual = base.model_dump()
+    usual = {section: _settings(base, section) for section in _SECTIONS}
     usual["model"] |= {
         **shape.model_dump(include={"n_layers", "n_heads", "d_model"}),
         "d_head": shape.d_model / shape.n_heads,
@@ -150,10 +150,16 @@ def _name(recipe: Recipe, base: Recipe) -> str:
     departures = [
         f"{key}={value}"
         for section in _SECTIONS
-        for key, value in getattr(recipe, section).model_dump().items()
+        for key, value in _settings(recipe, section).items()
         if value != usual[section].get(key)
     ]
     return "-".join([_size(shape), *departures, f"seed{recipe.seed}"])
+
+
+def _settings(recipe: Recipe, section: str) -> Table:
+    """With those that are stored only if set: to unset one is a departure too."""
+    own = getattr(recipe, section)
+    return {key: getattr(own, key) for key in type(own).model_fields} | dict(own.model_dump())
 
 
 def _size(shape: Architecture) -> str:

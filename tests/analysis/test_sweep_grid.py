@@ -52,6 +52,13 @@ def test_a_block_is_the_product_of_its_lists_and_duplicates_collapse(grid):
     assert [run.recipe.model.d_head for run in runs] == [16, 32, 16, 32, 16]
 
 
+def test_a_run_that_unsets_a_setting_of_the_base_has_its_own_name(grid):
+    text = 'base = "regression-noise-mixture"\n[task]\nmiddle_noise = [0.3]\n[[grid]]\n'
+    base, unset = read_grid(grid(text + "tasks = [{}, { middle_noise = [] }]"))
+    assert base.recipe.task.middle_noise and not unset.recipe.task.middle_noise
+    assert "middle_noise" in unset.name and "middle_noise" not in base.name
+
+
 def test_a_base_is_found_beside_the_grid_and_can_be_amended(grid, tmp_path):
     recipe = zoo.recipes()["retrieval-mixed"].read_text().replace("seed = 0", "seed = 9")
     (tmp_path / "mine.toml").write_text(recipe)

@@ -116,6 +116,17 @@ def test_nothing_is_overwritten_unasked(recipe, tmp_path):
     assert train(other, folder, overwrite=True).fingerprint() != first
 
 
+@pytest.mark.parametrize("setting", ['signs = "exact"', "middle_noise = [0.3]"])
+def test_a_setting_that_is_stored_only_if_set_cannot_be_dropped_on_resuming(setting, tmp_path):
+    name = "task-mixture" if "signs" in setting else "noise-mixture"
+    text = RECIPE.replace('"sparse-retrieval"\nm = 3', f'"{name}"\nd = 2\n# more')
+    plain, begun = (
+        read_recipe(written(tmp_path, text.replace("# more", s))) for s in ("", setting)
+    )
+    for one, other in (plain, begun), (begun, plain):
+        assert setting.split()[0] in one.difference(other.model_dump(mode="json"))
+
+
 def test_damaged_resume_state_is_named(recipe, tmp_path):
     with pytest.raises(KeyboardInterrupt):
         train(recipe, tmp_path, on_step=stop_at(2))

@@ -182,8 +182,8 @@ class Recipe(Settings):
             pd.json_normalize(recipe.model_dump()).to_dict("records")[0]
             for recipe in (begun, self._continuing(begun))
         )
-        differ = (key for key in now if then.get(key) != now[key])
-        return next((f"{key} = {then.get(key)}, not {now[key]}" for key in differ), None)
+        differ = (key for key in now | then if then.get(key) != now.get(key))
+        return next((f"{key} = {then.get(key)}, not {now.get(key)}" for key in differ), None)
 
     def as_begun(self, stored: Any) -> Self:
         """A run goes on under its task's former settings, unless this recipe gives others."""
