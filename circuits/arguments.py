@@ -94,7 +94,7 @@ def ablation_prompts(
                     f"the tokens of {site} are at other places in other prompts, so an ablation "
                     "puts in the values of other tokens, and may overstate the rise; use prompts "
                     "of one layout, or patch",
-                    stacklevel=3,
+                    stacklevel=4,
                 )
         yield name, batch, reference
 

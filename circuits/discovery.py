@@ -112,9 +112,7 @@ def discover_circuit(
     conditions = (
         task.training_conditions if condition is None else task.chosen_conditions(condition)
     )
-    require_count("prompts", prompts, MIN_PROMPTS)
-    if prompts > MAX_PROMPTS:
-        raise InputError(f"prompts is {prompts:,}; give at most {MAX_PROMPTS:,}")
+    require_count("prompts", prompts, MIN_PROMPTS, MAX_PROMPTS)
     require_prompts(task, prompts, MIN_PROMPTS, copies=8)
     if not 0 < threshold < 1:
         raise InputError(f"threshold is {threshold}; give a share of the variance between 0 and 1")
@@ -164,7 +162,7 @@ def discover_circuit(
 
     apart = {name: partial(sample, "test", name) for name in conditions if len(conditions) > 1}
     if warning := _warning(faithful, pruned, threshold) or _hidden_by_pooling(apart, circuit):
-        warnings.warn(warning, UnfaithfulCircuitWarning, stacklevel=2)
+        warnings.warn(warning, UnfaithfulCircuitWarning, stacklevel=3)
     return Discovery(
         circuit=tuple(circuit),
         ablation=kind,
@@ -317,11 +315,13 @@ def _declared(model: Model, edges: Sequence[Edge], sees_position: bool) -> dict[
 
 def _ablation(model: Model, ablation: str | None, counterfactual: str | None) -> str:
     if ablation is None and counterfactual is None and not model.task.ideal_has_a_size:
-        return next(iter(model.task.counterfactuals))
+        counterfactual = next(iter(model.task.counterfactuals))
     if counterfactual is None:
         require_known("ablation", "resample" if ablation is None else ablation, ABLATIONS)
         return ablation or "resample"
     if ablation is not None:
         raise InputError("both an ablation and a counterfactual were given; choose one")
     require_known("counterfactual", counterfactual, model.task.counterfactuals)
+    if counterfactual in ABLATIONS:
+        raise InputError(f"{counterfactual!r} also names an ablation; rename the counterfactual")
     return counterfactual

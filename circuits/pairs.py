@@ -44,7 +44,7 @@ class Pairs:
         generator: torch.Generator,
         model: Model | None = None,
     ) -> Self:
-        require_known("condition", condition, task.conditions)
+        require_known("counterfactual", counterfactual, task.counterfactuals)
         base = task.sample(prompts, generator, condition)
         other = task.counterfactual(base, counterfactual, generator)
         return cls(task, condition, counterfactual, base, other, model)

@@ -105,3 +105,26 @@ def test_a_subspace_is_learned_alike_in_any_unit():
         replace(model, weights=weights), "L0.resid", rank=1, steps=60, condition="small"
     )
     assert found.set_index("subspace")["effect"]["learned"] > 0.9
+
+
+@pytest.mark.parametrize("call", [iclprobe.patch, iclprobe.patch_edges, iclprobe.attribute])
+def test_a_mistyped_counterfactual_is_refused_though_the_task_ignores_its_name(call):
+    sites = "L0H0.z -> readout" if call is iclprobe.patch_edges else "L0H0.z"
+    with pytest.raises(iclprobe.InputError, match="did you mean 'redraw'"):
+        call(solver(Fetch()), sites, counterfactual="redrew")
+
+
+def test_a_counterfactual_is_not_taken_for_the_ablation_of_its_name():
+    class Resampled(Fetch):
+        name: str = "resampled"
+        counterfactuals: ClassVar = {"resample": "draws a new token"}
+
+    with pytest.raises(iclprobe.InputError, match="also names an ablation"):
+        iclprobe.discover_circuit(solver(Resampled()), counterfactual="resample")
+
+
+def test_a_warning_points_at_the_callers_line():
+    with pytest.warns(UserWarning) as caught:
+        iclprobe.ablate(solver(Fetch()), "L0H0.z@marked", condition="small")
+        iclprobe.discover_circuit(solver(Fetch(factor=100)))
+    assert [warning.filename for warning in caught] == [__file__] * 2
