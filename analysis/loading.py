@@ -9,7 +9,7 @@ from iclprobe.circuits.constructions.construction import PREFIX, build
 from iclprobe.trained_models import zoo
 from iclprobe.trained_models.base.devices import usual_modes
 from iclprobe.trained_models.base.errors import InputError, suggest
-from iclprobe.trained_models.base.files import expanded
+from iclprobe.trained_models.base.files import expanded, is_folder
 from iclprobe.trained_models.base.settings import read_json
 from iclprobe.trained_models.loading.checkpoint import CONFIG, RESUME, WEIGHTS, read_checkpoint
 from iclprobe.trained_models.loading.importing import ONLY_LENGTH, Importer
@@ -62,7 +62,7 @@ def load(
         expanded(name),
         f"needs a task, such as --task {token_tasks()} or pairs.csv",
     )
-    if _is_folder(name):
+    if is_folder(name):
         raise InputError(f"{path} is a Hugging Face model, which {needs_a_task}")
     if len(path.parts) > 1 or str(name).startswith("./"):
         hub = f", or if it is a Hugging Face model, it {needs_a_task}"
@@ -79,7 +79,7 @@ def load(
 def snapshots(name: str) -> list[str]:
     """If `name` is a run's folder of snapshots: each one, and the run's last checkpoint."""
     folder = expanded(name)
-    if not _is_folder(name) or (folder / CONFIG).exists():
+    if not is_folder(name) or (folder / CONFIG).exists():
         return []
     found = sorted(path.parent for path in folder.glob(f"step-*/{CONFIG}"))
     run = folder.resolve().parent
@@ -103,7 +103,7 @@ def _ours(name: str | Path, own: Theories) -> Model | None:
     shipped, path = zoo.checkpoints(), expanded(name)
     if name in shipped:
         return read_checkpoint(shipped[str(name)])
-    if _is_folder(name):
+    if is_folder(name):
         return None if _is_from_hugging_face(path) else _finished(path)
     if os.path.isfile(path):  # noqa: PTH113 - Path's raises on an overlong name.
         if path.name in (CONFIG, WEIGHTS):
@@ -115,10 +115,6 @@ def _ours(name: str | Path, own: Theories) -> Model | None:
     if name in zoo.recipes():
         raise InputError(f"{name} is a recipe with no shipped model; run: iclprobe train {name}")
     return None
-
-
-def _is_folder(name: str | Path) -> bool:
-    return bool(str(name)) and os.path.isdir(expanded(name))  # noqa: PTH112
 
 
 def _is_from_hugging_face(folder: Path) -> bool:

@@ -89,13 +89,12 @@ def patch_effects(
     model: Model,
     pairs: Pairs,
     groups: Sequence[Group],
-    alpha: float = 0.05,
     engine: Engine = fastest,
 ) -> pd.DataFrame:
     """A row for each group: its effect when patched from the counterfactual prompt."""
     patches = [Patch(group, pairs.other) for group in groups]
     moved = changes_under(model, pairs.base, patches, engine, beside=pairs.other)
-    table = pairs.effects(moved[:, :-1], alpha, moved[:, -1] if pairs.is_own else None)
+    table = pairs.effects(moved[:, :-1], own=moved[:, -1] if pairs.is_own else None)
     table.insert(2, "site", [name_sites(group) for group in groups])
     return table
 
@@ -114,7 +113,7 @@ def ablation_losses(
     `reference` holds as many unrelated prompts. `resample` takes activations from them, and
     `mean` takes their average at each position. `intact` is the last prediction, if known.
     """
-    source = ablated(model, reference, ablation)
+    source = ablated(model, reference, ablation, engine)
     intact = model.predict(batch)[:, -1:] if intact is None else intact
     table = loss_rises(model, batch, intact + changes(model, batch, groups, source, engine), intact)
     table.insert(0, "site", [name_sites(group) for group in groups])

@@ -43,9 +43,7 @@ def subspace_interchange(
     site, width = _residual_site(model, site), model.shape.d_model
     require_prompts(model.task, prompts, MIN_PROMPTS)
     require_count("steps", steps, 1)
-    require_count("rank", rank, 1)
-    if rank > width:
-        raise InputError(f"rank {rank} is above the residual stream's width, {width}; lower it")
+    require_count("rank", rank, 1, width)
     tables = []
     for name in model.task.chosen_conditions(condition):
         training = stream(seed, "subspace", "training", name)
@@ -126,13 +124,12 @@ def _swapped(
     own, other = _entering(model, site, base), _entering(model, site, donor)
     where = site.mask(base)[..., None].to(model.device)
     resid = own + where * ((other - own) @ basis @ basis.T)
-    network = model.network.padded(base.padding)
     layers = range(site.layer or 0, model.shape.n_layers)
-    final = network.run(resid, layers=layers, rows=[model.task.readout_positions[-1]])
+    final = model.network.run(resid, layers=layers, rows=[model.task.readout_positions[-1]])
     return model.reader(base)(final)[:, 0]
 
 
 @torch.no_grad()
 def _entering(model: Model, site: Site, batch: Batch) -> Float[Tensor, "batch pos model"]:
     key = site.layer or 0, "resid"
-    return model.network.padded(batch.padding).read(model.encode(batch), [key])[key]
+    return model.network.read(model.encode(batch), [key])[key]

@@ -166,13 +166,12 @@ def _residuals(
     model: Model, batch: Batch, positions: Int[Tensor, "batch probe"]
 ) -> Float[Tensor, "layer batch probe model"]:
     keys = [(layer, "resid") for layer in range(model.shape.n_layers)]
-    # Filled in place: small tensors kept from each chunk would fragment the heap.
-    shape = len(keys), *positions.shape, model.shape.d_model
-    kept = torch.empty(shape, dtype=model.dtype, device="cpu")
-    for prompts in model.chunks(len(batch)):
+
+    def of(prompts: slice) -> Tensor:
         found = read_hooked(model, batch[prompts], keys)
-        kept[:, prompts] = torch.stack([taken(found[key], positions[prompts]) for key in keys])
-    return kept
+        return torch.stack([taken(found[key], positions[prompts]) for key in keys], dim=1).cpu()
+
+    return model.in_chunks(len(batch), of).transpose(0, 1)
 
 
 def untrained_twin(model: Model, seed: int) -> Model:

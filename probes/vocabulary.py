@@ -61,14 +61,7 @@ class Rows:
         return cache(lambda source: {name: own[here] for name, own in source(batch).items()})
 
     def visible(self, causal: bool) -> Bool[Tensor, "row key"]:
-        return ((self.tokens_back >= 0) | (not causal)) & (self.is_real | (self.tokens_back == 0))
-
-    @cached_property
-    def is_real(self) -> Bool[Tensor, "row key"]:
-        """False at padding."""
-        if self.batch.padding is None:
-            return torch.ones_like(self.tokens_back, dtype=torch.bool)
-        return ~self.at_keys(self.batch.padding)
+        return (self.tokens_back >= 0) | (not causal)
 
 
 class Reads(IntEnum):
@@ -133,7 +126,7 @@ def _places(task: Task, batch: Batch) -> Iterator[Term]:
         "pools its column",
         lambda r: r.at_keys(r.slots) == r.at_query(r.slots),
     )
-    yield Term("the first token", "reads first token", lambda r: r.is_real.cumsum(dim=-1) == 1)
+    yield Term("the first token", "reads first token", lambda r: r.tokens_back == r.query[:, None])
     yield Term("the previous token", "fetches previous token", partial(_back, 1))
     for offset in range(2, _MAX_OFFSET + 1):
         yield Term(f"the token {offset} back", f"fetches {offset} back", partial(_back, offset))

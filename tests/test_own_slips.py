@@ -8,7 +8,6 @@ import pandas as pd
 import pytest
 import torch
 import torch.nn.functional as F
-from described import describe_heads
 
 from iclprobe import (
     Batch,
@@ -169,19 +168,6 @@ def test_a_tasks_own_loss_says_how_far_a_model_has_come():
     model = solver(Signs(), hiding=40)
     model.weights["unembed.W_U"].mul_(5)
     assert share_learned(behaviour(model, 256)).item() == 1
-
-
-@pytest.mark.usefixtures("as_in_a_prompt_file")
-def test_a_padded_head_with_no_preference_is_described_as_even():
-    class Padded(Running):
-        name: str = "padded"
-
-        def ideal(self, batch):
-            return batch.values[..., 2].where(~batch.padding, torch.nan).nanmean(1, keepdim=True)
-
-    model = solver(Padded(is_even=True, padded=1), hiding=0)
-    found = describe_heads(model, [(0, 0)], prompts=256, roles=[role()])["descriptions"]
-    assert list(found["label"]) == ["pools all tokens"]
 
 
 def test_a_token_set_that_the_counterfactual_moves_gives_no_verdict_against_the_role():

@@ -1,8 +1,8 @@
 """What an experiment is given, and what it returns: claims, each decided by an interval."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from math import inf, isfinite, isnan, nan
+from math import inf, isfinite, isnan
 from pathlib import Path
 
 import pandas as pd
@@ -74,17 +74,6 @@ class Writeup:
     advice: tuple[pd.DataFrame, str] | None = None
     """A table and its caption for the terminal: what a user with their own material came for."""
     citation: str = ""
-
-
-def highest(several: Iterable[Estimate]) -> Estimate:
-    """The largest of several quantities: a cap holds for it only if it holds for each."""
-    columns = zip(*several, strict=True)
-    return Estimate(*(nan if any(map(isnan, column)) else max(column) for column in columns))
-
-
-def lowest(several: Iterable[Estimate]) -> Estimate:
-    negated = highest(Estimate(*(-x for x in one)) for one in several)
-    return Estimate(*(-x for x in negated))
 
 
 def judged(

@@ -86,8 +86,7 @@ def origin(name: str, setup: Setup, found: StoredTables) -> list[str]:
         f"Not run here: this section reads result tables that ship with iclprobe, measured on "
         f"{record['created'][:10]} ({how}). To remake them: iclprobe replicate {name} --retrain DIR"
     ]
-    # They may lack `own_gate`, which bears on no verdict against the ideal predictor.
-    if "verdicts" in found.tables and record["thresholds"].items() - asdict(THRESHOLDS).items():
+    if "verdicts" in found.tables and record["thresholds"] != asdict(THRESHOLDS):
         remarks.append("Their verdicts were given under other thresholds than this version's.")
     return remarks
 

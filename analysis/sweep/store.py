@@ -30,8 +30,7 @@ FINISHED = "finished"
 
 class Workplace(NamedTuple):
     device: str
-    accelerator: dict[str, object] | None
-    """None in findings that did not record it."""
+    accelerator: dict[str, object]
 
 
 def run_folder(sweep: Path, run: GridRun) -> Path:
@@ -100,7 +99,7 @@ def read_findings(run: GridRun, folder: Path) -> tuple[Measurements, Workplace] 
             name: pd.DataFrame(table["columns"]).astype(table["dtypes"])
             for name, table in stored["tables"].items()
         }
-        where = Workplace(stored["device"], stored.get("accelerator"))
+        where = Workplace(stored["device"], stored["accelerator"])
         found = Measurements(model, run.prompts, run.probe_seed, roles, tables, programs=programs)
         return found, where
     except (FileNotFoundError, ValueError, KeyError, TypeError):

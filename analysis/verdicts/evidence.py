@@ -22,6 +22,8 @@ from iclprobe.probes.weighed import Weighed, as_predicted, weigh
 from iclprobe.trained_models.base.intervals import (
     MIN_PROMPTS,
     Estimate,
+    highest,
+    lowest,
     mean_interval,
     ratio_interval,
 )
@@ -257,7 +259,7 @@ class Sample:
         (_, learned, error), lost = self.answers, self.lost(edits, alpha)
         added = (error + self.moved(edits)) ** 2 - error**2
         by_error = ratio_interval(learned**2 - added, learned**2, alpha).at()
-        return least([by_error, Estimate(1 - lost.value, 1 - lost.high, 1 - lost.low)])
+        return lowest([by_error, Estimate(1 - lost.value, 1 - lost.high, 1 - lost.low)])
 
     def _change_kept(self, edits: Edits, counterfactual: str) -> float:
         """The share of its change that the counterfactual still makes, in a model with `edits`."""
@@ -266,8 +268,7 @@ class Sample:
         return 1 + float(pairs.effect(there - self.moved(edits)[:, None]))
 
     def kept_at_best(self, ways: Sequence[Edits], alpha: float = 0.05) -> Estimate[float]:
-        found = (self.kept(edits, alpha / len(ways)) for edits in ways)
-        return Estimate(*map(max, zip(*found, strict=True)))
+        return highest(self.kept(edits, alpha / len(ways)) for edits in ways)
 
     def lost(self, edits: Edits, alpha: float = 0.05) -> Estimate[float]:
         """The share of the answer that `edits` take away: a slope, on the scale of a transfer."""
@@ -348,11 +349,6 @@ class Sample:
 
         before, after = lift(self.batch), lift(self.pairs[counterfactual].other)
         return before.low - after.high > _LOST_LIFT
-
-
-def least(estimates: Iterable[Estimate[float]]) -> Estimate[float]:
-    """Its low end is above a threshold if all are, and its high end under one if any is."""
-    return Estimate(*map(min, zip(*estimates, strict=True)))
 
 
 def joined_tables(

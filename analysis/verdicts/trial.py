@@ -15,6 +15,7 @@ from iclprobe.trained_models.base.intervals import (
     MIN_PROMPTS,
     RELIABLE_PROMPTS,
     Estimate,
+    lowest,
 )
 from iclprobe.trained_models.base.seeds import stream
 from iclprobe.trained_models.network.model import Model
@@ -25,7 +26,7 @@ from iclprobe.trained_models.tasks.prompts.task import PromptTask
 from ..theory import Roles, chosen_roles
 from .budget import require_probe_limits, require_probe_memory
 from .doubts import doubt
-from .evidence import Edits, Heads, Sample, Whole, least, path_of, sites_of
+from .evidence import Edits, Heads, Sample, Whole, path_of, sites_of
 from .groups import Group, choose
 from .rule import PLAYED, THRESHOLDS, Thresholds
 from .shortlist import Shortlist
@@ -194,7 +195,7 @@ class Trial:
         sample, alpha, role = self.testing[condition], self.corrected_alpha(thresholds), group.role
         transfers = sample.transfers(role, group.heads, group.given, alpha)
         found = {
-            "transfer": least(transfers.values()),
+            "transfer": lowest(transfers.values()),
             "imposed": sample.kept(group.imposed, alpha),
             "ablated": sample.kept_at_best(group.ablations, alpha),
         }

@@ -108,25 +108,21 @@ class Confine:
 class SeenFrom:
     """The queries at each head site see `source`'s keys and values, at the positions `keys`.
 
-    Other queries see the run's own, so the tokens that are read keep their states. `components`
-    is `k`, `v` or both.
+    Other queries see the run's own, so the tokens that are read keep their states.
     """
 
     sites: Sequence[Site]
     keys: Keys
     source: Source
-    components: str = "kv"
 
     def __call__(self, run: Run) -> Iterator[Change]:
         for (layer, _), where in _masks(self.sites, run).items():
             pairs = where[..., None] & _pairs(self.keys, run)
             queries = positions_of(pairs.any(dim=-1))
-            if "k" in self.components:
-                edit = partial(self._keys, run, pairs, run.value(self.source, (layer, "k")))
-                yield Change((layer, "pattern"), edit, queries, where, ("q", "k"))
-            if "v" in self.components:
-                edit = partial(self._values, pairs, run.value(self.source, (layer, "v")))
-                yield Change((layer, "z"), edit, queries, where, ("pattern", "v"))
+            edit = partial(self._keys, run, pairs, run.value(self.source, (layer, "k")))
+            yield Change((layer, "pattern"), edit, queries, where, ("q", "k"))
+            edit = partial(self._values, pairs, run.value(self.source, (layer, "v")))
+            yield Change((layer, "z"), edit, queries, where, ("pattern", "v"))
 
     @staticmethod
     def _keys(run: Run, pairs: Tensor, k: Tensor, pattern: Tensor, at: Layer) -> Tensor:

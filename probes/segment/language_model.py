@@ -1,6 +1,5 @@
 """A pretrained causal language model, as the p0 that scores spans and as a learner to quiz."""
 
-import hashlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cached_property
 from pathlib import Path
@@ -13,6 +12,7 @@ from torch.nn.utils.rnn import pad_sequence
 from iclprobe.trained_models.base.devices import resolve_device
 from iclprobe.trained_models.base.errors import InputError
 from iclprobe.trained_models.loading.pretrained import read_pretrained
+from iclprobe.trained_models.network.model import digest
 
 from .parses import Span, shortened
 
@@ -37,12 +37,8 @@ class LanguageModel:
         self._check()
 
     def fingerprint(self) -> str:
-        """SHA-256 of the weights' names and bytes. A name on the hub can come to mean others."""
-        digest = hashlib.sha256()
-        for name, weight in sorted(self.network.named_parameters()):
-            digest.update(name.encode())
-            digest.update(weight.detach().cpu().contiguous().numpy())
-        return digest.hexdigest()
+        """A name on the hub can come to mean other weights."""
+        return digest(dict(self.network.named_parameters()))
 
     def log_likelihoods(
         self, spans: Iterable[Span], on_stage: OnStage = lambda stage: None

@@ -1,5 +1,6 @@
 """The replications' measures, against closed forms and against the constructions."""
 
+from itertools import permutations
 from math import inf, isnan, log, nan, pi
 
 import pandas as pd
@@ -17,8 +18,8 @@ from iclprobe.analysis.papers.retrieval import (
     universality,
 )
 from iclprobe.analysis.papers.retrieval import trained_attention as retrieval_figures
-from iclprobe.analysis.replicate.experiment import Setup, highest, judged, lowest
-from iclprobe.trained_models.base.intervals import Estimate, log_slope
+from iclprobe.analysis.replicate.experiment import Setup, judged
+from iclprobe.trained_models.base.intervals import Estimate, highest, log_slope, lowest
 from iclprobe.trained_models.base.seeds import stream
 
 
@@ -199,6 +200,6 @@ def test_a_claim_states_the_bound_that_decides_it():
     claims = [judged("c", "s", "m", several[1], least=bound) for bound in (0.4, 0.5, 0.8)]
     assert [claim.held for claim in claims] == [True, None, False]
     assert claims[2].measure == "m; at least 0.8"
-    unmeasured = highest([several[0], Estimate(nan, nan, nan)])
-    assert isnan(unmeasured.value)
-    assert judged("c", "s", "m", unmeasured, most=1).held is None
+    for pair in permutations([several[0], Estimate(nan, nan, nan)]):
+        assert isnan(highest(pair).value) and isnan(lowest(pair).value)
+        assert judged("c", "s", "m", highest(pair), most=1).held is None

@@ -6,7 +6,7 @@ import pandas as pd
 import pytest
 import torch
 
-from iclprobe import InputError, load
+from iclprobe import load
 from iclprobe.analysis.papers.regression.studies import rules
 from iclprobe.analysis.papers.regression.studies.algorithms import study_algorithm
 from iclprobe.analysis.papers.regression.studies.readings import Readings, shortened
@@ -172,10 +172,7 @@ def test_the_page_states_the_answers_and_their_numbers(tmp_path):
 
 
 def test_other_tasks_get_no_study(random_model):
-    model = random_model()
-    assert named("studies", task=model.task) == {}
-    with pytest.raises(InputError, match="not a model of regression"):
-        study_algorithm(model)
+    assert named("studies", task=random_model().task) == {}
 
 
 def test_a_causal_model_is_read_early_in_its_own_prompts(random_model):

@@ -46,7 +46,7 @@ def labels(batch):
 
 
 @torch.no_grad()
-def seen_by_brute_force(model, base, donor, queries, components):
+def seen_by_brute_force(model, base, donor, queries):
     """Layer by layer: swap the keys for every query, and keep the chosen queries' outputs."""
     hooked, features = model.hooked(), model.encode(base)
     theirs, keys = (
@@ -55,7 +55,7 @@ def seen_by_brute_force(model, base, donor, queries, components):
     )
     where, outputs = base.mask(queries)[..., None, None], []
     for layer in range(model.shape.n_layers):
-        names = [f"blocks.{layer}.attn.hook_{name}" for name in components]
+        names = [f"blocks.{layer}.attn.hook_{name}" for name in "kv"]
         swaps = [(n, lambda x, hook, n=n: torch.where(keys, theirs[n], x)) for n in names]
         name = f"blocks.{layer}.attn.hook_z"
         with hooked.hooks(fwd_hooks=outputs + swaps):
@@ -66,15 +66,12 @@ def seen_by_brute_force(model, base, donor, queries, components):
 
 
 @both_engines
-@pytest.mark.parametrize(
-    "components", ["kv", *(pytest.param(one, marks=pytest.mark.slow) for one in "kv")]
-)
-def test_chosen_queries_alone_see_other_keys_and_values(any_model, engine, components):
+def test_chosen_queries_alone_see_other_keys_and_values(any_model, engine):
     base, donor = prompts(any_model)
     sites = [Site("z", layer, None, "query-inputs") for layer in range(any_model.shape.n_layers)]
-    expected = seen_by_brute_force(any_model, base, donor, "query-inputs", components)
+    expected = seen_by_brute_force(any_model, base, donor, "query-inputs")
     assert expected.abs().max() > 1e-4
-    seen = SeenFrom(sites, positive, donor, components)
+    seen = SeenFrom(sites, positive, donor)
     assert_close(changes_under(any_model, base, [seen], engine, size=2), expected)
 
 
@@ -145,7 +142,7 @@ def test_interventions_that_would_undo_or_double_each_other_are_refused(random_m
     base, donor = prompts(model)
     for parts, message in (
         ([Patch(sites, donor), FromKeys(sites, everything, donor)], "same place"),
-        ([SeenFrom(sites, keys, donor, "k") for keys in (positive, labels)], "same place"),
+        ([SeenFrom(sites, keys, donor) for keys in (positive, labels)], "same place"),
         ([Patch([Site("z", 0, 0)], donor), Rewire(Wiring(model, edges), edges, donor)], "one set"),
     ):
         with pytest.raises(InputError, match=message):

@@ -149,7 +149,7 @@ def test_only_the_users_hooks_remain_after_a_patch_fails(random_model):
         (interchange, None, {"prompts": 4}, "at least 16"),
         (subspace_interchange, "L0.mlp", {}, "not one residual site"),
         (subspace_interchange, "L5.resid", {}, "the layers are 0 to 1"),
-        (subspace_interchange, "L0.resid", {"rank": 13}, "above"),
+        (subspace_interchange, "L0.resid", {"rank": 13}, "from 1 to 12"),
         (subspace_interchange, "L0.resid", {"steps": 0}, "at least 1"),
     ],
 )

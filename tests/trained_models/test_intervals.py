@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 import scipy.stats
 import torch
+from scipy.stats import binomtest
 
 from iclprobe.trained_models.base.intervals import (
     mean_interval,
@@ -71,6 +72,8 @@ def test_a_zero_denominator_gives_nan_and_spares_the_other_columns():
 
 def test_the_closed_form_intervals_have_their_textbook_values():
     assert proportion(5, 5) == pytest.approx((1, 0.025**0.2, 1))
+    for hits in range(8):
+        assert proportion(hits, 7)[1:] == pytest.approx(binomtest(hits, 7).proportion_ci())
     assert student_interval([1.0, 3.0]) == pytest.approx((2, 2 - 12.7062, 2 + 12.7062), abs=1e-4)
     assert quantile_interval(np.arange(1, 101), 0.5) == (50, 40, 61)
 

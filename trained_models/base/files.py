@@ -20,6 +20,10 @@ def expanded(path: Path | str) -> Path:
     return Path(os.path.expanduser(path))  # noqa: PTH111 - Path's raises on an unknown user.
 
 
+def is_folder(name: Path | str) -> bool:
+    return bool(str(name)) and os.path.isdir(expanded(name))  # noqa: PTH112 - Path's raises if long.
+
+
 def folder_name(folder: Path) -> str:
     """Its last part, as text that can be written whatever bytes it holds."""
     return os.fsencode(Path(os.path.normpath(folder.absolute())).name).decode(errors="replace")

@@ -3,6 +3,7 @@
 The functions that need `scipy.stats` import it themselves, as that takes a second.
 """
 
+from collections.abc import Iterable
 from math import inf
 from statistics import NormalDist
 from typing import Any, Generic, NamedTuple, TypeVar
@@ -77,11 +78,27 @@ def pooled_ratio(top: Tensor, bottom: Tensor) -> Estimate[float]:
     return ratio_interval(top, bottom).at()
 
 
-def proportion(hits: int, trials: int) -> Estimate[float]:
-    """A share of independent trials, with its exact (Clopper-Pearson) interval."""
-    from scipy.stats import binomtest
+def highest(several: Iterable[Estimate]) -> Estimate[float]:
+    """Its high end is under a bound if all are, and its low end above one if any is. NaN stays."""
+    return Estimate(*np.max([*several], axis=0).tolist())
 
-    return Estimate(hits / trials, *binomtest(hits, trials).proportion_ci())
+
+def lowest(several: Iterable[Estimate]) -> Estimate[float]:
+    return Estimate(*np.min([*several], axis=0).tolist())
+
+
+def proportion(hits: float, trials: int) -> Estimate[float]:
+    """A share of independent trials, with its exact (Clopper-Pearson) interval.
+
+    A trial may be a part of a hit. The interval is then as if each were all right or all wrong,
+    which is the most that they can vary.
+    """
+    from scipy.stats import beta
+
+    misses = trials - hits
+    low = beta.ppf(0.025, hits, misses + 1) if hits else 0.0
+    high = beta.ppf(0.975, hits + 1, misses) if misses else 1.0
+    return Estimate(float(hits / trials), float(low), float(high))
 
 
 def student_interval(values: Any) -> Estimate[float]:

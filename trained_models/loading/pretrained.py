@@ -1,6 +1,5 @@
 """Causal language models from the Hugging Face hub or a local folder. Their own code never runs."""
 
-import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -9,7 +8,7 @@ import torch
 
 from ..base.devices import resolve_device
 from ..base.errors import InputError
-from ..base.files import expanded, folder_name
+from ..base.files import expanded, folder_name, is_folder
 from ..base.memory import is_out_of_memory, require_room
 from ..network.model import Model
 from ..tasks import Task
@@ -34,7 +33,7 @@ def language_model(name: str, task: Task | Prompts, device: str) -> Model:
             f"{task.name}; check the name, or choose {token_tasks()}"
         )
     target = resolve_device(device)
-    has_tokenizer = not _is_folder(name) or any(
+    has_tokenizer = not is_folder(name) or any(
         any(expanded(name).glob(pattern)) for pattern in _TOKENIZER_FILES
     )
     tokenizer, network = read_pretrained(name, has_tokenizer, attn_implementation="eager")
@@ -44,13 +43,13 @@ def language_model(name: str, task: Task | Prompts, device: str) -> Model:
         bridge(torch.zeros(1, 2, dtype=torch.long, device=target))
     if target.type == "cpu":
         _require_room_for(network, f"the fused engine's copy of {name}")
-    short_name = folder_name(expanded(name)) if _is_folder(name) else name
+    short_name = folder_name(expanded(name)) if is_folder(name) else name
     return wrapped(Live(bridge, task, None), short_name, network)
 
 
 def read_pretrained(name: str, with_tokenizer: bool = True, **options: Any) -> tuple[Any, Any]:
     """The tokenizer, and the network in float32. `options` go to its `from_pretrained`."""
-    folder, is_local = expanded(name), _is_folder(name)
+    folder, is_local = expanded(name), is_folder(name)
     if not is_local and (not name or name.startswith((".", "/", "~"))):
         raise InputError(f"the language model {name!r} is not a folder; {_REMEDY}")
     if is_local and not (folder / "config.json").is_file():
@@ -81,10 +80,6 @@ def read_pretrained(name: str, with_tokenizer: bool = True, **options: Any) -> t
 
 def _require_room_for(network: Any, what: str) -> None:
     require_room(torch.float32.itemsize * network.num_parameters(), what, "choose a smaller model")
-
-
-def _is_folder(name: str) -> bool:
-    return bool(name) and os.path.isdir(expanded(name))  # noqa: PTH112 - Path's raises if overlong.
 
 
 @contextmanager

@@ -50,7 +50,7 @@ class Site:
         if self.head is not None and self.component not in HEAD_COMPONENTS:
             raise InputError(f"a site at {self.component!r} takes no head")
         if not isinstance(self.positions, str | None):  # Indices or a mask, which must be hashable.
-            given = np.array(list(self.positions))
+            given = np.array([*self.positions] if np.iterable(self.positions) else [self.positions])
             indices = np.flatnonzero(given) if given.dtype == bool else given
             object.__setattr__(self, "positions", tuple(map(int, indices)))
 

@@ -144,7 +144,7 @@ class Task(Settings):
         return self
 
     def for_ablation(self, batch: Batch, drawn: Batch) -> Batch:
-        """For ablations: prompts that say nothing of the batch's answers. Any others `drawn` do."""
+        """Prompts that say nothing of the batch's answers: by default, the unrelated `drawn`."""
         return drawn
 
     def sample_stage(self, prompts: int, generator: torch.Generator, stage: int) -> Batch:

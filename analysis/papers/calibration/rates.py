@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import pandas as pd
 
-from iclprobe.trained_models.base.intervals import Estimate
+from iclprobe.trained_models.base.intervals import Estimate, proportion
 
 from .marking import MODEL, VERDICTS, WRONG_UP_TO
 
@@ -21,7 +21,14 @@ _FAMILY, _ESTIMATE = ["set", "family", "method"], list(Estimate._fields)
 def by_family(claims: pd.DataFrame, near: pd.DataFrame) -> pd.DataFrame:
     """A row for each family, method and rate: its `hits`, of how many `claims`, and their share."""
     found = [
-        (*key, rate, own["hit"].sum(), len(own), models, *_share(own["hit"].mean(), models))
+        (
+            *key,
+            rate,
+            own["hit"].sum(),
+            len(own),
+            models,
+            *proportion(own["hit"].mean() * models, models),
+        )
         for rate, rows, hit in _events(claims, near)
         for key, own in rows.assign(hit=hit).groupby(_FAMILY, sort=False)
         for models in [len(own.drop_duplicates(MODEL))]
@@ -48,7 +55,7 @@ def _events(
 def overall(families: pd.DataFrame) -> pd.DataFrame:
     """For each set, method and rate, the mean of the families' shares, with its interval."""
     rows = [
-        (*key, len(own), *own[["hits", "claims"]].sum(), *_share(own["value"].mean(), len(own)))
+        (*key, len(own), *own[["hits", "claims"]].sum(), *proportion(own["value"].sum(), len(own)))
         for key, own in families.groupby(["set", "rate", "method"], sort=False)
     ]
     columns = ["set", "rate", "method", "families", "hits", "claims", *_ESTIMATE]
@@ -64,16 +71,3 @@ def by_thresholds(claims: pd.DataFrame, near: pd.DataFrame) -> pd.DataFrame:
         found = by_family(own, near[:0]).groupby("rate")["value"].mean()
         rows.append({"thresholds": name, "models": len(own.drop_duplicates(MODEL)), **found})
     return pd.DataFrame(rows, columns=["thresholds", "models", "power", "false", "uniformity"])
-
-
-def _share(share: float, units: int) -> Estimate[float]:
-    """Clopper-Pearson's interval, as if each unit were all right or all wrong.
-
-    That is the most that shares can vary, so it keeps a width even if no unit errs.
-    """
-    from scipy.stats import beta
-
-    hits, misses = share * units, (1 - share) * units
-    low = beta.ppf(0.025, hits, misses + 1) if hits else 0.0
-    high = beta.ppf(0.975, hits + 1, misses) if misses else 1.0
-    return Estimate(float(share), float(low), float(high))

@@ -86,7 +86,7 @@ def run(setup: Setup) -> Writeup:
             "trained for longer, on Bayes's predictions in place of the labels.",
             "This is behaviour. For where the choice is made, run iclprobe probe on each model.",
             "The classification specialist is an encoder, so it is compared at one length.",
-            "The slides' regression has no noise. Ours has that of the regression specialist.",
+            "Bai et al.'s regression has no noise. Ours has that of the regression specialist.",
         ],
         claims=[
             *_noise_claims(noises, noise_contest(noise_model, None, setup.seed)),

@@ -91,7 +91,7 @@ def run(setup: Setup) -> Writeup:
         remarks=[
             "The authors' models have 12 layers of width 64 and train for 300,000 steps. Ours have "
             "4 or 6 layers of width 32 or 48, and train for under an hour.",
-            "The slides judge their curves by eye, so each criterion is our reading.",
+            "Bai et al.'s slides judge their curves by eye, so each criterion is our reading.",
         ],
         claims=list(_claims(linear, encoder, {_ONE: sparse, _TWO: two_sparse}, classes)),
         exhibits={

@@ -18,14 +18,20 @@ from iclprobe.circuits.constructions.regression.named import (
     SelectTask,
 )
 from iclprobe.probes.theories.regression.optimisers import descent
-from iclprobe.trained_models.base.intervals import Estimate, mean_interval, pooled_ratio, proportion
+from iclprobe.trained_models.base.intervals import (
+    Estimate,
+    highest,
+    mean_interval,
+    pooled_ratio,
+    proportion,
+)
 from iclprobe.trained_models.base.seeds import stream
 from iclprobe.trained_models.tasks import Batch
 from iclprobe.trained_models.tasks.regression.estimators import Objective
 
 from ...figures.curves import curves
 from ...figures.style import plain_log_labels, styled
-from ...replicate.experiment import Claim, Exhibit, Setup, Writeup, highest, judged
+from ...replicate.experiment import Claim, Exhibit, Setup, Writeup, judged
 
 PROMPTS, SELECTION_PROMPTS = 256, 1024
 EQUAL, CONVERGED, ALWAYS = 1e-4, 0.01, 0.99

@@ -9,14 +9,14 @@ from jaxtyping import Float
 from matplotlib.figure import Figure
 from torch import Tensor
 
-from iclprobe.trained_models.base.intervals import Estimate, pooled_ratio
+from iclprobe.trained_models.base.intervals import Estimate, highest, pooled_ratio
 from iclprobe.trained_models.network.model import Model
 from iclprobe.trained_models.tasks import Batch
 from iclprobe.trained_models.tasks.regression.linear import LinearTask
 
 from ...figures.curves import curves
 from ...figures.style import plain_log_labels
-from ...replicate.experiment import highest, mean_by_example
+from ...replicate.experiment import mean_by_example
 
 MODEL, BAYES = "transformer", "Bayes"
 NEAR = 1.1

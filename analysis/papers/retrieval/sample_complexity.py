@@ -6,14 +6,14 @@ from fractions import Fraction
 
 import pandas as pd
 
-from iclprobe.trained_models.base.intervals import Estimate, log_slope, pooled_ratio
+from iclprobe.trained_models.base.intervals import Estimate, highest, log_slope, pooled_ratio
 from iclprobe.trained_models.base.seeds import stream
 from iclprobe.trained_models.network.model import Model
 from iclprobe.trained_models.tasks.retrieval.sparse import SparseRetrieval
 
 from ...figures.curves import curves
 from ...loading import load
-from ...replicate.experiment import Claim, Exhibit, Setup, Writeup, highest, judged, mean_by_example
+from ...replicate.experiment import Claim, Exhibit, Setup, Writeup, judged, mean_by_example
 from . import estimators
 
 TRAINED = ("retrieval-mixed", "retrieval-two-sparse", "retrieval-vector")

@@ -6,14 +6,14 @@ from functools import cached_property, partial
 import pandas as pd
 import torch
 
-from iclprobe.trained_models.base.intervals import Estimate
+from iclprobe.trained_models.base.intervals import Estimate, lowest
 from iclprobe.trained_models.network.model import Model
 from iclprobe.trained_models.training.evaluation import LEARNED
 
 from ...figures.curves import curves
 from ...figures.style import prompts_title
 from ...loading import load
-from ...replicate.experiment import Claim, Exhibit, Setup, Writeup, judged, lowest
+from ...replicate.experiment import Claim, Exhibit, Setup, Writeup, judged
 from ...verdicts.rule import THRESHOLDS
 from . import figures as draw
 from . import measures

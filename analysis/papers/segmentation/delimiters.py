@@ -12,14 +12,14 @@ from matplotlib.figure import Figure
 from iclprobe.probes.segment.delimiters import checked
 from iclprobe.probes.segment.language_model import LanguageModel
 from iclprobe.trained_models.base.errors import InputError
-from iclprobe.trained_models.base.intervals import Estimate, ratio_interval
+from iclprobe.trained_models.base.intervals import Estimate, highest, lowest, ratio_interval
 from iclprobe.trained_models.base.seeds import stream
 from iclprobe.trained_models.tasks.prompts.word_pairs import WordPairs, read_pairs
 
 from ...figures.style import PALETTE, panels, styled
 from ...phrases import interval, listed
 from ...replicate import stored
-from ...replicate.experiment import Exhibit, Setup, Writeup, highest, judged, lowest
+from ...replicate.experiment import Exhibit, Setup, Writeup, judged
 from . import FACTS
 
 NAME, LM = "delimiters", "HuggingFaceTB/SmolLM2-135M"

@@ -6,12 +6,12 @@ import pandas as pd
 import torch
 from matplotlib.figure import Figure
 
-from iclprobe.trained_models.base.intervals import Estimate, mean_interval, proportion
+from iclprobe.trained_models.base.intervals import Estimate, lowest, mean_interval, proportion
 
 from ...figures.curves import curves
 from ...figures.style import PALETTE, panels, styled
 from ...replicate import stored
-from ...replicate.experiment import Claim, Exhibit, Setup, Writeup, judged, lowest
+from ...replicate.experiment import Claim, Exhibit, Setup, Writeup, judged
 from . import ambiguous_text
 from .ambiguous_text import ARBITRARY, EVERY
 from .synthetic_source import TRUE, Source

@@ -16,7 +16,8 @@ import pandas as pd
 from ...base.errors import InputError
 from ...base.settings import read_text
 
-_SEPARATORS, _FIRST_LINES, _MOST_TITLES = "\t;,|", 200, 3
+MOST_TITLES = 3
+_SEPARATORS, _FIRST_LINES = "\t;,|", 200
 _RULE = re.compile(r"(?=.*\|)(?=.*-)[\s:|-]+|```\w*\s*")
 """What Markdown puts under a header, and around a file."""
 _NO_DATA = re.compile(r"#.*|NA|N/A|NaN|nan|NULL", re.DOTALL)
@@ -130,7 +131,7 @@ def _start(name: str, lines: list[str], is_header: IsHeader | None) -> tuple[str
     for separator in (best, *others):
         for at, row in enumerate(wide[separator]):
             is_set_apart = at == 0 or not opening[row.line - 2].strip(f"{separator} \n")
-            above = [] if is_set_apart and at < _MOST_TITLES else [r.text for r in wide[best][:at]]
+            above = [] if is_set_apart and at < MOST_TITLES else [r.text for r in wide[best][:at]]
             if is_header and is_header([*map(heading, row.headings)], above, separator == best):
                 return separator, row
     if not (rows := wide[best]):

@@ -10,7 +10,7 @@ import pandas as pd
 
 from ...base.errors import InputError, suggest
 from ...base.settings import read_json
-from .tables import Table, heading, read_table
+from .tables import MOST_TITLES, Table, heading, read_table
 
 MAX_BYTES, MAX_TASKS = 5_000_000, 12
 
@@ -18,7 +18,6 @@ _INPUTS = ("input", "x", "question", "prompt", "text", "sentence")
 _LABELS = ("label", "y", "answer", "output", "completion", "target")
 _TASKS, _INDICES = ("task", "relation"), ("", "#", "id", "index", "unnamed:_0")
 _TORN = "These inputs have several labels, and are left out"
-_MOST_TITLES = 3
 """Further down, `question,answer` is taken to be a pair."""
 
 Columns = tuple[str | None, str | None]
@@ -96,7 +95,7 @@ def _read(path: Path, chosen: list[str]) -> Table:
     def is_header(names: list[str], above: list[str], is_best: bool) -> bool:
         if chosen or {"input", "label"} <= {*names}:
             return {*chosen} <= {*names}
-        if not (is_best and _named(names) and len(above) <= _MOST_TITLES):
+        if not (is_best and _named(names) and len(above) <= MOST_TITLES):
             return False
         if above and not any(re.search(r"\d{4}|^#", row) for row in above):  # Titles have dates.
             raise InputError(

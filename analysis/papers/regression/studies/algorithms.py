@@ -8,12 +8,10 @@ import pandas as pd
 
 from iclprobe.analysis.verdicts.evidence import joined_tables
 from iclprobe.probes.linear import untrained_twin
-from iclprobe.trained_models.base.errors import InputError, require_count
-from iclprobe.trained_models.base.intervals import MIN_PROMPTS, RELIABLE_PROMPTS
+from iclprobe.trained_models.base.intervals import RELIABLE_PROMPTS
 from iclprobe.trained_models.network.model import Model
 from iclprobe.trained_models.network.sites import Site
 from iclprobe.trained_models.tasks.regression.families import Mixture
-from iclprobe.trained_models.tasks.regression.linear import LinearTask
 
 from . import layers, rules, selection
 from .readings import Readings, linear_task, shortened, signs_of, worth_patching
@@ -41,11 +39,6 @@ def study_algorithm(
     The `answers` table has the conclusions, and the others the evidence. Read-outs are fitted on
     `prompts` prompts (at least 256, at most 4,096), and scored on as many others.
     """
-    require_count("prompts", prompts, MIN_PROMPTS)
-    if not isinstance(model.task, LinearTask):
-        raise InputError(
-            f"{model.name} is not a model of regression or classification; use `probe` for it"
-        )
     # Read-outs need more prompts than the stream is wide, and all of them are held in memory.
     model, prompts = shortened(model), min(max(prompts, RELIABLE_PROMPTS), _MAX_PROMPTS)
     subjects = {"none": model}

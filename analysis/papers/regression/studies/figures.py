@@ -11,6 +11,7 @@ from iclprobe.analysis.figures.style import (
     GREY,
     PALETTE,
     colour_bar,
+    explain_blank,
     grid,
     heatmap,
     panels,
@@ -150,7 +151,7 @@ def _under_a_decade(ax: Axes) -> bool:
 def _empty(ax: Axes, text: str) -> None:
     ax.clear()
     ax.set_axis_off()
-    ax.text(0.5, 0.5, text, ha="center", va="center", color=GREY, transform=ax.transAxes)
+    explain_blank(ax, text)
 
 
 def _of(table: pd.DataFrame, condition: str) -> pd.DataFrame:

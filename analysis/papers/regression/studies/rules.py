@@ -4,7 +4,7 @@ import pandas as pd
 
 CONTROLS = ("random", "same-condition")
 
-# Each is a bound on the near end of an interval.
+# Where a number has an interval, all of it must pass the bound.
 HOLDS = 0.5
 """The R² from which a stream holds an estimate, or w."""
 RESEMBLES = 0.5
