@@ -1,4 +1,6 @@
 import json
+from itertools import count
+from pathlib import Path
 
 import pandas as pd
 import pytest
@@ -70,6 +72,34 @@ def test_a_new_report_keeps_the_users_files_among_its_own(has_a_list, tmp_path):
         report(out, "a", "b")
         assert are_intact(out, *mine) and (out / "tables/b.csv").exists()
         assert (out / "tables/stale.csv").exists() != has_a_list
+
+
+def test_a_new_report_never_moves_the_users_files(tmp_path):
+    report(out := tmp_path / "out", "a")
+    put(out, "tables/mine.csv")
+    (out / "figures/empty").mkdir()
+    before = (out / "tables/mine.csv").stat().st_ino
+    report(out, "b")
+    assert (out / "tables/mine.csv").stat().st_ino == before and (out / "figures/empty").is_dir()
+
+
+@pytest.mark.parametrize("error", [PermissionError, KeyboardInterrupt])
+def test_an_overwrite_that_fails_at_any_move_changes_nothing(error, tmp_path, monkeypatch):
+    report(out := tmp_path / "out", "a", "stale")
+    put(out, "figures/mine.png")
+    before, rename = contents(out), Path.rename
+
+    def failing(source, target):
+        if next(moves) == 0:
+            raise error
+        return rename(source, target)
+
+    monkeypatch.setattr(Path, "rename", failing)
+    for last in range(8):  # Four files move out, and four in.
+        moves = count(-last)
+        with pytest.raises(error):
+            report(out, "a", "b")
+        assert contents(out) == before
 
 
 def test_a_link_in_the_place_of_a_reports_folder_is_not_replaced(tmp_path):

@@ -2,9 +2,9 @@
 
 import base64
 import json
+import os
 import platform
 import re
-import shutil
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
@@ -19,7 +19,14 @@ import torch
 from matplotlib.figure import Figure
 
 from iclprobe.circuits.engine.native import accelerator_record
-from iclprobe.trained_models.base.files import expanded, refuse_foreign, staged, write_atomically
+from iclprobe.trained_models.base.errors import InputError
+from iclprobe.trained_models.base.files import (
+    expanded,
+    move_in,
+    refuse_foreign,
+    scratch,
+    write_atomically,
+)
 from iclprobe.trained_models.network.model import Model
 
 from ..figures.saving import as_files
@@ -59,19 +66,21 @@ def report_folder(folder: str | Path, overwrite: bool = False) -> Iterator[Path]
     """Claim `folder` and yield a scratch folder, whose contents appear only on success."""
     folder = expanded(folder)
     refuse_foreign_entries(folder)
-    with staged(folder, ENTRIES, overwrite) as stage:
+    for path in (folder / name for name in _FOLDERS):
+        if path.exists() and not os.access(path, os.W_OK):
+            raise InputError(f"cannot write to {path}: it is read-only; choose another --out")
+    with scratch(folder, () if overwrite else ENTRIES) as stage:
         yield stage
-        _keep_others(folder, stage)
+        move_in(stage, folder, [*_to_replace(folder, stage), *_RECORDS])
 
 
-def _keep_others(folder: Path, stage: Path) -> None:
-    """Carry over what the last report did not write. Version 0.1 kept no list of its files."""
+def _to_replace(folder: Path, stage: Path) -> list[str]:
+    """File by file, so that a user's own are never moved. Version 0.1 kept no list of its files."""
     new = _files(stage)
-    others = _files(folder) - set(_last_run(folder).get("files", new))
-    refuse_foreign(folder / name for name in others & new)
-    for name in others:
-        (stage / name).parent.mkdir(parents=True, exist_ok=True)
-        shutil.copy2(folder / name, stage / name, follow_symlinks=False)
+    ours = _files(folder) & set(_last_run(folder).get("files", new))
+    refuse_foreign(folder / name for name in new - ours)
+    whole = [name for name in _FOLDERS if not (folder / name).exists()]
+    return [*whole, *sorted(name for name in new | ours if name.partition("/")[0] not in whole)]
 
 
 def _files(folder: Path) -> set[str]:
@@ -164,7 +173,8 @@ def _template(path: str | Path) -> jinja2.Template:
 
 REPORT = "report.html"
 # The page moves in last, so a folder that has one is complete.
-ENTRIES = (*_FOLDERS, "run.json", REPORT)
+_RECORDS = ("run.json", REPORT)
+ENTRIES = (*_FOLDERS, *_RECORDS)
 
 
 def refuse_foreign_entries(folder: Path, command: str | None = None) -> None:

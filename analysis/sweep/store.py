@@ -137,10 +137,9 @@ def _identity(run: GridRun, model: Model) -> dict[str, Any]:
 
 
 def _is_foreign(findings: Path) -> bool:
-    try:
-        return "of" not in json.loads(findings.read_bytes())
-    except (OSError, ValueError, TypeError):  # It is absent, or damaged and ours to make again.
-        return False
+    """One of ours that was cut short still starts as they all do, and is made again."""
+    start = b'{"of": {"weights_sha256"'
+    return findings.exists() and not start.startswith(findings.read_bytes()[: len(start)])
 
 
 def _require_recipe(stored: Any, run: GridRun) -> None:

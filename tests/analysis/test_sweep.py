@@ -142,11 +142,12 @@ def test_findings_that_are_damaged_or_of_other_weights_are_not_used(finished, tm
     assert store.state(run, folder) == "trained"
 
 
-def test_a_users_own_findings_file_is_not_replaced(finished):
+@pytest.mark.parametrize("text", ['{"mine": 1}', '{"of": "mine"}', '{"a": 1}\n{"a": 2}', "0.93"])
+def test_a_users_own_findings_file_is_not_replaced(finished, text):
     run, folder = finished
-    (folder / store.FINDINGS).write_text('{"mine": 1}')
+    (folder / store.FINDINGS).write_text(text)
     assert "was not written by iclprobe" in store.complete(run, folder, "cpu", print)
-    assert (folder / store.FINDINGS).read_text() == '{"mine": 1}'
+    assert (folder / store.FINDINGS).read_text() == text
 
 
 def test_a_change_to_a_file_that_the_plugin_imports_is_a_change_to_it(tmp_path, monkeypatch):

@@ -4,7 +4,7 @@ import errno
 import os
 import shutil
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from filelock import BaseFileLock, FileLock, Timeout
@@ -99,26 +99,39 @@ def refuse_foreign(paths: Iterable[Path], writer: str = "iclprobe", option: str 
 
 @contextmanager
 def staged(folder: Path, names: Sequence[str], overwrite: bool = False) -> Iterator[Path]:
-    """Yield a scratch folder. On success its entries `names` move into `folder`, in that order.
+    """Yield a scratch folder. On success its entries `names` move into `folder`."""
+    with scratch(folder, () if overwrite else names) as stage:
+        yield stage
+        move_in(stage, folder, names)
 
-    Enter before the long work, so that a bad folder is refused at once.
-    """
+
+@contextmanager
+def scratch(folder: Path, unless_it_has: Sequence[str]) -> Iterator[Path]:
+    """Enter before the long work, so that a bad folder is refused at once."""
     with claimed(folder):
-        if not overwrite:
-            refuse_to_overwrite(folder, names)
+        refuse_to_overwrite(folder, unless_it_has)
         stage = folder / _STAGE
         shutil.rmtree(stage, ignore_errors=True)
         stage.mkdir()
         try:
             yield stage
-            for name in reversed(names):
-                with suppress(FileNotFoundError):
-                    (folder / name).rename(stage / f"{name}.replaced")
-            for name in names:
-                with suppress(FileNotFoundError):
-                    (stage / name).rename(folder / name)
         finally:
             shutil.rmtree(stage, ignore_errors=True)
+
+
+def move_in(stage: Path, folder: Path, names: Sequence[str]) -> None:
+    """In that order, and all or none. A name that the stage lacks is removed from `folder`."""
+    out = [(folder / name, stage / f".replaced-{at}") for at, name in enumerate(reversed(names))]
+    with ExitStack() as undo:
+        for source, target in (*out, *((stage / name, folder / name) for name in names)):
+            undo.callback(_rename_if_free, target, source)
+            _rename_if_free(source, target)
+        undo.pop_all()
+
+
+def _rename_if_free(source: Path, target: Path) -> None:
+    if os.path.lexists(source) and not os.path.lexists(target):
+        source.rename(target)
 
 
 def unused_folder(wanted: Path) -> Path:
