@@ -310,6 +310,7 @@ def test_a_stored_config_is_found_however_it_is_nested(tmp_path, keys):
             "n_ctx": 12,
             "d_head": 8,
             "eps": 1.0,
+            "lr": 0.1,
         }
     weights = hooked_transformer(d_vocab=1, **built).state_dict()
     torch.save({"model": weights, **around}, tmp_path / "model.pt")
@@ -317,6 +318,25 @@ def test_a_stored_config_is_found_however_it_is_nested(tmp_path, keys):
     assert (model.shape.causal, model.shape.eps) == (False, 1e-5)
     read, assumed = model.origin.split("so they are assumed")
     assert "attention_dir=bidirectional" in read and "attention_dir" not in assumed
+
+
+@pytest.mark.lens
+@only_on_3
+def test_every_config_of_the_models_sizes_is_read_and_no_other(tmp_path):
+    def imported(settings="", **around):
+        torch.save({"model": weights, **around}, tmp_path / "model.pt")
+        return import_model(tmp_path / "model.pt", TASK, settings).shape
+
+    weights, sizes = hooked_transformer(d_vocab=1).state_dict(), {"n_ctx": 12, "d_head": 8}
+    cfg = sizes | {"attention_dir": "bidirectional", "eps": 0.01}
+    teacher = cfg | {"n_layers": 9, "eps": 0.5, "positional_embedding_type": "rotary"}
+    shape = imported(**sizes, act_fn="silu", teacher=teacher, cfg=cfg)
+    assert (shape.act_fn, shape.causal, shape.eps) == ("silu", False, 0.01)
+    with pytest.raises(InputError, match="shortformer"):
+        imported(cfg=cfg, args=sizes | {"positional_embedding_type": "shortformer"})
+    with pytest.raises(InputError, match=r"both eps=0\.01 and eps=0\.5"):
+        imported(cfg=cfg, args=sizes | {"eps": 0.5})
+    assert imported("act_fn=relu,eps=0.5", cfg=cfg, args=sizes | {"eps": 0.5}).eps == 0.5
 
 
 @pytest.mark.lens

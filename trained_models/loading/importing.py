@@ -39,6 +39,7 @@ _UNREAD = (
     *("parallel_attn_mlp", "use_local_attn", "scale_attn_by_inverse_layer_idx"),
 )
 """Settings that leave no trace in the tensors, and are covered only if they are off."""
+_OF_AN_OPTIMISER = {"lr", "learning_rate", "betas", "weight_decay", "optimizer"}
 _OFF, _MAX_NESTING = ("standard", -1, False, None), 3
 ONLY_LENGTH = "only_length"
 """In a checkpoint's record: the one length of prompt at which it equals what was imported."""
@@ -106,8 +107,8 @@ def import_model(
         _require_plain(tensors, path)
         raise InputError(f"{path} does not say what it was trained on; name that with --task")
     else:
-        stored = _stored_settings(around, path)
-        read = ", ".join(f"{key}={value}" for key, value in stored.items() if not given.get(key))
+        stored = _stored_settings(around, tensors, given, path)
+        read = ", ".join(f"{key}={value}" for key, value in stored.items())
         whose = f", whose config has {read}" if read else ""
         note = f"Imported from the state dict {path.name}{whose}."
         found, known = Converted(tensors, as_task(task), [note], stored), {*stored}
@@ -147,12 +148,27 @@ def _weights_file(source: Path, importers: Sequence[Importer]) -> Path:
     return (able or importers)[0].weights_in(source)
 
 
-def _stored_settings(around: Mapping[str, Any], path: Path) -> dict[str, Any]:
-    """The fields of `Untold` in a `HookedTransformerConfig` that was saved as a dict."""
-    # A run's other settings may repeat the sizes, beside an optimiser's `eps`.
-    telling = {*_UNREAD, *Untold.model_fields, "use_attn_scale"} - {"eps"}
-    sized = (own for own in _nested(around) if {"n_ctx", "d_head"} <= own.keys())
-    cfg = dict(max([{}, *sized], key=lambda own: len(telling & own.keys())))
+def _stored_settings(
+    around: Mapping[str, Any], tensors: Mapping[str, Tensor], given: Mapping[str, Any], path: Path
+) -> dict[str, Any]:
+    """The fields of `Untold` that are not `given`, from every config of the tensors' sizes."""
+    layers = sum(name.endswith("attn.W_Q") for name in tensors)
+    sizes = dict(zip(("d_head", "d_model"), tensors["blocks.0.attn.W_Q"].shape[::-1], strict=False))
+    sizes["n_layers"], found = layers, dict[str, Any]()
+    for cfg in _nested(around):
+        if {"n_ctx", "d_head"} <= cfg.keys() and all(cfg.get(k, n) == n for k, n in sizes.items()):
+            for key, value in _settings_in(dict(cfg), path).items():
+                if key not in given and found.setdefault(key, value) != value:
+                    raise InputError(
+                        f"{path} has both {key}={found[key]} and {key}={value}; choose with --set"
+                    )
+    return found
+
+
+def _settings_in(cfg: dict[str, Any], path: Path) -> dict[str, Any]:
+    """Of a `HookedTransformerConfig` that was saved as a dict."""
+    if cfg.keys() & _OF_AN_OPTIMISER:
+        cfg.pop("eps", None)  # It may be the optimiser's.
     if not str(cfg.get("normalization_type", "LN")).startswith("LN"):
         cfg.pop("final_rms", None)  # It changes nothing then.
     for key in (key for key in _UNREAD if cfg.get(key) not in _OFF):
