@@ -250,3 +250,50 @@ def test_two_columns_are_in_order_unless_their_names_say_otherwise(header, is_re
     pair = ("a", 'b\n"c" d')
     (found,) = read_pairs(tmp_path / "pairs.csv").tasks.values()
     assert found == [pair[::-1] if is_reversed else pair]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "input,label\n-----,-----\n" + BODY,
+        "# answer, question\n" + rows("{y},{x}"),
+        "| **label** | `input` |\n|-|-|\n" + rows("| {y} | {x} |"),
+        "+---+---+\n| input | label |\n+---+---+\n" + rows("| {x} | {y} |") + "+---+---+\n",
+        " input | label\n-------+------\n" + rows(" {x} | {y}"),
+    ],
+)
+def test_rules_and_the_markup_of_headings_are_no_data(tmp_path, text):
+    assert read(tmp_path, text)[0] == PAIRS
+
+
+@pytest.mark.parametrize("missing", ["NA", "None", "null", "<NA>", "n/a", "#N/A", r"\N"])
+def test_missing_values_are_named_however_many_they_are(tmp_path, missing):
+    assert "2, 3, 4" in read(tmp_path, "input,label\n" + rows("{x}," + missing))[1]
+
+
+def test_a_comma_that_a_spare_column_takes_up_is_named(tmp_path):
+    notes = read(tmp_path, f"input,label,note\n{BODY}Korea, South,Seoul\n")[1]
+    assert "a separator too many or another table: 5" in notes
+
+
+def test_another_separator_at_the_end_of_every_line_joins_no_label(tmp_path):
+    with pytest.raises(InputError, match="every line ends with ';'"):
+        read(tmp_path, "input,label;;\n" + rows("{x},{y};;"))
+
+
+def test_row_numbers_are_named_on_either_side_and_a_real_x_is_kept(tmp_path):
+    assert "labels may be row numbers" in read(tmp_path, "No.,input\n" + rows("{n},{x}"))[1]
+    assert read(tmp_path, "X,Y,text\n" + rows("{n},{y},note"))[0][0] == ("1", "Santiago")
+
+
+def test_every_level_of_text_in_an_index_is_a_column():
+    frame = pd.DataFrame(PAIRS, columns=["input", "label"]).assign(task=[*"aab"], id=range(3))
+    indexed = frame.astype({"input": "category"}).set_index(["task", "id", "input"])
+    assert read_pairs(indexed).tasks == {"a": PAIRS[:2], "b": PAIRS[2:]}
+
+
+def test_a_key_that_only_later_objects_have_is_named(tmp_path):
+    stored = [{"input": x, "label": y} for x, y in PAIRS]
+    stored[-1]["task"] = "other"
+    (path := tmp_path / "pairs.json").write_text(json.dumps(stored))
+    assert "not read: task" in read_pairs(path).notes[-1]

@@ -6,7 +6,7 @@ import re
 import textwrap
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import takewhile
+from itertools import compress, takewhile
 from pathlib import Path
 from statistics import mode
 from typing import Any, NamedTuple, Self
@@ -18,10 +18,10 @@ from ...base.settings import read_text
 
 MOST_TITLES = 3
 _SEPARATORS, _FIRST_LINES = "\t;,|", 200
-_RULE = re.compile(r"(?=.*\|)(?=.*-)[\s:|-]+|```\w*\s*")
-"""What Markdown puts under a header, and around a file."""
-_NO_DATA = re.compile(r"#.*|NA|N/A|NaN|nan|NULL", re.DOTALL)
-"""A comment, or what R, pandas or a spreadsheet writes for a missing value."""
+_RULE = re.compile(r"(?=.*\|)(?=.*-)[\s:|-]+|(?=.*---)[\s:|,;+-]+|```\w*\s*")
+"""What is drawn under a header, and what Markdown puts around a file."""
+_MISSING = re.compile(r"#?N/?A|n/a|<NA>|NaN|nan|NULL|null|None|\\N")
+"""What R, Python, a database or a spreadsheet writes for a missing value."""
 
 IsHeader = Callable[[list[str], list[str], bool], bool]
 """Whether these headings are the wanted ones, given the rows that stand right above them, and
@@ -39,8 +39,9 @@ class Table:
     @classmethod
     def of(cls, frame: pd.DataFrame) -> Self:
         """An index of text is a column too."""
-        if frame.index.inferred_type == "string":
-            frame = frame.reset_index(allow_duplicates=True)
+        levels = map(frame.index.get_level_values, range(frame.index.nlevels))
+        text = [at for at, own in enumerate(levels) if own.astype(object).inferred_type == "string"]
+        frame = frame.reset_index(text, allow_duplicates=True) if text else frame
         cells = frame.astype(object).where(frame.notna(), "").itertuples(index=False, name=None)
         rows = {f"row {at}": own for at, own in enumerate(cells)}
         return cls("the DataFrame", [*map(str, frame.columns)], rows)
@@ -56,7 +57,9 @@ class Table:
         ]
         headings = [*dict.fromkeys(map(heading, stored[0]))]
         cells = {f"{item} {at}": [row.get(h, "") for h in headings] for at, row in enumerate(rows)}
-        return cls(name, headings, cells)
+        later = ", ".join(sorted({key for row in rows for key in row}.difference(headings)))
+        note = f"The first {item} lacks these keys, so they are not read: {later:.100}."
+        return cls(name, headings, cells, (note,) if later else ())
 
 
 class _Row(NamedTuple):
@@ -74,8 +77,9 @@ class _Row(NamedTuple):
 
 
 def heading(cell: object) -> str:
-    """As it is compared: without case, and with any gap between words as an underscore."""
-    return re.sub(r"[\s-]+", "_", str(cell).strip().removeprefix("\ufeff").casefold())
+    """As it is compared: without case or markup, and with an underscore between words."""
+    text = str(cell).strip().removeprefix("\ufeff").casefold()
+    return re.sub(r"[\s-]+", "_", text.strip("#*` ") or text)
 
 
 def read_table(
@@ -103,8 +107,11 @@ def read_table(
             f"{name}, line {row.line}: more cells than line {first.line} has; put quotation marks "
             f"around a cell that holds {separator!r}"
         )
+    for mark in {*",;"} - {separator}:
+        if all(row.text.rstrip().endswith(mark) for row in (first, *rows)):
+            raise InputError(f"{name}: every line ends with {mark!r}; delete those marks")
     joined = next((row.line for row in rows if _joins_rows(row.text, separator, len(headings))), 0)
-    strays = _strays(rows, headings, lines, separator)
+    strays = _strays(rows, headings, lines, separator, keeps_spaces)
     notes = {
         f"What is above line {first.line} is taken as a title.": any(
             separator in line.strip(f"{separator} \n") for line in lines[: first.line - 1]
@@ -191,16 +198,26 @@ def _without_headers(name: str, rows: list[_Row], header: _Row) -> list[_Row]:
     return kept
 
 
-def _strays(rows: list[_Row], headings: list[str], lines: list[str], separator: str) -> list[int]:
-    """The lines of the rows that may be no data, unless most are alike."""
-    found = [
-        row.line
+def _strays(
+    rows: list[_Row], headings: list[str], lines: list[str], separator: str, keeps_spaces: bool
+) -> list[int]:
+    """The lines of the rows that lack a value, or that are laid out as few others are."""
+    may_shift = len(headings) > 2 and not keeps_spaces  # A spare column takes up a stray comma.
+    oddities = [
+        (
+            any(cell.startswith("#") for cell in row.headings),
+            not headings[row.filled[-1]],
+            at > 0 and not lines[row.line - 2].strip(f"{separator} \n"),
+            may_shift and f"{separator} " in row.text and '"' not in row.text,
+        )
         for at, row in enumerate(rows)
-        if any(map(_NO_DATA.fullmatch, row.headings))
-        or not headings[row.filled[-1]]
-        or (at and not lines[row.line - 2].strip(f"{separator} \n"))
     ]
-    return found if 2 * len(found) < len(rows) else []
+    are_rare = [2 * sum(kind) < len(rows) for kind in zip(*oddities, strict=True)]
+    return [
+        row.line
+        for row, own in zip(rows, oddities, strict=True)
+        if any(compress(own, are_rare)) or any(map(_MISSING.fullmatch, row.headings))
+    ]
 
 
 def _split(

@@ -75,8 +75,9 @@ def read_pairs(
         for word, labels in own.items()
         if len(labels) > 1
     )
-    numbered = "The inputs may be row numbers." * (not chosen and _is_index(table, x))
-    notes = tuple(filter(None, (remark, numbered, *table.notes, torn and f"{_TORN}: {torn}.")))
+    sides = {} if chosen else {"inputs": x, "labels": y}
+    numbered = [f"The {s} may be row numbers." for s, at in sides.items() if _is_index(table, at)]
+    notes = tuple(filter(None, (remark, *numbered, *table.notes, torn and f"{_TORN}: {torn}.")))
     WordPairs(table.name, tasks, notes).require(least)
     first = next(iter(tasks.values()))[0]
     read = (
@@ -138,7 +139,8 @@ def _columns(table: Table, chosen: list[str]) -> tuple[int, int, int | None, str
     """Those of the inputs, the labels and the tasks, and a remark if no name settles them."""
     names = [*map(heading, table.headings)]
     inputs = [] if chosen else _candidates(names)[0]
-    if inputs[1:] and table.headings[inputs[0]] == "X" and _is_index(table, inputs[0]):
+    is_spare_x = inputs[1:] and table.headings[inputs[0]] == "X" and "Y" not in table.headings
+    if is_spare_x and _is_index(table, inputs[0]):
         names[inputs[0]] = "index"  # R's name for one that it has read back.
     used = [
         at
