@@ -23,6 +23,7 @@ from iclprobe.analysis.figures.glyphs import make_legible
 from iclprobe.analysis.figures.style import panels, styled
 from iclprobe.analysis.figures.ticks import label_cells
 from iclprobe.analysis.sweep.grid import read_grid
+from iclprobe.trained_models.base.devices import usual_modes
 from iclprobe.trained_models.base.files import staged, write_atomically
 from iclprobe.trained_models.base.seeds import stream
 from iclprobe.trained_models.tasks import TASKS
@@ -43,7 +44,17 @@ def float64_default():
         torch.set_default_dtype(torch.float32)
 
 
+@contextmanager
+def medium_precision():
+    torch.set_float32_matmul_precision("medium")
+    try:
+        yield
+    finally:
+        torch.set_float32_matmul_precision("highest")
+
+
 MODES = {
+    "medium": medium_precision,
     "no_grad": torch.no_grad,
     "inference": torch.inference_mode,
     "autocast": partial(torch.autocast, "cpu"),
@@ -144,6 +155,26 @@ def test_a_report_is_of_the_weights_that_were_probed(tmp_path):
 def test_a_name_in_place_of_a_model_is_one_line():
     with pytest.raises(iclprobe.InputError, match=r"give it to iclprobe\.load"):
         iclprobe.compare(["retrieval-mixed", "retrieval-paper"])
+
+
+def test_another_default_device_changes_nothing(tmp_path):
+    def calls(folder):
+        trained = iclprobe.train(RECIPE, tmp_path / folder)
+        built = iclprobe.load("construction:one-sparse,m=2,examples=2")
+        return [iclprobe.patch(model, "L0H0.z", prompts=16) for model in (trained, built)]
+
+    with torch.device("meta"):
+        found = calls("a")
+    for own, expected in zip(found, calls("b"), strict=True):
+        pd.testing.assert_frame_equal(own, expected)
+
+
+def test_a_cpu_is_kept_from_bfloat16_products():
+    cpu = torch.backends.mkldnn.matmul
+    with medium_precision():
+        with usual_modes():
+            assert cpu.fp32_precision == "ieee"
+        assert cpu.fp32_precision == "bf16" and torch.get_float32_matmul_precision() == "medium"
 
 
 @every_mode

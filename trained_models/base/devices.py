@@ -40,29 +40,34 @@ def own_stream(device: torch.device) -> AbstractContextManager[object]:
 
 @contextmanager
 def usual_modes() -> Iterator[None]:
-    """For every public call: gradients on, no autocast and no TF32, whatever the caller has set.
+    """For every public call: gradients on, full precision and new tensors on the CPU.
 
     The default dtype is left alone, since a user's own task may rely on it.
     """
     with ExitStack() as stack:
         stack.enter_context(torch.inference_mode(False))  # This turns gradients on too.
-        stack.enter_context(gpu_products("float32"))
+        stack.enter_context(products("float32"))
+        if torch.get_default_device().type != "cpu":  # The mode slows every call a little.
+            stack.enter_context(torch.device("cpu"))
         for kind in filter(torch.is_autocast_enabled, ("cpu", "cuda")):
             stack.enter_context(torch.autocast(kind, enabled=False))
         yield
 
 
 @contextmanager
-def gpu_products(precision: Precision) -> Iterator[None]:
-    """TF32 keeps three digits: enough to train, but not to measure an effect or check a copy."""
-    matmul = torch.backends.cuda.matmul
-    is_new = hasattr(matmul, "fp32_precision")  # Torch 2.9 replaced the setting.
-    setting, values = (
-        ("fp32_precision", ("ieee", "tf32")) if is_new else ("allow_tf32", (False, True))
-    )
-    before = getattr(matmul, setting)
-    setattr(matmul, setting, values[precision == "tf32"])
-    try:
+def products(on_gpu: Precision) -> Iterator[None]:
+    """TF32 keeps three digits: enough to train, but not to measure an effect or check a copy.
+
+    A CPU may use bfloat16 under torch's `medium` precision, and is always set to float32.
+    """
+    gpu, is_quick = torch.backends.cuda.matmul, on_gpu == "tf32"
+    with ExitStack() as undo:
+        if hasattr(gpu, "fp32_precision"):  # Torch 2.9 replaced the setting.
+            cpu = torch.backends.mkldnn.matmul  # type: ignore[attr-defined]
+            for own, precision in (gpu, "tf32" if is_quick else "ieee"), (cpu, "ieee"):
+                undo.callback(setattr, own, "fp32_precision", own.fp32_precision)
+                own.fp32_precision = precision
+        else:
+            undo.callback(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision())
+            torch.set_float32_matmul_precision("high" if is_quick else "highest")
         yield
-    finally:
-        setattr(matmul, setting, before)

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..base.devices import gpu_products
+from ..base.devices import products
 from ..base.errors import InputError
 from ..base.seeds import normal, stream, uniform
 from ..network.architecture import Architecture
@@ -97,7 +97,7 @@ class Learner:
         """Take one step, down the task's loss unless another is given."""
         rate = self.recipe.training.rate(self.step)
         self.adam.param_groups[0]["lr"].fill_(rate)
-        with gpu_products(self.recipe.training.precision):
+        with products(self.recipe.training.precision):
             if loss is None:
                 self._learn(self.batch())
             else:
