@@ -8,6 +8,7 @@ from torch import Tensor
 from iclprobe.trained_models.base.devices import usual_modes
 from iclprobe.trained_models.base.errors import InputError, require_count
 from iclprobe.trained_models.base.intervals import MIN_PROMPTS
+from iclprobe.trained_models.base.memory import require_memory
 from iclprobe.trained_models.base.seeds import stream
 from iclprobe.trained_models.network.model import Model
 from iclprobe.trained_models.network.sites import Site
@@ -44,6 +45,7 @@ def subspace_interchange(
     require_prompts(model.task, prompts, MIN_PROMPTS)
     require_count("steps", steps, 1)
     require_count("rank", rank, 1, width)
+    _require_gradients(model, site)
     tables = []
     for name in model.task.chosen_conditions(condition):
         training = stream(seed, "subspace", "training", name)
@@ -92,15 +94,15 @@ def _first_guess(
 
     From a random start, descent misses subspaces that are read through sharp thresholds.
     """
-    task, moments = model.task, []
+    task, moments = model.task, torch.zeros(())
     for _ in range(_FIRST_BATCHES):
         batch = task.sample(_BATCH, generator, condition)
         if not (variables := task.variables(batch)):
             return _random_basis(model, rank, generator)
         resid, hidden = _entering(model, site, batch), torch.cat(list(variables.values()), dim=-1)
         hidden = (hidden - hidden.mean(dim=0)) * site.mask(batch)[..., None]
-        moments.append(torch.einsum("bpm,bps->mps", resid - resid.mean(dim=0), hidden.to(resid)))
-    covariance = torch.stack(moments).sum(dim=0).flatten(1)
+        moments = moments + torch.einsum("bpm,bps->mps", resid - resid.mean(0), hidden.to(resid))
+    covariance = moments.flatten(1)
     return torch.linalg.eigh(covariance @ covariance.T).eigenvectors[:, -rank:].contiguous()
 
 
@@ -110,6 +112,14 @@ def _residual_site(model: Model, given: Site | str) -> Site:
         raise InputError(f"{given} is not one residual site; write one like L4.resid@labels")
     sites[0].check(model.shape)
     return sites[0]
+
+
+def _require_gradients(model: Model, site: Site) -> None:
+    shape, length = model.shape, model.task.length
+    each = shape.activations(length, for_gradients=True) * (1 - (site.layer or 0) / shape.n_layers)
+    if model.device.type == "cpu":
+        what = f"the gradients of {_BATCH} prompts of {length:,} tokens"
+        require_memory(_BATCH * each * model.dtype.itemsize, what, "use shorter prompts")
 
 
 def _random_basis(model: Model, rank: int, generator: torch.Generator) -> Tensor:

@@ -97,6 +97,23 @@ def test_linear_probes_count_the_streams_that_they_keep(monkeypatch):
         iclprobe.linear_probes(iclprobe.load("construction:one-sparse"), prompts=50_000)
 
 
+def test_gradients_that_would_not_fit_are_refused(monkeypatch):
+    model = iclprobe.load("construction:logistic,examples=1000")
+    monkeypatch.setattr(memory, "memory_limit", lambda: 2**29)
+    with pytest.raises(iclprobe.InputError, match="gradients of 64 prompts of 1,000 tokens"):
+        iclprobe.subspace_interchange(model, "L0.resid", prompts=16)
+    with pytest.raises(iclprobe.InputError, match="one prompt of 1,000 tokens"):
+        iclprobe.attribute(model, prompts=2)
+
+
+def test_training_counts_the_prompts_of_its_curve(tmp_path, monkeypatch):
+    monkeypatch.setattr(memory, "memory_limit", lambda: 2**29)
+    task = {"name": "vector-retrieval", "m": 200, "examples": 400}
+    recipe = {"task": task, "model": {"n_layers": 1, "d_model": 4}, "training": {"batch_size": 2}}
+    with pytest.raises(iclprobe.InputError, match="the curve's prompts"):
+        iclprobe.train(recipe, tmp_path)
+
+
 def test_what_is_held_already_counts_against_an_exact_size(tmp_path, monkeypatch):
     (tmp_path / "status").write_text("Name:\tpython\nVmData:\t 900 kB\nRssAnon:\t 400 kB\n")
     monkeypatch.setattr(memory, "_STATUS", tmp_path / "status")

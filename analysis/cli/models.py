@@ -18,6 +18,8 @@ if TYPE_CHECKING:
     from iclprobe.trained_models.network.model import Model
     from iclprobe.trained_models.training.recipe import Recipe
 
+_SUMMARY_PROMPTS, _SUMMARY_BYTES = 4096, 2**27
+
 
 def train(
     config: Annotated[str, typer.Argument(metavar="CONFIG", help="A TOML recipe or a zoo name.")],
@@ -100,9 +102,12 @@ def _progress(recipe: "Recipe") -> Iterator[Callable[[int, list[dict[str, Any]]]
 
 
 def _summarise(model: "Model", recipe: "Recipe") -> None:
+    from iclprobe.trained_models.tasks import prompt_bytes
     from iclprobe.trained_models.training import evaluation
+    from iclprobe.trained_models.training.recipe import CURVE_PROMPTS
 
-    table = evaluation.behaviour(model, seed=1)
+    fitting = max(CURVE_PROMPTS, _SUMMARY_BYTES // prompt_bytes(model.task))
+    table = evaluation.behaviour(model, min(_SUMMARY_PROMPTS, fitting), seed=1)
     shares, ideal = evaluation.share_learned(table), model.task.ideal_name
     states = [evaluation.describe_learning(share, ideal) for share in shares]
     last = table[table["example"] == table["example"].max()]

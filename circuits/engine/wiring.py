@@ -17,6 +17,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from iclprobe.trained_models.base.errors import require_count
+from iclprobe.trained_models.base.memory import require_memory
 from iclprobe.trained_models.network.forward import Edit, Key, Layer, keeping, keys_of, order_of
 from iclprobe.trained_models.network.model import Model
 from iclprobe.trained_models.network.sites import Edge, Site
@@ -272,6 +273,9 @@ def chunk_size(model: Model, memory: int, backward: bool = True) -> int:
     per_layer = 8 * shape.d_model + shape.n_heads * per_head + 2 * shape.mlp_width
     per_token = shape.n_layers * per_layer + 4 * len(graph.sources(shape)) * shape.d_model
     per_prompt = length * (per_token + shape.d_vocab) * model.dtype.itemsize
+    if per_prompt > memory and model.device.type == "cpu":
+        what = f"a run on one prompt of {length:,} tokens"
+        require_memory(per_prompt, what, "use shorter prompts, or a smaller model")
     return max(1, memory // per_prompt)
 
 

@@ -84,7 +84,8 @@ def require_prompts(task: Task, prompts: int, least: int, copies: int = 4, kept:
     require_count("prompts", prompts, least)
     drawn = min(prompts, task.rows) if isinstance(task, PromptTask) else prompts
     what = f"{prompts:,} prompts of {task.length:,} tokens"
-    require_memory(int(drawn) * (copies * prompt_bytes(task) + kept), what, "use fewer prompts")
+    remedy = "use fewer prompts" if prompts > least else "use a smaller task"
+    require_memory(int(drawn) * (copies * prompt_bytes(task) + kept), what, remedy)
 
 
 def _refuse_a_taken_name(task: type[Task], known: Mapping[str, type[Task]]) -> None:

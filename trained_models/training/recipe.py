@@ -26,6 +26,7 @@ from ..network.config import Config
 from ..network.encodings import Encoding, Raw
 from ..tasks import Batch, NamedTask, as_trained, continuing, prompt_bytes
 
+CURVE_PROMPTS = 256
 _MAX_KEPT, _CHUNK_BYTES, _GPU_CHUNK_BYTES = 200_000_000, 2**28, 2**32
 _COUNT = TypeAdapter(PositiveInt)
 _BETAS = {"soap": (0.95, 0.99), "adam": (0.9, 0.999)}
@@ -155,9 +156,10 @@ class Recipe(Settings):
     def require_memory(self, on_cpu: bool) -> None:
         """Each weight has a gradient and two moments, and under SOAP its bases and their like."""
         schedule = self.training
-        prompts = (3 * schedule.batch_size + schedule.prompts) * prompt_bytes(self.task)
-        remedy = "lower training.batch_size or training.prompts"
-        require_memory(prompts, "the training prompts", remedy)
+        each, remedy = prompt_bytes(self.task), "lower training.batch_size or training.prompts"
+        require_memory(2 * CURVE_PROMPTS * each, "the curve's prompts", "use a smaller task")
+        drawn = 3 * schedule.batch_size + schedule.prompts
+        require_memory(drawn * each, "the training prompts", remedy)
         if on_cpu:
             state = 4 * self.model.parameters * (12 if schedule.optimizer == "soap" else 4)
             require_memory(state + self._activation_bytes, "training", "use a smaller model")

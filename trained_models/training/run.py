@@ -28,9 +28,7 @@ from ..tasks import also_known
 from .evaluation import behaviour, share_learned
 from .folder import CURVE, SNAPSHOTS, EarlierRun, read_state, snapshot_folder
 from .learner import Learner
-from .recipe import Recipe
-
-_CURVE_PROMPTS = 256
+from .recipe import CURVE_PROMPTS, Recipe
 
 Point = dict[str, Any]
 """A row of the training curve: `step`, `condition`, `loss`, `ideal_loss`, `excess`, `learned`."""
@@ -73,7 +71,7 @@ class _Run:
         self.cpu_seconds += time.process_time() - cpu_start
 
     def evaluate(self) -> None:
-        table = behaviour(self.model(), _CURVE_PROMPTS, self.learner.recipe.seed)
+        table = behaviour(self.model(), CURVE_PROMPTS, self.learner.recipe.seed)
         means = table.groupby("condition")[["loss", "ideal_loss", "excess"]].mean()
         means = means.assign(learned=share_learned(table)).reset_index()
         self.curve += [{"step": self.learner.step, **row} for row in means.to_dict("records")]
