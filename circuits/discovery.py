@@ -218,10 +218,13 @@ def _warning(curve: pd.DataFrame, pruned: Pruned, threshold: float) -> str:
     by_size = curve.set_index("size")["faithfulness"]
     own, together = by_size[len(pruned.circuit)], by_size.iloc[-1]
     if own >= FAITHFUL:
-        empty = by_size[0]
-        return bool(1 - own >= (1 - FAITHFUL) * (1 - empty)) * (
-            f"A faithfulness of {own:z.2f} is not {FAITHFUL} of the way to 1 from no circuit: the "
-            f"empty circuit has {empty:z.2f}. Give a lower threshold, or a stronger ablation."
+        if 1 - own < (1 - FAITHFUL) * (1 - by_size[0]):
+            return ""
+        return (
+            f"This circuit shows little: the empty one has a faithfulness of {by_size[0]:z.2f}, "
+            f"beside its {own:z.2f}. Give an ablation that changes the output more"
+            + ", or a lower threshold" * bool(1 - own > threshold / 100)
+            + "."
         )
     if together < FAITHFUL:
         cause = (

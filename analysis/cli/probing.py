@@ -112,7 +112,7 @@ def compare(
     reference: Reference = None,
 ) -> None:
     """Put models side by side: behaviour, roles, attention, and where verdicts differ."""
-    from iclprobe.trained_models.base.files import folder_name
+    from iclprobe.trained_models.base.files import expanded, folder_name
     from iclprobe.trained_models.base.intervals import RELIABLE_PROMPTS
 
     from .. import api
@@ -125,7 +125,7 @@ def compare(
     wanted = read_task(task)
     subjects = [load(name, device, task=wanted, theory=own.theories) for name in names]
     for index, name in enumerate(names if len(models) > 1 else ()):
-        if name not in models and subjects[index].name.startswith("step-"):  # As in every run.
+        if name not in models and Path(name).parent in map(expanded, models):  # Named by a step.
             run = folder_name(Path(name).resolve().parents[1])
             subjects[index] = replace(subjects[index], name=f"{run}/{subjects[index].name}")
     subjects = [subject.against(reference) if reference else subject for subject in subjects]

@@ -42,7 +42,7 @@ def remarks(findings: Measurements) -> list[str]:
 def _left_out(findings: Measurements, head: str, condition: str) -> str:
     played = findings.verdicts.query(f"condition == @condition and verdict in {PLAYED}")
     roles = [row.role for row in played.itertuples() if head in row.with_pattern.split()]
-    return "".join(f" It has the pattern of {role}, but is not in its group." for role in roles[:1])
+    return f" It has the pattern of {roles[0]}, but is not in its group." if roles else ""
 
 
 def on_groups(findings: Measurements) -> list[str]:

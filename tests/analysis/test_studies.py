@@ -138,6 +138,17 @@ def test_an_output_that_is_too_small_to_be_an_estimate_still_tells_the_step_size
     assert steps["rate"].iloc[0] == pytest.approx(0.02, rel=0.02)
 
 
+@pytest.mark.parametrize("rates", [(0.35, 0.3, 0.25), (0.45, 0.4, 0.35)])
+def test_three_falling_steps_pin_no_other_penalty_down(rates):
+    plan = Descent(LinearRegression(d=3, examples=13, layout="encoder", noise=0.5))
+    w = plan.start
+    for rate in rates:
+        w = plan.step("w", w, SQUARED_LOSS, rate, 0.75)
+    model = plan.assemble(plan.apply("prediction", w))
+    row = study_algorithm(model, prompts=256)["steps"].iloc[0]
+    assert not row["pinned"] or row["penalty"] == pytest.approx(0.75)
+
+
 @pytest.mark.parametrize(("share", "answer"), [(0, "unused"), (-1, "undecided")])
 def test_a_w_is_unused_if_it_is_ignored_and_not_if_it_is_negated(share, answer):
     plan = Descent(LinearRegression(d=3, examples=13, layout="encoder", noise=0.5))

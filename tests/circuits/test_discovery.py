@@ -106,7 +106,7 @@ def test_a_warning_tells_too_much_pruning_from_too_few_prompts(chosen, remedy):
 def test_a_faithfulness_that_the_empty_circuit_nearly_has_brings_a_warning(empty, warns):
     curve = pd.DataFrame({"size": [0, 1, 9], "faithfulness": [empty, 0.86, 1]})
     warning = _warning(curve, Pruned([Edge.parse("embed -> readout")], [], 0.86), 0.1)
-    assert (f"the empty circuit has {empty:.2f}" in warning) == bool(warning) == warns
+    assert (f"the empty one has a faithfulness of {empty:.2f}" in warning) == bool(warning) == warns
 
 
 def test_the_curve_runs_from_an_unrelated_prompt_to_the_whole_model(found):

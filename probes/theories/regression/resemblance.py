@@ -1,7 +1,7 @@
 """Which step of an optimiser's path some predictions resemble."""
 
 from dataclasses import dataclass
-from math import log
+from math import isclose, log
 
 import torch
 from jaxtyping import Bool, Float
@@ -17,8 +17,8 @@ _LOG_RATES = torch.linspace(-4.5, 1.6, 62, dtype=torch.float64)
 _SIMPLEX, _NUDGE, _REACH, _ROUNDS = 0.05, 1e-6, 0.3, 8
 _MAX_PROMPTS, _FEW_PROMPTS = 512, 128
 _DIVERGED, _NARROW = 1e6, 0.2
-_TELLING_STEPS = 3
-"""Up to scale, two steps fix only one number."""
+TELLING_STEPS = 3
+"""Up to scale, two steps fit any size and test nothing. A fitted penalty takes one more."""
 _ALIKE = 4
 """A fit is about as good if each layer's squared error is within this factor of the best's."""
 _SEARCHED = log(4e-10)
@@ -94,7 +94,8 @@ def fit_path(
     rate, penalty = (Estimate(*map(float, (own[0], *own.aminmax()))) for own in alike)
     widths = (rate.high - rate.low) / rate.value, (penalty.high - penalty.low) / (penalty.value + 1)
     matches = [match(layer, path) for layer in layers.T]
-    is_pinned = max(widths) < _NARROW and max(fit.best for fit in matches) + 1 >= _TELLING_STEPS
+    needed = TELLING_STEPS + (not isclose(penalty.value, optimiser.objective.penalty))
+    is_pinned = max(widths) < _NARROW and max(fit.best for fit in matches) + 1 >= needed
     return FittedPath(rate, penalty.value, is_pinned, matches)
 
 

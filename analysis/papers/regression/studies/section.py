@@ -8,6 +8,7 @@ from matplotlib.figure import Figure
 
 from iclprobe.analysis.phrases import interval, listed, number, on, spoken
 from iclprobe.probes.theories.regression.optimisers import objectives
+from iclprobe.probes.theories.regression.resemblance import TELLING_STEPS
 from iclprobe.trained_models.network.model import Model
 from iclprobe.trained_models.tasks.regression.families import Mixture
 
@@ -83,10 +84,10 @@ def _path(tables: Tables, answer: str, output: int) -> str:
         f"{least if least == most else f'{least} to {most}'} of the departure from the optimum"
     )
     path += f".{others}"
-    if answer == "none":
-        return f"No optimiser is resembled at {rules.STEPS} steps. The nearest is {path}"
     rival = leads.loc[leads.loc[leads["optimiser"] == name, "low"].idxmin()]
     lead = f"Its lead over {_NAMES[rival['rival']]} is {_shown(rival, 'lead')}."
+    if answer == "none":
+        return f"No optimiser is resembled at {rules.STEPS} steps. The nearest is {path} {lead}"
     if answer == "undecided":
         return (
             f"No optimiser both shows its steps and beats all others. The nearest is {path} {lead}"
@@ -97,17 +98,14 @@ def _path(tables: Tables, answer: str, output: int) -> str:
 def _tuning(steps: pd.DataFrame) -> tuple[str, str]:
     """A path's step size and penalty, and a sentence if others fit about as well."""
     row = steps.iloc[0]
-    if pd.isna(row["rate"]) or steps["step"].max() == 1:  # One step is compared up to scale.
+    if pd.isna(row["rate"]) or steps["step"].max() < TELLING_STEPS:
         return "", ""
     size = f"of step size {row['rate']:.3g} and penalty {round(row['penalty'], 2):.3g}"
     if row["pinned"]:
         return f" {size}", ""
     low, high = (f"{row[end]:.2g}" for end in ("rate_low", "rate_high"))
-    return f", perhaps {size}", (
-        " These numbers are not pinned down: other steps or penalties fit about as well"
-        + f", at sizes from {low} to {high}" * (low != high)
-        + "."
-    )
+    others = f": at least the sizes from {low} to {high} fit about as well" * (low != high)
+    return f", perhaps {size}", f" These numbers are not pinned down{others}."
 
 
 def _weights(tables: Tables, answer: str) -> str:
