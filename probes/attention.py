@@ -138,16 +138,24 @@ def score_heads(
 
 
 def null_of(model: Model, role: Role, batch: Batch) -> Null:
-    """Another prompt's keys, if the role asks for that and they differ. A kernel's hardly do."""
-    few, rows, off_theirs, off_own = batch[:RELIABLE_PROMPTS], _TINY, 0.0, 0.0
+    """Another prompt's keys, if the role asks for that and they differ. A kernel's hardly do.
+
+    A row that the other prompt does not score has the even null all the same.
+    """
+    few, rows, shared, off_theirs, off_own = batch[:RELIABLE_PROMPTS], _TINY, _TINY, 0.0, 0.0
     for own, other in zip(*(b.chunks(model.chunk_size) for b in (few, few.rolled())), strict=True):
-        predicted = role.predicted(own)
+        predicted, theirs = role.predicted(own), role.keys(other)
+        in_both = predicted * theirs.any(dim=-1, keepdim=True)
         even = as_scored(role, normalised(visible_keys(model, own)))
-        rows += float(predicted.sum())
-        off_theirs += float((predicted * ~role.keys(other)).sum())
+        rows, shared = rows + float(predicted.sum()), shared + float(in_both.sum())
+        off_theirs += float((in_both * ~theirs).sum())
         off_own += float((even * (predicted == 0) * predicted.any(dim=-1, keepdim=True)).sum())
-    is_even = role.depends_on == "position" or off_theirs < _LEAST_DIFFERENCE * rows
-    return Null(is_even, (off_own if is_even else off_theirs) / rows)
+    is_even = role.depends_on == "position" or off_theirs < _LEAST_DIFFERENCE * shared
+    return Null(is_even, off_own / rows if is_even else off_theirs / shared)
+
+
+def on_other_keys(attention: Tensor, keys: Bool[Tensor, "... key"], otherwise: Tensor) -> Tensor:
+    return (attention * keys).sum(dim=-1).where(keys.any(dim=-1), otherwise)
 
 
 def visible_keys(model: Model, batch: Batch) -> Float[Tensor, "prompts query key"]:
@@ -191,11 +199,10 @@ def _row_terms(
     observed = as_scored(role, patterns)[:, :, used].double()
     keys = predicted > 0
     mass = (observed * keys).sum(dim=-1)
+    even = as_scored(role, normalised(visible_keys(model, batch)))
+    null = (even[:, None, used] * keys).sum(dim=-1)
     if not baseline.is_even:
-        null = (observed * (role.predicted(other)[:, None, used] > 0)).sum(dim=-1)
-    else:
-        even = as_scored(role, normalised(visible_keys(model, batch)))
-        null = (even[:, None, used] * keys).sum(dim=-1)
+        null = on_other_keys(observed, role.keys(other)[:, None, used], otherwise=null)
     ambiguous = keys.sum(dim=-1) >= 2
     terms = {
         "rows": torch.ones_like(mass),
@@ -237,13 +244,15 @@ def output_uniformity(model: Model, batch: Batch, role: Role, alpha: float) -> E
     """The overlap of the output's weights with the predicted shares, on rows with several keys.
 
     A key's weight is the change in the prediction over the change in the key's value, when that
-    value is negated. Negating keeps a Gaussian or Rademacher prompt in its distribution.
+    value is negated. Negating keeps a Gaussian or Rademacher prompt in its distribution, and says
+    nothing of a value of 0. The weights may all be negative.
     """
 
     def overlap_and_rows(rows: slice) -> torch.Tensor:
         chunk = batch[rows]
         predicted = role.predicted(chunk)[:, list(model.task.readout_positions)]
-        ambiguous = (predicted > 0).sum(dim=-1) >= 2
+        has_a_zero = ((predicted > 0) & (chunk.values[:, None, :, 0] == 0)).any(dim=-1)
+        ambiguous = ((predicted > 0).sum(dim=-1) >= 2) & ~has_a_zero
         wanted = (predicted > 0) & ambiguous[..., None]
         prompts, keys = wanted.any(dim=1).nonzero().unbind(dim=1)
         weights = torch.zeros_like(predicted)
@@ -252,8 +261,8 @@ def output_uniformity(model: Model, batch: Batch, role: Role, alpha: float) -> E
             flipped = copies.values.index_put(at, -copies.values[at])
             moved = model.predict(replace(copies, values=flipped)) - model.predict(chunk)[prompts]
             weights[prompts, :, keys] = moved / (2 * flipped[at][:, :1])
-        overlaps = ambiguous * overlap_within(weights.clamp(min=0), predicted)
-        return torch.stack([overlaps, ambiguous.double()], dim=-1).sum(dim=1)
+        overlaps = [ambiguous * overlap_within(w.relu(), predicted) for w in (weights, -weights)]
+        return torch.stack([*overlaps, ambiguous.double()], dim=-1).sum(dim=1)
 
-    overlap, rows = model.in_chunks(len(batch), overlap_and_rows).unbind(dim=1)
-    return ratio_interval(overlap, rows, alpha)
+    *by_sign, rows = model.in_chunks(len(batch), overlap_and_rows).unbind(dim=1)
+    return ratio_interval(max(by_sign, key=lambda own: float(own.sum())), rows, alpha)

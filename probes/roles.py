@@ -98,6 +98,8 @@ class Role:
     def predicted(self, batch: Batch) -> Float[Tensor, "batch query key"]:
         """Rows that sum to 1 at the scored queries, and to 0 elsewhere."""
         weights = self._scored(batch).double()
+        if self.ignores_self:
+            weights = weights * (1 - torch.eye(weights.shape[-1]))
         total = weights.sum(dim=-1, keepdim=True)
         return weights / total.where(total > 0, 1.0)
 

@@ -22,7 +22,7 @@ from iclprobe.trained_models.network.model import Model
 from iclprobe.trained_models.network.sites import Head
 from iclprobe.trained_models.tasks import Batch
 
-from .attention import as_shares, normalised, null_of, visible_keys
+from .attention import as_shares, normalised, null_of, on_other_keys, visible_keys
 from .roles import Role
 
 _VALUE_PROMPTS, _KEPT_PROMPTS, _KEPT_WEIGHTS = 64, 256, 2**23
@@ -134,14 +134,13 @@ def weigh(
             attention *= predicted.any(dim=-1)[:, None, :, None]
             keys, total = (predicted > 0)[:, None], attention.sum(dim=-1)
             mass = (attention * keys).sum(dim=-1)
+            null = total * (normalised(seen) * keys).sum(dim=-1)
             if not nulls[role].is_even:
-                null = (attention * role.keys(rolled[prompts])[:, None, rows]).sum(dim=-1)
+                null = on_other_keys(attention, role.keys(rolled[prompts])[:, None, rows], null)
             elif nulls[role].room < LEAST_ROOM and not role.is_loose:
                 wanted = total[..., None] * predicted[:, None]
                 mass, null = attention.minimum(wanted).sum(dim=-1), 0 * total
-            elif nulls[role].room:
-                null = total * (normalised(seen) * keys).sum(dim=-1)
-            else:
+            elif not nulls[role].room:
                 mass = null = total
             sums[role][:, prompts] = torch.stack([mass - null, total - null]).sum(dim=-1)
             if start < _KEPT_PROMPTS and start * attention[0].numel() < _KEPT_WEIGHTS:

@@ -17,7 +17,7 @@ REASONS = {
     "nothing": "the heads carry next to nothing through the predicted keys",
     "undecided": "an interval does not decide",
     "gate": "the model fails the gate, and so is not shown to do the task",
-    "no-readers": "no later head plays the role into which the path leads",
+    "no-readers": "no later head is in the group into which the path leads",
     "same-pattern": "a counterfactual leaves the role's pattern alone, so its patch shows nothing",
     "stale-keys": "a counterfactual moves the attention and not the role's keys, so the patch "
     "misses it; check that the task brings hidden and masks up to date",
