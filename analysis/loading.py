@@ -5,6 +5,8 @@ from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
+import pandas as pd
+
 from iclprobe.circuits.constructions.construction import PREFIX, build
 from iclprobe.trained_models import zoo
 from iclprobe.trained_models.base.devices import usual_modes
@@ -226,5 +228,5 @@ def progress_line(recipe: Recipe, step: int, curve: list[training.Point]) -> str
         return None
     excess = ", ".join(f"{p['condition']} {p['excess']:.4f}" for p in points)
     ideal = recipe.task.ideal_name
-    status = describe_learning(min(p["learned"] for p in points), ideal)
+    status = describe_learning(pd.Series([p["learned"] for p in points]).min(), ideal)
     return f"step {step}/{recipe.training.steps}  excess over {ideal}: {excess}  {status}"

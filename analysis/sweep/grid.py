@@ -92,11 +92,13 @@ def read_grid(path: Path, plugin: Plugin = NO_PLUGIN) -> list[GridRun]:
     # As typed, so that what follows from a shape, such as d_head, is worked out for each anew.
     typed = _laid_over(_read_base(file.base, path), file.task, file.model, file.training)
     base = Recipe.parse(typed, f"{path}, base recipe")
-    runs = {}
+    runs: dict[str, GridRun] = {}
     for source, block in blocks.items():
         for recipe in _recipes(block, typed, base.seed, source):
             name = _name(recipe, base)
-            runs[name] = GridRun(plugin, name, recipe, file.prompts, file.probe_seed)
+            run = GridRun(plugin, name, recipe, file.prompts, file.probe_seed)
+            if runs.setdefault(name, run).recipe.model_dump() != recipe.model_dump():
+                raise InputError(f"{source}: two runs are named {name}; rename the task's setting")
     return list(runs.values())
 
 
@@ -135,7 +137,7 @@ def _recipes(block: _Block, base: Table, base_seed: int, source: str) -> Iterato
 def _name(recipe: Recipe, base: Recipe) -> str:
     """The shape, whatever else departs from the base, and the seed.
 
-    Over one base, two recipes share a name only if they are equal, and the rest of the grid has
+    Over one base, equal recipes share a name, and the rest of the grid has
     no part in it. So duplicates collapse, and a grid can grow without renaming its runs.
     """
     shape, task = recipe.model, recipe.task

@@ -45,6 +45,7 @@ def plan(
                 require_probe_memory(task, run.recipe.model, run.prompts)
                 run.recipe.require_memory(on_cpu=not torch.cuda.is_available())
             if plugin.path:
+                run.recipe.require_reachable()
                 check_roles(task, chosen_roles(task, plugin.roles))
         refuse_foreign_entries(folder, "sweep")
         return [(run, store.state(run, store.run_folder(folder, run))) for run in runs]

@@ -1,6 +1,7 @@
 import os
 import subprocess
 import sys
+from dataclasses import replace
 from itertools import count
 from pathlib import Path
 
@@ -10,6 +11,7 @@ import torch
 
 from iclprobe import load
 from iclprobe.analysis.cli import main
+from iclprobe.tasks import SparseRetrieval
 from iclprobe.trained_models.base.errors import InputError
 from iclprobe.trained_models.loading.checkpoint import read_checkpoint
 from iclprobe.trained_models.training.evaluation import behaviour, describe_learning, share_learned
@@ -125,6 +127,29 @@ def test_a_setting_that_is_stored_only_if_set_cannot_be_dropped_on_resuming(sett
     )
     for one, other in (plain, begun), (begun, plain):
         assert setting.split()[0] in one.difference(other.model_dump(mode="json"))
+
+
+def test_a_snapshot_is_not_taken_for_the_finished_run(recipe, tmp_path):
+    train(recipe, tmp_path / "run")
+    with pytest.raises(InputError, match="is a snapshot"):
+        train(recipe, tmp_path / "run/snapshots/step-000016", resume=True)
+
+
+@pytest.mark.parametrize("method", ["sample", "ideal"])
+def test_a_subclass_is_not_trained_on_its_parents_prompts(method, recipe, tmp_path):
+    def scaled(self, *arguments):
+        found = getattr(SparseRetrieval, method)(self, *arguments)
+        return 4 * found if method == "ideal" else replace(found, values=4 * found.values)
+
+    def trained(folder, **settings):
+        schedule = recipe.training.model_copy(update={"targets": "ideal", **settings})
+        return train(recipe.model_copy(update={"task": task, "training": schedule}), folder)
+
+    fields = {"__annotations__": {"name": str}, "name": "scaled", "__module__": __name__}
+    task = type("Scaled", (SparseRetrieval,), {**fields, method: scaled})(m=3, examples=2)
+    with pytest.raises(InputError, match="inherits a curriculum"):
+        trained(tmp_path / "a")
+    assert trained(tmp_path / "b", curriculum_steps=0, steps=2).task == task
 
 
 def test_damaged_resume_state_is_named(recipe, tmp_path):

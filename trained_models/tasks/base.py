@@ -155,10 +155,9 @@ class Task(Settings):
         """The best prediction for one who knows that the prompts are of that stage."""
         return self.ideal(batch)
 
-    @property
-    def knows_stage_ideal(self) -> bool:
-        """False where a class has changed the curriculum, and not said what is ideal in it."""
-        return issubclass(self._author("stage_ideal"), self._author("sample_stage"))
+    def is_changed_since(self, method: str, dependent: str) -> bool:
+        """Whether a class has overridden `method`, and inherits the `dependent` one."""
+        return not issubclass(self._author(dependent), self._author(method))
 
     @property
     def has_squared_loss(self) -> bool:

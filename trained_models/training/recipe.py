@@ -18,6 +18,7 @@ from pydantic import (
 )
 
 from ..base.devices import Precision
+from ..base.errors import InputError
 from ..base.memory import require_memory
 from ..base.seeds import stream
 from ..base.settings import Settings, read_toml
@@ -26,7 +27,7 @@ from ..network.config import Config
 from ..network.encodings import Encoding, Raw
 from ..tasks import Batch, NamedTask, as_trained, continuing, prompt_bytes
 
-CURVE_PROMPTS = 256
+CURVE_PROMPTS, _LAST_STAGE = 256, 10_000
 _MAX_KEPT, _CHUNK_BYTES, _GPU_CHUNK_BYTES = 200_000_000, 2**28, 2**32
 _COUNT = TypeAdapter(PositiveInt)
 _BETAS = {"soap": (0.95, 0.99), "adam": (0.9, 0.999)}
@@ -134,7 +135,7 @@ class Recipe(Settings):
                 'CPU; drop sampling = "device"'
             )
         is_staged = self.training.targets == "ideal" and self.training.curriculum_steps
-        if is_staged and not self.task.knows_stage_ideal:
+        if is_staged and self.task.is_changed_since("sample_stage", "stage_ideal"):
             raise ValueError(
                 f"{self.task.name} has a curriculum but no stage_ideal, so its early targets "
                 "would be wrong; set training.curriculum_steps = 0"
@@ -176,6 +177,23 @@ class Recipe(Settings):
             return False
         last = self.task.sample_stage(8, stream(0), (self.training.steps - 1) // period)
         return not torch.equal(last.values, self.task.sample(8, stream(0)).values)
+
+    def require_reachable(self) -> None:
+        """A subclass may change the task, and inherit a curriculum that never comes to it."""
+        task, schedule = self.task, self.training
+        if not schedule.curriculum_steps or schedule.prompts:
+            return
+        whole, differs = task.sample(8, stream(0)), False
+        if task.is_changed_since("sample", "sample_stage"):
+            last = task.sample_stage(8, stream(0), _LAST_STAGE)
+            differs = not (last.values.equal(whole.values) and last.targets.equal(whole.targets))
+        if schedule.targets == "ideal" and task.is_changed_since("ideal", "stage_ideal"):
+            differs |= not task.stage_ideal(whole, _LAST_STAGE).allclose(task.ideal(whole))
+        if differs:
+            raise InputError(
+                f"{task.name} inherits a curriculum that ignores its own sample or ideal; set "
+                "training.curriculum_steps = 0, or override sample_stage and stage_ideal too"
+            )
 
     def difference(self, stored: Any) -> str | None:
         """The first setting in which a stored recipe differs, as "key = stored, not own"."""

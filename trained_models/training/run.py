@@ -125,6 +125,7 @@ def train_together(
         going = deque[tuple[Recipe, Any, Iterator[bool]]]()
         for folder, (recipe, on_step) in runs.items():
             recipe.require_memory(on_cpu=target.type == "cpu")
+            recipe.require_reachable()
             stack.enter_context(claimed(folder))
             if wanted := to_train(recipe, folder, resume, overwrite):
                 steps = _steps(wanted, folder, resume, target, on_step)
@@ -150,7 +151,10 @@ def to_train(recipe: Recipe, folder: Path, resume: bool, overwrite: bool) -> Rec
         _require_same_recipe(stored := read_state(folder / RESUME)["recipe"], recipe, folder)
         recipe = recipe.as_begun(stored)
     elif resume and (folder / CONFIG).exists():
-        _require_same_recipe((read_config(folder).training or {}).get("recipe"), recipe, folder)
+        record = read_config(folder).training or {}
+        _require_same_recipe(record.get("recipe"), recipe, folder)
+        if record.get("step", recipe.training.steps) < recipe.training.steps:
+            raise InputError(f"{folder} is a snapshot, with no optimiser's state; resume its run")
         return None
     elif unfinished and not overwrite:
         raise InputError(f"{folder} holds an unfinished run; pass --resume or --overwrite")
