@@ -125,6 +125,20 @@ def test_a_model_that_is_copied_under_inference_mode_has_gradients():
         pd.testing.assert_frame_equal(*(iclprobe.attribute(m, prompts=16) for m in (copy, model)))
 
 
+def test_each_new_tensor_in_a_weights_place_is_seen(monkeypatch):
+    monkeypatch.setattr("iclprobe.trained_models.network.model._MAX_CHECKED_PARAMETERS", 0)
+    model, name = iclprobe.load(STORED / "trained"), "blocks.0.attn.W_V"
+    batch, usual = model.task.sample(4, stream(0)), model.weights[name]
+
+    def scaled(factor):
+        model.weights[name] = factor * usual
+        found = model.predict(batch)[0, -1].item()
+        model.weights[name] = usual
+        return found
+
+    assert len({scaled(factor) for factor in range(20)}) == 20
+
+
 def test_an_edit_of_a_moved_copy_leaves_the_original():
     model = iclprobe.load(STORED / "trained")
     before = model.fingerprint()

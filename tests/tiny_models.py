@@ -2,10 +2,14 @@
 
 import warnings
 
+import pytest
 import torch
 
 from iclprobe.tasks import TextRetrieval
 from iclprobe.trained_models.base.seeds import stream
+from iclprobe.trained_models.network.lens import HAS_HOOKED_TRANSFORMER
+
+only_on_3 = pytest.mark.skipif(not HAS_HOOKED_TRANSFORMER, reason="4.x has no HookedTransformer")
 
 
 @torch.no_grad()

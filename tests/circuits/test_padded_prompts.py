@@ -6,6 +6,7 @@ import pandas as pd
 import pytest
 import torch
 from byte_model import save_byte_model
+from tiny_models import hooked_transformer, only_on_3
 
 import iclprobe
 from iclprobe import InputError
@@ -172,3 +173,15 @@ def test_a_tokenizer_with_no_start_token_gets_no_word_as_one(model):
     tokenizer.bos_token = tokenizer.eos_token = None
     with pytest.raises(InputError, match="has none; set its bos_token"):
         tokenised(model.task.grid.prompts, tokenizer, len(tokenizer))
+
+
+@only_on_3
+@pytest.mark.parametrize("engine", ["auto", "hooks"])
+def test_a_bidirectional_model_is_refused_as_it_would_see_the_padding(folder, engine):
+    from transformers import AutoTokenizer
+
+    tokenizer = AutoTokenizer.from_pretrained(folder)
+    network = hooked_transformer(attention_dir="bidirectional", n_ctx=64, d_vocab=len(tokenizer))
+    network.tokenizer = tokenizer
+    with pytest.raises(InputError, match="would see the padding"):
+        iclprobe.wrap(network, TABLE, engine=engine)

@@ -5,7 +5,7 @@ import json
 import pytest
 import safetensors.torch
 import torch
-from tiny_models import hooked_transformer, randomised
+from tiny_models import hooked_transformer, only_on_3, randomised
 from torch import nn
 
 import iclprobe
@@ -15,10 +15,8 @@ from iclprobe.analysis.loading import importers
 from iclprobe.trained_models.base.seeds import stream
 from iclprobe.trained_models.loading import importing
 from iclprobe.trained_models.loading.wrapping import wrap
-from iclprobe.trained_models.network.lens import HAS_HOOKED_TRANSFORMER
 from iclprobe.trained_models.tasks.regression.families import LinearRegression, SparseRegression
 
-only_on_3 = pytest.mark.skipif(not HAS_HOOKED_TRANSFORMER, reason="4.x has no HookedTransformer")
 TASK = "sparse-retrieval,m=3,examples=3"
 YAML = """\
 model:
@@ -342,7 +340,11 @@ def test_every_config_of_the_models_sizes_is_read_and_no_other(tmp_path):
 @pytest.mark.lens
 @only_on_3
 @pytest.mark.parametrize(
-    ("key", "has_cfg"), [("final_rms", False), ("final_rms", True), ("parallel_attn_mlp", True)]
+    ("key", "has_cfg"),
+    [
+        ("final_rms", False),
+        *((key, True) for key in ("final_rms", "parallel_attn_mlp", "clip_qkv")),
+    ],
 )
 def test_a_setting_that_is_not_covered_is_named_where_the_file_tells(tmp_path, key, has_cfg):
     weights = hooked_transformer(d_vocab=1, **{key: True}).state_dict()

@@ -5,7 +5,7 @@ from dataclasses import replace
 import pandas as pd
 import pytest
 import torch
-from tiny_models import bridge, hooked_transformer, save_language_model
+from tiny_models import bridge, hooked_transformer, only_on_3, save_language_model
 
 import iclprobe
 from iclprobe import InputError
@@ -15,11 +15,9 @@ from iclprobe.trained_models.base.seeds import stream
 from iclprobe.trained_models.loading.vocabulary import token_ids
 from iclprobe.trained_models.loading.wrapping import wrap
 from iclprobe.trained_models.network.hooks import attention_patterns
-from iclprobe.trained_models.network.lens import HAS_HOOKED_TRANSFORMER
 from iclprobe.trained_models.tasks.induction import Induction
 
 pytestmark = pytest.mark.lens
-only_on_3 = pytest.mark.skipif(not HAS_HOOKED_TRANSFORMER, reason="4.x has no HookedTransformer")
 
 NUMBERS, TOKENS = SparseRetrieval(m=2, examples=3), Induction(span=2, vocabulary=20)
 SITES = ["L0.resid@followers", "L0H1.z@followers", "L1H0.pattern@query", "L0.mlp@runs"]

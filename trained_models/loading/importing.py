@@ -37,6 +37,7 @@ _FEATURES = {
 _UNREAD = (
     *("positional_embedding_type", "attn_scores_soft_cap", "output_logits_soft_cap", "final_rms"),
     *("parallel_attn_mlp", "use_local_attn", "scale_attn_by_inverse_layer_idx"),
+    *("clip_qkv", "use_logn_attn"),
 )
 """Settings that leave no trace in the tensors, and are covered only if they are off."""
 _OF_AN_OPTIMISER = {"lr", "learning_rate", "betas", "weight_decay", "optimizer"}

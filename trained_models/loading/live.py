@@ -206,9 +206,12 @@ class HookedModel(Model):
             raise InputError(f"{self.name} is your own live model; move it, and wrap it again")
         return self
 
+    def _tensors(self) -> list[Tensor]:
+        return list(self.live.module.parameters())
+
     def _state(self) -> list[object]:
         """The user may change its weights, or its hooks."""
-        weights, points = self.live.module.parameters(), self.live.points.values()
+        weights, points = self._tensors(), self.live.points.values()
         versions = [(id(own), own.is_inference() or own._version) for own in weights]
         return [*versions, *(tuple(point._forward_hooks) for point in points)]
 

@@ -87,6 +87,11 @@ def _checked(live: Live, name: str, original: Any, engine: str) -> Model:
     samples = [task.sample(_PROMPTS, stream(0, "wrap", c), c) for c in task.conditions]
     values = torch.cat([batch.values for batch in samples])
     seen = _observe(live, values)
+    if isinstance(task, PromptTask) and task.grid.padding.any() and seen.patterns.triu(1).any():
+        raise InputError(
+            f"{name} is bidirectional, so it would see the padding of the shorter prompts; give "
+            "prompts of one length in tokens"
+        )
     truth, standing = _truth(live, values, seen, original)
     source, notes = f"This is a {type(module).__name__}", f"{standing}{_processing(module)}"
     counted = module if original is None else original

@@ -112,11 +112,15 @@ class Model:
         if self._derived.get(name, [None])[0] != state:
             # It is kept, so it must serve gradients whatever the first caller's mode.
             with usual_modes(), torch.no_grad():
-                self._derived[name] = state, build()
+                # With the tensors, or a new one could be given the id of one that was freed.
+                self._derived[name] = state, build(), self._tensors()
         return cast(Built, self._derived[name][1])
 
+    def _tensors(self) -> list[Tensor]:
+        return list(self.weights.values())
+
     def _state(self) -> list[object]:
-        weights = self.weights.values()
+        weights = self._tensors()
         state: list[object] = [(id(own), own.is_inference() or own._version) for own in weights]
         if self.device.type == "cpu" and self.shape.parameters <= _MAX_CHECKED_PARAMETERS:
             # An edit through `.data` leaves the version as it was.
@@ -268,7 +272,11 @@ class Model:
             sample = None if self.is_fused else digest({"": self.logits(every()[:1])})
             intact = self.derived("intact", lambda: self.logits(every()).log_softmax(-1), sample)
             batch = replace(batch, hidden={**batch.hidden, "intact": intact[batch.hidden["row"]]})
-        return task.read_predictions(outputs, batch).cpu().double()
+        # A user's task may count its axes from the front, or spread one read over all examples.
+        each = [task.read_predictions(own, batch) for own in outputs[None].flatten(0, -4)]
+        return (
+            torch.stack(each)[..., -outputs.shape[-2] :].reshape(outputs.shape[:-1]).cpu().double()
+        )
 
     def reader(self, batch: Batch) -> Callable[[Tensor], Tensor]:
         """From the final stream to the predictions. A logit difference needs few of the logits."""
