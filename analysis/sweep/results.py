@@ -1,5 +1,6 @@
 """What a sweep found, and its page: a comparison that opens with how often each verdict holds."""
 
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -12,6 +13,7 @@ from iclprobe.trained_models.base.intervals import proportion
 from iclprobe.trained_models.training.evaluation import share_learned
 
 from ..phrases import counted
+from ..report.caveats import caveats
 from ..report.comparison_page import comparison_page
 from ..report.page import Page, provenance
 from ..verdicts.findings import CLAIM, Lineup
@@ -153,7 +155,19 @@ def opening(sweep: Sweep) -> str:
     return (
         f"{text} Of {counted(len(supported), 'claim')}, the number supported in every run judged "
         f"is {always}; in some, {len(supported) - always - never}; in none, {never}."
+    ) + _caveats(sweep)
+
+
+def _caveats(sweep: Sweep) -> str:
+    """What a probe of each run would say, with the number of runs that it holds for."""
+    findings = sweep.comparison.findings
+    found = Counter(text for own in findings.values() for text in caveats(own))
+    found.update(
+        "The curriculum did not finish, so the model never saw the whole task."
+        for run in sweep.grid
+        if run.name in findings and run.recipe.ends_in_curriculum()
     )
+    return "".join(f" For {counted(runs, 'run')}: {text}" for text, runs in found.items())
 
 
 def claims(sweep: Sweep, among: str) -> list[dict[str, Any]]:

@@ -1,7 +1,7 @@
 """A run's folder: a checkpoint, and the findings beside it. It is the only record of progress."""
 
 import json
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -20,6 +20,7 @@ from iclprobe.trained_models.training.folder import read_state
 from ..plugins import digest
 from ..processes import Tell
 from ..theory import chosen_programs, chosen_roles, tasks_of
+from ..verdicts.budget import Budget
 from ..verdicts.findings import Measurements, assess
 from ..verdicts.rule import THRESHOLDS
 from .grid import GridRun
@@ -101,7 +102,7 @@ def read_findings(run: GridRun, folder: Path) -> tuple[Measurements, Workplace] 
         }
         where = Workplace(stored["device"], stored["accelerator"])
         found = Measurements(model, run.prompts, run.probe_seed, roles, tables, programs=programs)
-        return found, where
+        return replace(found, map=Budget.of(model, run.prompts).map), where
     except (FileNotFoundError, ValueError, KeyError, TypeError):
         return None  # Findings are cheap to make again.
 

@@ -118,6 +118,8 @@ def test_a_grown_grid_does_only_the_new_run_and_reports_on_all(sweep, done, fini
     html = (out / "report.html").read_text()
     assert 'id="shares"' in html
     assert "No run passes the gate" in html
+    assert "For 2 runs: With under 256 prompts" in html
+    assert "For 2 runs: The curriculum did not finish" in html
 
 
 @pytest.mark.slow
