@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 import pandas as pd
+import torch
 from jaxtyping import Float
 from torch import Tensor
 
@@ -128,9 +129,13 @@ def loss_rises(
     intact: Float[Tensor, "batch 1"],
 ) -> pd.DataFrame:
     """The loss of altered last predictions, and its `rise` over the intact model's."""
-    targets = batch.targets[:, -1:]
-    before = model.task.loss(intact, targets)
-    after = model.task.loss(predictions, targets)
+
+    def last_loss(last: Float[Tensor, " batch"]) -> Float[Tensor, " batch"]:
+        """In its place among the examples, which a task's own loss may weigh."""
+        every = torch.cat([batch.targets[:, :-1], last[:, None]], dim=1)
+        return model.task.loss(every, batch.targets)[:, -1].clone()
+
+    before, after = (torch.stack([*map(last_loss, own.T)], dim=1) for own in (intact, predictions))
     rise = mean_interval(after - before)
     return pd.DataFrame(
         {

@@ -147,9 +147,10 @@ def _errors(
     shifts: Mapping[str, int],
 ) -> Float[Tensor, "predictor held_out size"]:
     """Held-out squared errors at one position: of the training mean, then of each probe."""
-    seen, truth = training & present, targets[~training]
-    if seen.sum() < 2:
-        return truth.new_zeros(1 + len(shifts), *truth.shape)
+    if (seen := training & present).sum() < 2:
+        return targets.new_zeros(1 + len(shifts), *targets[~training].shape)
+    targets = targets - targets[seen][0]  # A constant is then exactly 0, and leaves no rounding.
+    truth = targets[~training]
     wanted = torch.cat([targets[seen].roll(shift, dims=0) for shift in shifts.values()], dim=1)
     guesses = Readout.fit(resid[seen], wanted)(resid[~training])
     guesses = guesses.reshape(len(truth), len(shifts), -1).transpose(0, 1)

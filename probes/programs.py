@@ -166,5 +166,5 @@ def _check_behaviour(program: Program, batches: Sequence[Batch]) -> None:
     if first.isnan().all():
         raise program.fault("run gives NaN for every prompt")
     swaps = ((own, own.rolled(), torch.ones_like(own.example_of).bool()) for own in batches)
-    if not any(program.change(*swap).any() for swap in swaps):
+    if not any(program.change(*swap).nan_to_num().any() for swap in swaps):
         raise program.fault("no variable changes the prediction; use what `variable` returns")

@@ -110,7 +110,7 @@ def _summarise(model: "Model", recipe: "Recipe") -> None:
     table = evaluation.behaviour(model, min(_SUMMARY_PROMPTS, fitting), seed=1)
     shares, ideal = evaluation.share_learned(table), model.task.ideal_name
     states = [evaluation.describe_learning(share, ideal) for share in shares]
-    last = table[table["example"] == table["example"].max()]
+    last = evaluation.at_last_example(table)
     losses = (last[name].map("{:.4f}".format) for name in ("loss", "ideal_loss"))
     rows = zip(last["condition"], *losses, states, strict=True)
     show_table(("prompts", "loss at the last example", ideal, "state"), rows)

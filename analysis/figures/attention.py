@@ -141,7 +141,7 @@ def _token_map(
 @styled
 def division_of_labour(splits: Mapping[str, pd.DataFrame]) -> Figure:
     """Lift of the heads that hold a role. Each table is split by the column that names it."""
-    tables = {by: labelled(table) for by, table in splits.items()}
+    tables = {by: labelled(table.assign(group=table[by])) for by, table in splits.items()}
     members = next(iter(tables.values())).drop_duplicates(["condition", "label", "name"])
     counts = members.groupby("condition", sort=False).size().clip(upper=32)
     height = sum(0.75 + 0.21 * count for count in counts)
@@ -149,7 +149,7 @@ def division_of_labour(splits: Mapping[str, pd.DataFrame]) -> Figure:
     for row, condition in zip(axes, counts.index, strict=True):
         for ax, (by, table) in zip(row, tables.items(), strict=True):
             own = table[table["condition"] == condition]
-            cells = grid(own.assign(row=own["label"] + "  " + own["name"]), "row", by, "lift")
+            cells = grid(own.assign(row=own["label"] + "  " + own["name"]), "row", "group", "lift")
             cells = cells.sort_index(axis=1) if by == "example" else cells
             heatmap(ax, cells, ticks="xy" if ax is row[0] else "x")
             ax.set_title(f"{prompts_title(condition)}, by {by}")

@@ -22,7 +22,7 @@ from ..verdicts.trial import as_judged
 from .caveats import on_model, preview, warnings_in_origin
 from .claims import result
 from .page import Page, provenance
-from .patterns import figure_name, role_patterns
+from .patterns import figure_names, role_patterns
 from .probe_page import describe
 from .programs import MEANINGS, fidelities, program_sentence
 
@@ -54,12 +54,13 @@ def comparison_page(comparison: Lineup, command: str = "compare") -> Page:
 
     maps: dict[str, dict[str, dict[str, pd.DataFrame]]] = defaultdict(lambda: defaultdict(dict))
     roles: dict[str, Role] = {}
+    figure_of = figure_names([role for found in drawn.values() for role in found.roles])
     for name, found in drawn.items():
         for condition in found.model.task.conditions:
             for role, pattern in role_patterns(found, condition, _MAX_HEADS).items():
                 if pattern.predicted.empty:
                     continue
-                own, roles[figure_name(role)] = maps[figure_name(role)][condition], role
+                own, roles[figure_of[role]] = maps[figure_of[role]][condition], role
                 if not any(pattern.predicted.equals(other) for other in own.values()):
                     own[f"predicted for\n{name}" if own or not same_task else "predicted"] = (
                         pattern.predicted
@@ -75,6 +76,7 @@ def comparison_page(comparison: Lineup, command: str = "compare") -> Page:
         "models": [_summary(name, found) for name, found in every.items()],
         "claims": _claims(comparison),
         "programs": _programs(comparison),
+        "described": {(p.name, p.claim): p for f in every.values() for p in f.programs}.values(),
         "meanings": MEANINGS,
         "drawn": len(drawn),
         "heads_drawn": _MAX_HEADS,

@@ -21,6 +21,7 @@ from ..phrases import counted, listed, spoken
 from ..verdicts.findings import Measurements, verdicts_of
 from ..verdicts.programs import BEST
 from ..verdicts.rule import PLAYED
+from ..verdicts.swaps import in_query
 from .programs import fidelities
 
 KINDS = {
@@ -188,7 +189,7 @@ def _read(findings: Measurements, columns: _Columns) -> Iterator[Mark]:
             said = (row[column] for column in ("program", "verdict", "layers", "untested"))
             alike[tuple(said)].append(row["condition"])
     batch = columns.batch
-    is_query = batch.example_of == batch.example_of.max()
+    is_query = in_query(batch)
     for (name, verdict, layers, untested), conditions in alike.items():
         first, _, last = layers.partition("-")
         held_at = {

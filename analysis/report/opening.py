@@ -5,7 +5,12 @@ from collections.abc import Iterable, Sequence
 import pandas as pd
 
 from iclprobe.probes.roles import Role
-from iclprobe.trained_models.training.evaluation import LEARNED, PLATEAU, share_learned
+from iclprobe.trained_models.training.evaluation import (
+    LEARNED,
+    PLATEAU,
+    at_last_example,
+    share_learned,
+)
 
 from ..phrases import counted, interval, listed, number, on
 from ..verdicts.findings import Measurements, gates_in_use, unlearned_conditions, verdicts_of
@@ -31,8 +36,11 @@ def learning(findings: Measurements) -> str:
     gates, failed = findings.tables["gate"], unlearned_conditions(findings)
     if findings.model.reference == "model":
         return _against_itself(gates_in_use(findings))
-    worst = gates.loc[(gates["effect"] - 1).abs().groupby(gates["condition"]).idxmax()]
-    follows = listed(f"{row.effect:z.0%} {on([row.condition])}" for row in worst.itertuples())
+    ranked = gates.assign(off=(gates["effect"] - 1).abs()).sort_values(
+        ["condition", "passed", "off"], ascending=[True, True, False]
+    )
+    worst = ranked.drop_duplicates("condition")
+    follows = listed(f"{_percent(row.effect)} {on([row.condition])}" for row in worst.itertuples())
     is_ideal, reference = findings.model.reference == "ideal", findings.model.reference_name
     changed = "the ideal prediction" if is_ideal else f"the prediction of {reference}"
     evidence = f"when the context changes {changed}, its own follows by {follows}"
@@ -57,6 +65,12 @@ def learning(findings: Measurements) -> str:
             where = f"{findings.model.task.ideal_name} {on(under)}"
             return f"This model uses its context, but its loss {how} {where}: {evidence}."
     return f"This model has learned the task: {evidence}."
+
+
+def _percent(effect: float) -> str:
+    """With a decimal where rounding would take it through the gate."""
+    crosses = THRESHOLDS.passes_gate(round(effect, 2)) != THRESHOLDS.passes_gate(effect)
+    return f"{effect:z.{int(crosses)}%}"
 
 
 def _against_itself(gates: pd.DataFrame) -> str:
@@ -106,7 +120,7 @@ def tally(findings: Measurements, conditions: Sequence[str]) -> str:
 
 def behaviour_sentence(findings: Measurements) -> str:
     table = findings.tables["behaviour"]
-    last = table[table["example"] == table["example"].max()].set_index("condition")
+    last = at_last_example(table).set_index("condition")
     losses = {c: interval(row["loss"], row["low"], row["high"], 3) for c, row in last.iterrows()}
     ideal = findings.model.task.ideal_name
     parts = (

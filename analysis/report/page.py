@@ -5,11 +5,12 @@ import json
 import os
 import platform
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from importlib.metadata import version
+from itertools import chain, count
 from pathlib import Path
 from typing import Any
 
@@ -51,8 +52,8 @@ class Page:
         """Write into the scratch folder that `report_folder` yields."""
         for name in _FOLDERS:
             (folder / name).mkdir()
-        for name, table in self.tables.items():
-            write_table(table, folder / "tables" / f"{file_stem(name)}.csv")
+        for name, stem in file_stems(self.tables).items():
+            write_table(self.tables[name], folder / "tables" / f"{stem}.csv")
         images = _save(self.figures, folder / "figures")
         run = json.dumps({**self.run, "files": sorted(_files(folder))}, indent=1)
         write_atomically(folder / "run.json", f"{run}\n".encode())
@@ -134,9 +135,14 @@ def write_table(table: pd.DataFrame, path: Path) -> None:
     write_atomically(path, safe.to_csv(index=False, float_format="%.6g").encode(errors="replace"))
 
 
-def file_stem(name: str) -> str:
-    """A user's task may have a slash in the name of a condition."""
-    return re.sub(r'[/\\:*?"<>|\x00-\x1f]', "-", name)
+def file_stems(names: Iterable[str], unfit: str = r'[/\\:*?"<>|\x00-\x1f]') -> dict[str, str]:
+    """A user's names may hold a slash. Those that are alike without such marks are numbered."""
+    stems: dict[str, str] = {}
+    for name in dict.fromkeys(names):
+        plain, taken = re.sub(unfit, "-", name), {own.casefold() for own in stems.values()}
+        numbered = chain([plain], (f"{plain}-{number}" for number in count(2)))
+        stems[name] = next(stem for stem in numbered if stem.casefold() not in taken)
+    return stems
 
 
 def _cell(value: Any) -> str:
@@ -149,9 +155,9 @@ def _save(figures: Mapping[str, Figure], folder: Path) -> dict[str, str]:
     """Write each figure's files, and give the address that shows it in the page."""
     saved = as_files(list(figures.values()), STYLE, cores=torch.get_num_threads())
     addresses = {}
-    for name, files in zip(figures, saved, strict=True):
+    for (name, stem), files in zip(file_stems(figures).items(), saved, strict=True):
         for suffix, content in files.items():
-            write_atomically(folder / f"{file_stem(name)}.{suffix}", content)
+            write_atomically(folder / f"{stem}.{suffix}", content)
         addresses[name] = f"data:image/png;base64,{base64.b64encode(files['png']).decode()}"
     return addresses
 

@@ -1,6 +1,6 @@
 """Which heads and prompts the figures of attention show."""
 
-import re
+from collections.abc import Sequence
 
 import pandas as pd
 from matplotlib.figure import Figure
@@ -17,13 +17,17 @@ from ..figures import attention
 from ..figures.style import prompts_title
 from ..verdicts.evidence import Heads
 from ..verdicts.findings import Measurements, rows_of
+from .page import file_stems
 
 _MAX_FOLLOWING_HEADS = 4
 _SINGLE_PROMPTS, _MAX_STACKED_ROWS = 3, 16
 
 
-def figure_name(role: Role) -> str:
-    return "pattern-" + re.sub(r"\W+", "-", f"{role.name}-{role.queries}")
+def figure_names(roles: Sequence[Role]) -> dict[Role, str]:
+    """Roles of one name and queries, as several models have, share a figure."""
+    whole = {role: f"{role.name}\n{role.queries}" for role in roles}
+    stems = file_stems(whole.values(), unfit=r"\W+")
+    return {role: f"pattern-{stems[name]}" for role, name in whole.items()}
 
 
 def role_patterns(findings: Measurements, condition: str, most: int) -> dict[Role, MeanPattern]:
@@ -96,9 +100,9 @@ def outside_head(findings: Measurements, condition: str, site: Site) -> Figure:
 
 def _titled_members(findings: Measurements, condition: str, role: Role) -> dict[str, Head]:
     """The largest transfer first, of either sign, where each head's was measured."""
-    if "heads" not in findings.tables:
+    each = findings.tables.get("heads")
+    if each is None or (rows := rows_of(each, condition, role.name, role.queries)).empty:
         return {name_heads([head]): head for head in findings.groups[condition, role]}
-    rows = rows_of(findings.tables["heads"], condition, role.name, role.queries)
     return {
         row.heads + " (opposing)" * (row.part == "opposing"): parse_heads(row.heads)[0]
         for row in rows.sort_values(

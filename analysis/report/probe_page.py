@@ -21,7 +21,7 @@ from .claims import claims
 from .glance import glance
 from .opening import behaviour_sentence
 from .page import Page, provenance
-from .patterns import figure_name, followed, outside_head, role_patterns
+from .patterns import figure_names, followed, outside_head, role_patterns
 from .picker import picker_data
 from .programs import MEANINGS, fidelities
 from .remarks import remarks
@@ -53,11 +53,12 @@ def probe_page(findings: Measurements, own: Theories = ()) -> Page:
     for variable, rows in linear[linear["control"] == "none"].groupby("variable", sort=False):
         figures[f"linear-{variable}"] = maps.by_layer_and_region(rows, "r2", "R²")
     patterns = {c: role_patterns(findings, c, _MAX_PATTERNS) for c in model.task.conditions}
-    for role in findings.roles:
+    role_figures = figure_names(findings.roles)
+    for role, name in role_figures.items():
         if role.follows:
-            figures[figure_name(role)] = followed(findings, role)
+            figures[name] = followed(findings, role)
         elif drawn := {c: own[role] for c, own in patterns.items() if len(own[role].predicted)}:
-            figures[figure_name(role)] = attention.predicted_and_observed(drawn)
+            figures[name] = attention.predicted_and_observed(drawn)
     unexplained = _strongest_unexplained(findings)
     for row in unexplained:
         site = Site.parse(row["site"])
@@ -85,7 +86,7 @@ def probe_page(findings: Measurements, own: Theories = ()) -> Page:
         "claims": claims(findings),
         "remarks": remarks(findings),
         "behaviour": behaviour_sentence(findings),
-        "role_figures": {role: figure_name(role) for role in findings.roles},
+        "role_figures": role_figures,
         "tested_once": [r.label for r in findings.roles if len(r.test.counterfactuals) == 1],
         "heads_drawn": _MAX_PATTERNS,
         "showcases": {c: findings.showcase(c)[1] for c in patterns},

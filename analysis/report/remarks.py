@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from ..phrases import counted, interval, named, on
+from ..phrases import counted, interval, listed, named, on
 from ..verdicts.checks import loss_of_a_wrong_answer
 from ..verdicts.findings import Measurements
 from ..verdicts.rule import PLAYED, THRESHOLDS
@@ -21,11 +21,10 @@ def remarks(findings: Measurements) -> list[str]:
             + _left_out(findings, head, row["condition"])
         )
     knockout = findings.tables["knockout"]
-    for condition, rows in knockout.groupby("condition", sort=False):
-        row = rows.iloc[-1]
-        keeps = next(
-            role.keeps_name for role in findings.roles if role.keeps and role.name == row["role"]
-        )
+    for (condition, name), rows in knockout.groupby(["condition", "role"], sort=False):
+        row = rows.iloc[-1]  # Of all the role's groups together.
+        roles = (r for r in findings.roles if r.name == name and r.queries in set(rows["queries"]))
+        keeps = listed(dict.fromkeys(role.keeps_name for role in roles))
         slight = _SLIGHT * loss_of_a_wrong_answer(findings.model.task, condition)
         reading = (
             "so the model relies on more than that"
@@ -33,7 +32,7 @@ def remarks(findings: Measurements) -> list[str]:
             else f"which may be under {slight:.2g}, so no more is shown to be needed"
         )
         found.append(
-            f"Confined to {keeps}, the {row['role']} heads change the loss {on([condition])} by "
+            f"Confined to {keeps}, the {name} heads change the loss {on([condition])} by "
             f"{interval(row['rise'], row['low'], row['high'], 3)}, {reading}."
         )
     return found

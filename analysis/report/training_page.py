@@ -5,7 +5,7 @@ from collections.abc import Mapping
 import pandas as pd
 from matplotlib.figure import Figure
 
-from iclprobe.trained_models.training.evaluation import LEARNED, share_learned
+from iclprobe.trained_models.training.evaluation import LEARNED, at_last_example, share_learned
 from iclprobe.trained_models.training.folder import schedule
 
 from ..figures.training import along_training
@@ -87,7 +87,7 @@ def training_figure(tables: Mapping[str, pd.DataFrame], loss_name: str = "loss")
 
 
 def _learning(behaviour: pd.DataFrame) -> pd.DataFrame:
-    last = behaviour[behaviour["example"] == behaviour["example"].max()]
+    last = at_last_example(behaviour)
     return pd.concat(
         rows.assign(learned=share_learned(rows).to_numpy()) for _, rows in last.groupby("step")
     )

@@ -1,9 +1,11 @@
 """The causal tables of a report: patching maps, unexplained heads, ablations and knockouts."""
 
 from collections.abc import Iterable, Sequence
-from functools import partial
+from functools import partial, reduce
+from operator import or_
 
 import pandas as pd
+from torch import Tensor
 
 from iclprobe.circuits.engine import Ablation, changes_under
 from iclprobe.circuits.engine.interventions import Confine
@@ -11,12 +13,14 @@ from iclprobe.circuits.patching import ablation_losses, loss_rises, patch_effect
 from iclprobe.probes.roles import Role
 from iclprobe.trained_models.network.model import Model
 from iclprobe.trained_models.network.sites import Site, name_heads
+from iclprobe.trained_models.tasks import Batch
 
 from .evidence import Edits, Heads, Sample, Whole, outputs_of, sites_of
 
 COLUMNS = {
     "patching": ("counterfactual", "site", "effect", "low", "high"),
     "unexplained": ("heads", "counterfactual", "site", "effect", "low", "high", "pairs"),
+    "knockout": ("role", "queries", "heads", "intact_loss", "loss", "rise", "low", "high"),
     "outside": ("heads", "counterfactual", "effect", "low", "high", "pairs"),
 }
 """Beside `condition`, what these tables have even when they are empty."""
@@ -119,10 +123,15 @@ def knockouts(sample: Sample, groups: dict[Role, Heads]) -> pd.DataFrame:
             cases.append(together)
 
     def confined(roles: list[Role]) -> Confine:
-        first = roles[0]
-        assert first.keeps is not None
+        def among(batch: Batch) -> Tensor:
+            return reduce(or_, (role.keys(batch) for role in roles))
+
+        def kept(batch: Batch) -> Tensor:
+            each = (r.keeps(batch) & batch.mask(r.queries)[..., None] for r in roles if r.keeps)
+            return reduce(or_, each)
+
         sites = [Site("pattern", *head, role.queries) for role in roles for head in groups[role]]
-        return Confine(sites, lambda batch: first.weights(batch) > 0, first.keeps)
+        return Confine(sites, among, kept)
 
     moved = changes_under(sample.model, sample.batch, [*map(confined, cases)], sample.engine)
     predictions = sample.intact + moved

@@ -208,9 +208,13 @@ def study_tables(
             tables |= resolve_name(study.tables)(model, prompts, seed, on_stage)
             continue
         on_stage(f"Running the study {name}")
-        table = tables[f"study_{name}"] = called(f"study {name}", study, model, prompts, seed)
+        table = called(f"study {name}", study, model, prompts, seed)
         if not isinstance(table, pd.DataFrame):
             raise InputError(f"study {name} gives a {type(table).__name__}; return a DataFrame")
+        # An index is neither written nor shown, and that of a `groupby` holds the rows' names.
+        is_telling = any(table.index.names) or not pd.api.types.is_integer_dtype(table.index)
+        is_kept = is_telling and {*table.index.names}.isdisjoint(table.columns)
+        tables[f"study_{name}"] = table.reset_index() if is_kept else table
     return tables
 
 

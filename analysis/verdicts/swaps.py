@@ -88,6 +88,7 @@ class Swaps:
         holders = torch.stack([base.mask(name) for name in program.held_at.values()])
         variable = torch.randint(len(holders), (count,), generator=generator)
         example = torch.randint(int(base.example_of.max()), (count, 1), generator=generator)
+        example %= base.example_of.amax(dim=1, keepdim=True).clamp(min=1)  # Some may have fewer.
         tokens = holders[variable, torch.arange(count)] & (base.example_of == example)
         predicted = torch.stack([own.change(base, donor, tokens) for own in programs], dim=1)
         predicted = predicted.where(~(predicted.abs() < rounding), 0.0)
@@ -151,15 +152,15 @@ class Swaps:
     def _under_hooks(self, model: Model, windows: Sequence[range], pairs: slice) -> Tensor:
         base, donor, keys = self.base[pairs], self.donor[pairs], self.tokens[pairs]
         moved = {
-            layers: changes_on_seeing(model, base, donor, layers, _is_query(base), keys)[:, -1]
+            layers: changes_on_seeing(model, base, donor, layers, in_query(base), keys)[:, -1]
             for layers in set(windows)
         }
         return torch.stack([moved[layers] for layers in windows], dim=1)
 
 
-def _is_query(batch: Batch) -> Bool[Tensor, "batch pos"]:
-    return batch.example_of == batch.example_of.max()
+def in_query(batch: Batch) -> Bool[Tensor, "batch pos"]:
+    return batch.example_of == batch.example_of.amax(dim=1, keepdim=True)
 
 
 def _read_by_query(batch: Batch) -> Bool[Tensor, "batch query key"]:
-    return _is_query(batch)[:, :, None] & batch.mask(_SWAPPED)[:, None]
+    return in_query(batch)[:, :, None] & batch.mask(_SWAPPED)[:, None]

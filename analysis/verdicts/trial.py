@@ -290,6 +290,8 @@ def _check(model: Model, roles: Sequence[Role], prompts: int) -> None:
     if not model.task.sample(1, stream(0)).example_of.any():
         raise InputError(f"{model.name} has one example a prompt, so there is no context to probe")
     check_roles(model.task, roles)
+    if model.task.group_name in ("condition", "role", "queries", "layer", "head", "example"):
+        raise InputError(f"a column is named {model.task.group_name!r} already; change group_name")
     if isinstance(task := model.task, PromptTask):
         if task.metric != "logit-difference":
             raise InputError("roles are judged on the logit difference; drop them, or the metric")

@@ -106,7 +106,7 @@ class Signal:
 
 
 def as_numbers(data: Any) -> Tensor:
-    return torch.as_tensor(data, dtype=torch.float64)
+    return torch.as_tensor(data, dtype=torch.float64).clone()  # The caller may change its own.
 
 
 def as_signal(data: Any) -> Signal:

@@ -10,7 +10,7 @@ import pytest
 from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.text import Text
 
-from iclprobe import compare, load, probe
+from iclprobe import compare, load, probe, roles_for
 from iclprobe.analysis.figures import attention, maps
 from iclprobe.analysis.report.claims import result
 from iclprobe.analysis.report.opening import opening
@@ -118,3 +118,22 @@ def test_a_panel_that_is_all_noise_says_so():
     cells = {"condition": ["a", "b"], "positions": "labels", "layer": 0, "applied": [0, 0.02]}
     blank, faint, _ = maps.by_layer_and_region(pd.DataFrame(cells), "applied", "applied").axes
     assert ["noise" in "".join(t.get_text() for t in ax.texts) for ax in (blank, faint)] == [1, 0]
+
+
+def test_the_gate_is_explained_by_a_figure_that_fails_it(findings):
+    effects = [1.24, 0.776, 1.24, 0.797]
+    gate = findings.tables["gate"].assign(effect=effects, passed=[True, False] * 2)
+    text = opening(replace(findings, tables=findings.tables | {"gate": gate}))
+    assert "follows by 78% on Gaussian prompts and 79.7% on Rademacher" in text
+
+
+@pytest.mark.slow
+def test_a_joint_knockout_confines_each_role_to_its_own_keys():
+    model = load(SMALL)
+    known = {role.label: role for role in roles_for(model.task)}
+    last, pooling = known["consistent-set (prediction)"], known["label-aggregation (labels)"]
+    roles = [replace(last, name=pooling.name, keeps=last.keys), pooling]
+    for ordered in roles, roles[::-1]:
+        table = probe(model, ordered, prompts=64).tables["knockout"]
+        rises = table.query("condition == 'rademacher'").set_index("queries")["rise"]
+        assert rises.iloc[-1] == pytest.approx(rises["labels"], abs=0.02) and rises["labels"] > 0.05

@@ -1,5 +1,6 @@
 """Probing and comparing on a file of prompts."""
 
+import re
 from dataclasses import replace
 
 import pandas as pd
@@ -201,3 +202,16 @@ def test_the_commands_write_pages_in_which_a_users_text_stays_text(folder, tmp_p
         else:  # Its weights are random.
             assert len(verdicts) >= 4 and "supported" not in set(verdicts["verdict"])
             assert "no role that is tested on them can be supported" in capsys.readouterr().out
+
+
+@pytest.mark.slow
+def test_a_claim_that_one_model_lacks_shifts_no_verdict(folder, tmp_path):
+    model = iclprobe.load(folder, task=iclprobe.read_prompts(PAIRS, shots=2))
+    roles = iclprobe.roles_for(model.task)[:2]
+    found = iclprobe.compare([model, model], roles, prompts=16)
+    first = next(iter(found.findings.values()))
+    first.tables["verdicts"] = first.verdicts.assign(verdict="refuted", reason="no-lift")[1:]
+    page = found.write(tmp_path).read_text()
+    heading, row, _ = re.findall(r"<tr>.*?</tr>", page.partition('id="models"')[2], re.S)[:3]
+    assert heading.index(roles[1].label) < heading.index(roles[0].label)
+    assert row.index("refuted") < row.index("not judged")

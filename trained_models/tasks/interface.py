@@ -101,14 +101,28 @@ def _check_options(task: Task) -> None:
     for name, prompts in (("read_predictions", batch), ("training_loss", staged)):
         found = _call(getattr(task, name), outputs, prompts)
         _require_tensor(name, found, batch.targets.shape, torch.float64)
+    _check_reading(task, batch, outputs + torch.rand(outputs.shape, generator=stream(0)) / 10)
     if task.can_join:
-        _check_batch(task, _call(task.join, batch, batch.rolled()), "join")
+        query = batch.rolled()
+        before = [*_copied(batch), *_copied(query)]
+        _check_batch(task, _call(task.join, batch, query), "join")
+        is_intact = all(map(torch.equal, [*_copied(batch), *_copied(query)], before))
+        _require(is_intact, "join edits a batch in place; copy it")
     for name, group in _named("groups", _call(task.groups, batch)):
         _require_tensor(f"the group {name!r}", group, (_PROMPTS,), torch.bool)
     for name, value in _named("variables", _call(task.variables, batch)):
         size = value.shape[-1] if isinstance(value, Tensor) and value.ndim == 3 else 1
         shape = (_PROMPTS, task.length, size)
         _require_tensor(f"the variable {name!r}", value, shape, torch.float64)
+
+
+def _check_reading(task: Task, batch: Batch, outputs: Tensor) -> None:
+    """Patching computes the last example's outputs alone."""
+    whole, last = (_call(task.read_predictions, own, batch) for own in (outputs, outputs[:, -1:]))
+    _require(
+        torch.allclose(whole[:, -1], last[:, -1], equal_nan=True),
+        "readout and read_predictions must read the last example from its own outputs alone",
+    )
 
 
 def _named(source: str, tensors: Any) -> ItemsView[str, Any]:

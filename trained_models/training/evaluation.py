@@ -61,12 +61,17 @@ def _scores(model: Model, batch: Batch) -> tuple[Float[Tensor, "batch example"],
     return *losses, (own - ideal) ** 2, (blind - ideal) ** 2 * (1 if is_squared else torch.nan)
 
 
+def at_last_example(table: pd.DataFrame) -> pd.DataFrame:
+    """Each condition's own last row of `behaviour`."""
+    return table[table["example"] == table.groupby("condition")["example"].transform("max")]
+
+
 def share_learned(table: pd.DataFrame) -> pd.Series:
     """By condition, at the last example: 0 for the context-free predictor, 1 for the ideal.
 
     Excesses leave out the labels' noise. Losses serve where a task has its own, or a table is old.
     """
-    last = table[table["example"] == table["example"].max()].set_index("condition")
+    last = at_last_example(table).set_index("condition")
     if "context_free_excess" in last and last["context_free_excess"].notna().all():
         own, blind = last["excess"], last["context_free_excess"]
     else:
