@@ -7,7 +7,7 @@ from typing import Self
 
 import pandas as pd
 import torch
-from jaxtyping import Float
+from jaxtyping import Bool, Float
 from torch import Tensor
 
 from iclprobe.trained_models.base.errors import require_known
@@ -18,6 +18,12 @@ from iclprobe.trained_models.tasks import Batch, Task
 _ROUNDING, _FLOAT32_ROUNDING = 1e-12, 1e-5
 _LEAST_NEWS = 0.05
 """With less of its variance left by the old answer, the new one is as good as fixed by it."""
+_MUCH_NEWS = 0.5
+"""Where an answer must change, a choice of three has 0.75 of its variance left, and of two none."""
+_UNCHANGED = 0.01
+"""An answer is unchanged if it moves by under this share of the usual change."""
+_FEW = 0.1
+"""With this share unchanged, a patch that only breaks the others gets a transfer under 0.2."""
 
 
 @dataclass(frozen=True)
@@ -123,9 +129,26 @@ class Pairs:
         None if there is no such part, as where a counterfactual flips a choice of two.
         """
         new, blind = self._wanted(self.other), self.task.context_free(self.other)[:, -1]
-        news = unexplained(new, self._without_news)
-        least = _LEAST_NEWS * (new - blind).square().sum() + _ROUNDING * new.square().sum()
-        return news if news.square().sum() > least else None
+        news = self._unexplained_in(self._telling, new)
+        least = _LEAST_NEWS * (new - blind).square() + _ROUNDING * new.square()
+        return news if news.square().sum() > least[self._telling].sum() else None
+
+    @cached_property
+    def _telling(self) -> Bool[Tensor, " batch"]:
+        """The pairs on which a transfer is measured.
+
+        Where many keep their answer, to break just the others would pass for news. So those many
+        are left out, unless the rest are a choice of two, which would then have no news at all.
+        """
+        changes = self.gap.abs() > _UNCHANGED * self.gap.square().mean().sqrt()
+        news = self._unexplained_in(changes, new := self._wanted(self.other))
+        learned = unexplained(new * changes, self._without_news[:, 1:] * changes[:, None])
+        has_news = news.square().sum() > _MUCH_NEWS * learned.square().sum()
+        are_many = (~changes).double().mean() > _FEW
+        return changes if are_many and has_news else torch.ones_like(changes)
+
+    def _unexplained_in(self, pairs: Bool[Tensor, " batch"], values: Tensor) -> Tensor:
+        return unexplained(values * pairs, self._without_news * pairs[:, None])
 
     @cached_property
     def only_erases(self) -> bool:
@@ -171,7 +194,7 @@ class Pairs:
         itself brings the new answer, the two look alike, and the interval leaves room for both.
         """
         if self.news is not None:
-            brought, whole = (unexplained(x, self._without_news) for x in (moved, self.change))
+            brought, whole = (self._unexplained_in(self._telling, x) for x in (moved, self.change))
             return ratio_interval(brought * self.news, whole * self.news, alpha).at()
         effect = ratio_interval(moved * self.gap, self.change * self.gap, alpha).at()
         if self.only_erases:

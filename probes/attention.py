@@ -4,20 +4,20 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import NamedTuple
 
 import pandas as pd
 import torch
 from jaxtyping import Bool, Float
 from torch import Tensor
 
-from iclprobe.trained_models.base.intervals import RELIABLE_PROMPTS, Estimate, ratio_interval
+from iclprobe.trained_models.base.intervals import Estimate, ratio_interval
 from iclprobe.trained_models.network.hooks import attention_patterns
 from iclprobe.trained_models.network.model import Model
 from iclprobe.trained_models.network.sites import Head
 from iclprobe.trained_models.tasks import Batch
 
-from .fit import Fit, Rows, fit_heads
+from .fit import Fit, fit_heads
+from .nulls import Null, as_scored, as_shares, normalised, null_of, on_other_keys, visible_keys
 from .roles import Role
 
 # Each score is a ratio of two sums over rows.
@@ -29,15 +29,7 @@ _RATIOS = {
     "uniformity": ("uniformity", "ambiguous"),
 }
 _FIT_RATIOS = {"fit": ("fit", "spread"), "null": ("null", "spread"), "lift": _RATIOS["lift"]}
-_LEAST_DIFFERENCE, _TINY = 0.02, 1e-30
 SCORES = ("mass", "null", "lift", "overlap", "uniformity")
-
-
-class Null(NamedTuple):
-    is_even: bool
-    """Whether it is the mass of even attention, and not that on another prompt's keys."""
-    room: float
-    """What the predicted pattern itself has above it. With none, a lift would be rounding."""
 
 
 @dataclass(frozen=True)
@@ -122,7 +114,7 @@ def score_heads(
         terms = {
             role: _fit_terms(fits[role], patterns, chunk, other)
             if role in fits
-            else _row_terms(role, shares, chunk, other, model, nulls[role])
+            else _row_terms(role, shares, chunk, model, nulls[role])
             for role in roles
         }
         in_example = torch.nn.functional.one_hot(chunk.example_of, examples).double()
@@ -137,46 +129,6 @@ def score_heads(
     }
 
 
-def null_of(model: Model, role: Role, batch: Batch) -> Null:
-    """Another prompt's keys, if the role asks for that and they differ. A kernel's hardly do.
-
-    A row that the other prompt does not score has the even null all the same.
-    """
-    few, rows, shared, off_theirs, off_own = batch[:RELIABLE_PROMPTS], _TINY, _TINY, 0.0, 0.0
-    for own, other in zip(*(b.chunks(model.chunk_size) for b in (few, few.rolled())), strict=True):
-        predicted, theirs = role.predicted(own), role.keys(other)
-        in_both = predicted * theirs.any(dim=-1, keepdim=True)
-        even = as_scored(role, normalised(visible_keys(model, own)))
-        rows, shared = rows + float(predicted.sum()), shared + float(in_both.sum())
-        off_theirs += float((in_both * ~theirs).sum())
-        off_own += float((even * (predicted == 0) * predicted.any(dim=-1, keepdim=True)).sum())
-    is_even = role.depends_on == "position" or off_theirs < _LEAST_DIFFERENCE * shared
-    return Null(is_even, off_own / rows if is_even else off_theirs / shared)
-
-
-def on_other_keys(attention: Tensor, keys: Bool[Tensor, "... key"], otherwise: Tensor) -> Tensor:
-    return (attention * keys).sum(dim=-1).where(keys.any(dim=-1), otherwise)
-
-
-def visible_keys(model: Model, batch: Batch) -> Float[Tensor, "prompts query key"]:
-    """For each prompt, or once for all if none is padded."""
-    every = torch.ones(1, model.task.length, model.task.length, dtype=torch.float64)
-    every = every if batch.padding is None else every * ~batch.padding[:, None]
-    return every.tril() if model.shape.causal else every
-
-
-def as_shares(model: Model, patterns: Float[Tensor, "... query key"]) -> Tensor:
-    """Each weight's size as a share of its row. A silent row has no share on any key."""
-    return patterns if model.config.attention == "softmax" else normalised(patterns.abs())
-
-
-def as_scored(role: Role, patterns: Float[Tensor, "... query key"]) -> Tensor:
-    """Attention as `role` sees it: without the diagonal and renormalised, if it ignores self."""
-    if not role.ignores_self:
-        return patterns
-    return normalised(patterns * (1 - torch.eye(patterns.shape[-1])))
-
-
 def overlap_within(
     weights: Float[Tensor, "... key"], predicted: Float[Tensor, "... key"]
 ) -> Tensor:
@@ -188,7 +140,6 @@ def _row_terms(
     role: Role,
     patterns: Float[Tensor, "batch head query key"],
     batch: Batch,
-    other: Batch,
     model: Model,
     baseline: Null,
 ) -> dict[str, Float[Tensor, "batch head query"]]:
@@ -202,7 +153,7 @@ def _row_terms(
     even = as_scored(role, normalised(visible_keys(model, batch)))
     null = (even[:, None, used] * keys).sum(dim=-1)
     if not baseline.is_even:
-        null = on_other_keys(observed, role.keys(other)[:, None, used], otherwise=null)
+        null = on_other_keys(observed, baseline.other_keys(batch)[:, None, used], otherwise=null)
     ambiguous = keys.sum(dim=-1) >= 2
     terms = {
         "rows": torch.ones_like(mass),
@@ -220,7 +171,7 @@ def _row_terms(
 def _fit_terms(
     fit: Fit, patterns: Float[Tensor, "batch head query key"], batch: Batch, other: Batch
 ) -> dict[str, Float[Tensor, "batch head query"]]:
-    rows = Rows.of(fit.role, batch, patterns)
+    rows = fit.rows(batch, patterns)
     return _on_all_rows(fit.terms(rows, batch, other), rows.used)
 
 
@@ -229,11 +180,6 @@ def _on_all_rows(terms: dict[str, Tensor], used: Bool[Tensor, " query"]) -> dict
     spread = stacked.new_zeros(*stacked.shape[:3], len(used))
     spread[..., used] = stacked
     return dict(zip(terms, spread, strict=True))
-
-
-def normalised(weights: Tensor) -> Tensor:
-    total = weights.sum(dim=-1, keepdim=True)
-    return weights / total.where(total > 0, 1.0)
 
 
 def _ratio(top: Tensor, bottom: Tensor) -> Tensor:

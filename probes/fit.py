@@ -8,13 +8,13 @@ Heads may also divide the keys among them, so each is fitted on those that it ev
 head may give some positions more attention and smaller values, which moves just the same.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Self
 
 import pandas as pd
 import torch
-from jaxtyping import Bool, Float
+from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
 from iclprobe.trained_models.network.forward import keys_of
@@ -37,6 +37,8 @@ Reach = Bool[Tensor, "head key"]
 """False at those of the role's keys where the head's weight is as good as 0 in every prompt."""
 Gains = Float[Tensor, "head key"]
 """The relative size of a head's values, where that makes up for uneven attention. Otherwise 1."""
+Counts = Int[Tensor, " query"]
+"""The least count of keys by which each row's weights are multiplied."""
 _EVENED = 0.5
 """The values make up for it if they leave under this share of the unevenness."""
 _COLLINEAR = 1e-9
@@ -49,15 +51,22 @@ class Rows:
 
     used: Bool[Tensor, " query"]
     keys: Bool[Tensor, "batch row key"]
+    counts: Int[Tensor, "batch 1 row 1"]
     weights: Float[Tensor, "batch head row key"]
 
     @classmethod
-    def of(cls, role: Role, batch: Batch, patterns: Float[Tensor, "batch head query key"]) -> Self:
+    def of(
+        cls,
+        role: Role,
+        batch: Batch,
+        patterns: Float[Tensor, "batch head query key"],
+        least: Counts,
+    ) -> Self:
         keys = role.predicted(batch) > 0
         keys &= keys.sum(dim=-1, keepdim=True) >= 2
         used = keys.any(dim=-1).any(dim=0)
-        counts = keys[:, None, used].sum(dim=-1, keepdim=True)
-        return cls(used, keys[:, used], patterns[:, :, used].double() * counts)
+        counts = keys.sum(dim=-1).maximum(least)[:, None, used, None]
+        return cls(used, keys[:, used], counts, patterns[:, :, used].double() * counts)
 
     def weighed(self, gains: Gains) -> Self:
         return replace(self, weights=self.weights * gains[:, None])
@@ -92,6 +101,7 @@ class Fit:
     """Each head's coefficients, on the prompt's own quantities and on another prompt's."""
 
     role: Role
+    counts: Counts
     reach: Reach
     gains: Gains
     own: Float[Tensor, "head part"]
@@ -100,6 +110,9 @@ class Fit:
     """Of the heads' weights and then the parts, over the prompts; 0 unless a bias is allowed."""
     products: Float[Tensor, "head_or_part head_or_part"]
     """Of the same, less those means, and centred on all of the role's keys."""
+
+    def rows(self, batch: Batch, patterns: Float[Tensor, "batch head query key"]) -> Rows:
+        return Rows.of(self.role, batch, patterns, self.counts)
 
     def terms(
         self, rows: Rows, batch: Batch, other: Batch
@@ -129,8 +142,8 @@ class Fit:
         """The attention that the fit predicts, given each row's mean and any bias."""
         rows = rows.weighed(self.gains)
         usual = rows.weights * rows.reached() - self._observed(rows)
-        counts = rows.reached().sum(dim=-1, keepdim=True).clamp(min=1)
-        return (usual + self._deviations(rows, self.own, batch)) / (counts * self.gains[:, None])
+        scale = rows.counts.clamp(min=1) * self.gains[:, None]
+        return (usual + self._deviations(rows, self.own, batch)) / scale
 
     def _observed(self, rows: Rows) -> Tensor:
         return rows.centred(rows.weights - self.means[: len(self.own), None], self.reach)
@@ -157,7 +170,7 @@ class Fit:
 
     def imposed(self, batch: Batch, patterns: Float[Tensor, "batch head query key"]) -> Tensor:
         """The patterns, with the fitted weights at the role's keys."""
-        rows, found = Rows.of(self.role, batch, patterns), patterns.clone()
+        rows, found = self.rows(batch, patterns), patterns.clone()
         fitted = self.fitted(rows, batch).to(patterns)
         found[:, :, rows.used] = fitted.where(rows.keys[:, None], patterns[:, :, rows.used])
         return found
@@ -174,16 +187,28 @@ def fit_heads(
     if not (roles := [role for role in roles if role.follows]):
         return {}
     batch, size = batch[:FITTING_PROMPTS], model.chunk_size
-    reach, gains = _reaches_and_gains(model, batch[:_REACH_PROMPTS], roles)
+    counts = {role: _least_counts(model, role, batch) for role in roles}
+    reach, gains = _reaches_and_gains(model, batch[:_REACH_PROMPTS], counts)
     totals: dict[Role, dict[str, Tensor]] = {role: {} for role in roles}
     for chunk, other in zip(batch.chunks(size), batch.rolled().chunks(size), strict=True):
         patterns = attention_patterns(model, chunk, signed=True).flatten(1, 2)
         for role, total in totals.items():
-            rows = Rows.of(role, chunk, patterns).weighed(gains[role])
+            rows = Rows.of(role, chunk, patterns, counts[role]).weighed(gains[role])
             parts = torch.stack([rows.parts(role, chunk), rows.parts(role, other)])
             for name, own in _moments(rows, parts, reach[role]).items():
                 total[name] = total.get(name, 0) + own
-    return {r: _solved(r, reach[r], gains[r], totals[r], allows_bias) for r in roles}
+    return {
+        r: Fit(r, counts[r], reach[r], gains[r], *_solved(reach[r], totals[r], allows_bias))
+        for r in roles
+    }
+
+
+def _least_counts(model: Model, role: Role, batch: Batch) -> Counts:
+    """Only under a softmax do more keys get less each. Otherwise a row has one count for all."""
+    if model.config.attention == "softmax":
+        return torch.zeros(model.task.length, dtype=torch.long)
+    each = [role.keys(chunk).sum(dim=-1) for chunk in batch.chunks(model.chunk_size)]
+    return torch.cat(each).amax(dim=0)
 
 
 def _moments(
@@ -200,8 +225,8 @@ def _moments(
 
 
 def _solved(
-    role: Role, reach: Reach, gains: Gains, moments: dict[str, Tensor], allows_bias: bool
-) -> Fit:
+    reach: Reach, moments: dict[str, Tensor], allows_bias: bool
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """A bias is allowed for by taking each key's mean over the prompts off both sides."""
     heads, counts = len(reach), moments["counts"].double()
     means = allows_bias * moments["sums"] / counts.clamp(min=1)
@@ -212,19 +237,19 @@ def _solved(
     pulls = moments["pulls"][..., None] - sums @ of_weights[..., None]
     own, null = (_inverse(grams) @ pulls)[..., 0]
     products = moments["products"] - means @ moments["sums"].T
-    return Fit(role, reach, gains, own, null, means, products)
+    return own, null, means, products
 
 
 def _reaches_and_gains(
-    model: Model, batch: Batch, roles: Sequence[Role]
+    model: Model, batch: Batch, roles: Mapping[Role, Counts]
 ) -> tuple[dict[Role, Reach], dict[Role, Gains]]:
     sizes, squares, counts = ({role: torch.zeros(()) for role in roles} for _ in range(3))
     for chunk in batch.chunks(model.chunk_size):
         seen = read_hooked(model, chunk, keys_of(model.shape, ["pattern", "v"]))
         patterns = patterns_in(seen).flatten(1, 2)
         values = written_values(model, seen.__getitem__).double().square().sum(dim=-1)
-        for role in roles:
-            rows = Rows.of(role, chunk, patterns)
+        for role, least in roles.items():
+            rows = Rows.of(role, chunk, patterns, least)
             sizes[role] = sizes[role] + (rows.weights.abs() * rows.reached()).sum(dim=(0, 2))
             squares[role] = squares[role] + (values[:, :, None] * rows.reached()).sum(dim=(0, 2))
             counts[role] = counts[role] + rows.keys.sum(dim=(0, 1))
@@ -268,7 +293,8 @@ def against_quantities(
     patterns = torch.cat(
         [attention_patterns(model, c, signed=True).flatten(1, 2)[:, index] for c in chunks]
     )
-    rows, quantities = Rows.of(role, batch, patterns), role.quantities(batch)
+    rows = Rows.of(role, batch, patterns, _least_counts(model, role, batch))
+    quantities = role.quantities(batch)
     parts = rows.parts(role, batch).unflatten(1, (2, -1))
     pulls = torch.einsum("bhrk,bpsrk->shp", rows.weights, parts)
     inverses = _inverse(torch.einsum("bpsrk,bqsrk->spq", parts, parts))

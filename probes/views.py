@@ -14,7 +14,7 @@ from iclprobe.trained_models.network.model import Model
 from iclprobe.trained_models.network.sites import Head, Site
 from iclprobe.trained_models.tasks import Batch, Task
 
-from .attention import as_scored, as_shares
+from .nulls import as_scored, as_shares
 from .roles import Role
 
 _MAX_POINTS = 6000

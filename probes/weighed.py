@@ -22,7 +22,7 @@ from iclprobe.trained_models.network.model import Model
 from iclprobe.trained_models.network.sites import Head
 from iclprobe.trained_models.tasks import Batch
 
-from .attention import as_shares, normalised, null_of, on_other_keys, visible_keys
+from .nulls import as_shares, normalised, null_of, on_other_keys, visible_keys
 from .roles import Role
 
 _VALUE_PROMPTS, _KEPT_PROMPTS, _KEPT_WEIGHTS = 64, 256, 2**23
@@ -117,7 +117,7 @@ def weigh(
 ) -> dict[Role, Weighed]:
     """`partners` has each counterfactual's prompts."""
     weights = _key_weights(model, batch, partners, roles, runs)
-    size, heads, rolled = model.chunk_size, model.shape.heads, batch.rolled()
+    size, heads = model.chunk_size, model.shape.heads
     nulls = {role: null_of(model, role, batch) for role in roles}
     cells = {role: _cells(model, role, batch) for role in roles}
     sums = {role: torch.zeros(2, len(batch), len(heads), dtype=torch.float64) for role in roles}
@@ -136,7 +136,8 @@ def weigh(
             mass = (attention * keys).sum(dim=-1)
             null = total * (normalised(seen) * keys).sum(dim=-1)
             if not nulls[role].is_even:
-                null = on_other_keys(attention, role.keys(rolled[prompts])[:, None, rows], null)
+                theirs = nulls[role].other_keys(batch[prompts])
+                null = on_other_keys(attention, theirs[:, None, rows], null)
             elif nulls[role].room < LEAST_ROOM and not role.is_loose:
                 wanted = total[..., None] * predicted[:, None]
                 mass, null = attention.minimum(wanted).sum(dim=-1), 0 * total

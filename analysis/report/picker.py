@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from iclprobe.probes.fit import Fit, Rows, fit_heads
+from iclprobe.probes.fit import Fit, fit_heads
 from iclprobe.probes.views import mean_attention
 from iclprobe.trained_models.network.hooks import attention_patterns
 from iclprobe.trained_models.network.model import Model
@@ -91,7 +91,7 @@ def _fitted(model: Model, batch: Batch, fit: Fit, shown: list[int]) -> dict[str,
     singles: list[Tensor] = []
     for chunk in batch.chunks(model.chunk_size):
         patterns = attention_patterns(model, chunk, signed=True).flatten(1, 2)
-        rows, fitted = Rows.of(fit.role, chunk, patterns), torch.zeros_like(patterns)
+        rows, fitted = fit.rows(chunk, patterns), torch.zeros_like(patterns)
         fitted[:, :, rows.used] = fit.fitted(rows, chunk).to(fitted.dtype)
         fitted = (fitted.abs() if model.config.is_signed else fitted)[:, :, queries][:, shown]
         total = total + fitted.sum(dim=0)

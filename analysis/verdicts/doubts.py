@@ -5,9 +5,12 @@ import pandas as pd
 from iclprobe.probes.roles import Role
 from iclprobe.trained_models.base.intervals import Estimate
 
-from .evidence import Heads, Imposed, Sample, single_keys, throughs
+from .evidence import Heads, Imposed, Sample, Through, throughs
 from .groups import Group
 from .rule import PLAYED, Thresholds
+
+_SINGLE_KEYS = 16
+"""How many are tried from each end of a row."""
 
 
 def doubt(
@@ -53,7 +56,8 @@ def _obstacle(group: Group, sample: Sample, thresholds: Thresholds, is_spare: bo
     if all(sample.pairs[name].only_erases for name in role.test.counterfactuals):
         return "only-erases"
     # The tests see only the visible keys, and so would pass a role that is mostly about others.
-    predicted = role.as_patched.predicted(sample.batch[: sample.model.chunk_size])
+    scored = sample.most_keys(role).nonzero()[: sample.model.chunk_size, 0]
+    predicted = role.as_patched.predicted(sample.batch[scored])
     if sample.model.shape.causal and predicted.tril().sum() < thresholds.kept * predicted.sum():
         return "later-keys"
     if group.is_loose:
@@ -63,7 +67,8 @@ def _obstacle(group: Group, sample: Sample, thresholds: Thresholds, is_spare: bo
         flat = sample.kept((*given, Imposed(role, heads, is_flat=True)))
         return "flat-suffices" * (flat.value >= thresholds.kept)
     if role.keeps:
-        patches = single_keys(role, heads, sample.batch)
+        most = min(_SINGLE_KEYS, int(sample.most_keys(role).max()))
+        patches = [Through(role, heads, role.test.counterfactual, k) for k in range(-most, most)]
         sample.prepare((*given, patch) for patch in patches)
         whole = sample.transfer(throughs(role, heads)[0], given)
         alone = max(sample.transfer(patch, given) for patch in patches)

@@ -7,7 +7,7 @@ from math import isclose
 
 import pandas as pd
 import torch
-from jaxtyping import Bool, Float
+from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
 from iclprobe.circuits.engine import Remembering, ablated, changes_under
@@ -20,7 +20,6 @@ from iclprobe.probes.fit import Fit
 from iclprobe.probes.roles import CausalTest, Role
 from iclprobe.probes.weighed import Weighed, as_predicted, weigh
 from iclprobe.trained_models.base.intervals import (
-    MIN_PROMPTS,
     Estimate,
     highest,
     lowest,
@@ -34,8 +33,6 @@ from iclprobe.trained_models.tasks import Batch
 
 Heads = tuple[Head, ...]
 Sites = tuple[Site, ...]
-_SINGLE_KEYS = 16
-"""How many are tried from each end of a row."""
 _FEW_PROMPTS, _LOST_LIFT = 64, 0.05
 _PLAIN_BIAS = 1e-4
 """How seldom a sound `context_free` is taken for a biased one."""
@@ -107,12 +104,6 @@ def throughs(role: Role, heads: Heads) -> list[Through]:
     return [Through(role, heads, name) for name in role.test.counterfactuals]
 
 
-def single_keys(role: Role, heads: Heads, batch: Batch) -> list[Through]:
-    """For a role that pools its keys, the patches that should fall short of the whole."""
-    most = min(_SINGLE_KEYS, int(role.as_patched.keys(batch[:MIN_PROMPTS]).sum(dim=-1).max()))
-    return [Through(role, heads, role.test.counterfactual, only) for only in range(-most, most)]
-
-
 class Sample:
     """Prompts drawn for one `purpose`, independent of those for any other."""
 
@@ -142,7 +133,7 @@ class Sample:
         self.kept, self.head_uniformity = cache(self._kept), cache(self._head_uniformity)
         self.output_uniformity = cache(partial(output_uniformity, accelerated(model), self.batch))
         self.pattern_stays, self.change_kept = cache(self._pattern_stays), cache(self._change_kept)
-        self.looks_elsewhere = cache(self._looks_elsewhere)
+        self.looks_elsewhere, self.most_keys = cache(self._looks_elsewhere), cache(self._most_keys)
 
     @cached_property
     def scores(self) -> dict[Role, RoleScores]:
@@ -256,8 +247,8 @@ class Sample:
 
         The second is squared, in units of the error of the predictor that ignores the context.
         """
-        (_, learned, error), lost = self.answers, self.lost(edits, alpha)
-        added = (error + self.moved(edits)) ** 2 - error**2
+        (_, learned, error, moved), lost = self._at_stake(edits), self.lost(edits, alpha)
+        added = (error + moved) ** 2 - error**2
         by_error = ratio_interval(learned**2 - added, learned**2, alpha).at()
         return lowest([by_error, Estimate(1 - lost.value, 1 - lost.high, 1 - lost.low)])
 
@@ -272,8 +263,23 @@ class Sample:
 
     def lost(self, edits: Edits, alpha: float = 0.05) -> Estimate[float]:
         """The share of the answer that `edits` take away: a slope, on the scale of a transfer."""
-        wanted, reached, _ = self.answers
-        return ratio_interval(-self.moved(edits) * wanted, reached * wanted, alpha).at()
+        wanted, reached, _, moved = self._at_stake(edits)
+        return ratio_interval(-moved * wanted, reached * wanted, alpha).at()
+
+    def _at_stake(self, edits: Edits) -> list[Tensor]:
+        """`answers`, and how `edits` move the model's.
+
+        They are 0 in a prompt on which no pattern is imposed, which would only thin out the harm.
+        """
+        found = [*self.answers, self.moved(edits)]
+        for edit in (edit for edit in edits if isinstance(edit, Imposed)):
+            found = [own * (self.most_keys(edit.role) > 0) for own in found]
+        return found
+
+    def _most_keys(self, role: Role) -> Int[Tensor, " batch"]:
+        """In any of each prompt's patched rows."""
+        chunks = self.batch.chunks(self.model.chunk_size)
+        return torch.cat([role.as_patched.keys(own).sum(dim=-1).amax(dim=1) for own in chunks])
 
     def _head_uniformity(self, role: Role, alpha: float) -> Estimate:
         return self.scores[role].interval("uniformity", alpha)

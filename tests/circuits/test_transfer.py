@@ -29,6 +29,24 @@ def test_the_transfer_is_the_new_answers_coefficient(task):
     assert pairs.transfer(new - old) == pytest.approx(1)
 
 
+@pytest.mark.parametrize("classes", [3, 10, 10**6])
+@pytest.mark.parametrize(("share", "trace"), [(0.05, 0), (0.3, 0), (0.7, 0), (0.3, 1e-3)])
+def test_to_break_just_the_answers_that_change_transfers_nothing(classes, share, trace):
+    pairs, *_ = sampled(Regression())
+    generator = stream(2)
+    old, drawn = torch.randint(classes, (2, 256, 1), generator=generator).double() / classes - 0.5
+    is_redrawn = torch.rand(256, 1, generator=generator) < share
+    new = drawn.where(is_redrawn, old + trace * drawn)
+    task = SimpleNamespace(
+        ideal_has_a_size=True,
+        ideal=lambda batch: new if batch is pairs.other else old,
+        context_free=lambda batch: 0 * old,
+    )
+    pairs, broken = replace(pairs, task=task), -2 * (old * is_redrawn)[:, 0]
+    found = [pairs.transfer_interval(x, 0 * x, 0.05).value for x in (broken, pairs.gap)]
+    assert [*found, pairs.transfer(broken)] == pytest.approx([0, 1, 0], abs=1e-6)
+
+
 def test_where_the_new_answer_is_the_old_one_negated_ablation_tells_carrying_from_breaking():
     pairs, old, new = sampled(Induction())
     assert pairs.news is None

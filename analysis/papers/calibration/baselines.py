@@ -7,7 +7,7 @@ import torch
 from jaxtyping import Bool
 from torch import Tensor
 
-from iclprobe.probes.attention import as_scored, as_shares
+from iclprobe.probes.nulls import as_scored, as_shares
 from iclprobe.probes.roles import Role
 from iclprobe.trained_models.network.hooks import attention_patterns
 

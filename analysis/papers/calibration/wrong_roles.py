@@ -8,7 +8,7 @@ import torch
 from jaxtyping import Bool, Float
 from torch import Tensor
 
-from iclprobe.probes.attention import as_scored, as_shares, normalised, visible_keys
+from iclprobe.probes.nulls import as_scored, as_shares, normalised, visible_keys
 from iclprobe.probes.roles import Role
 from iclprobe.trained_models.base.seeds import stream
 from iclprobe.trained_models.network.hooks import attention_patterns
