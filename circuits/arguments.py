@@ -11,7 +11,7 @@ from iclprobe.trained_models.base.errors import InputError
 from iclprobe.trained_models.base.seeds import stream
 from iclprobe.trained_models.network.model import Model
 from iclprobe.trained_models.network.sites import Edge, Site
-from iclprobe.trained_models.tasks import Batch, require_prompts
+from iclprobe.trained_models.tasks import Batch, require_patching
 
 from .engine import graph
 from .pairs import Pairs
@@ -68,7 +68,7 @@ def chosen_pairs(
     model: Model, counterfactual: str | None, condition: str | None, prompts: int, seed: int
 ) -> Iterator[Pairs]:
     """The same prompts for nodes and for edges, so that they can be compared row by row."""
-    require_prompts(model.task, prompts, 2)
+    require_patching(model.task, prompts, 2)
     task = model.task
     for name in task.chosen_conditions(condition):
         for change in task.counterfactuals if counterfactual is None else [counterfactual]:
@@ -83,20 +83,26 @@ def ablation_prompts(
 
     The sites in `borrowing` will take their values from those.
     """
-    require_prompts(model.task, prompts, 2)
+    require_patching(model.task, prompts, 2)
     for name in model.task.chosen_conditions(condition):
         generator = stream(seed, "ablate", name)
         batch, reference = (model.task.sample(prompts, generator, name) for _ in range(2))
         reference = model.task.for_ablation(batch, reference)
-        for site in {own.positions: own for own in borrowing}.values():
-            if not torch.equal(site.mask(batch), site.mask(reference)):
-                warnings.warn(
-                    f"the tokens of {site} are at other places in other prompts, so an ablation "
-                    "puts in the values of other tokens, and may overstate the rise; use prompts "
-                    "of one layout, or patch",
-                    stacklevel=4,
-                )
+        warn_if_moved(borrowing, batch, reference, stacklevel=5)
         yield name, batch, reference
+
+
+def warn_if_moved(
+    sites: Iterable[Site], batch: Batch, unrelated: Batch, stacklevel: int = 4
+) -> None:
+    for site in {own.positions: own for own in sites}.values():
+        if not torch.equal(site.mask(batch), site.mask(unrelated)):
+            warnings.warn(
+                f"the tokens of {site} are at other places in other prompts, so they get the "
+                "values of other tokens, and the result may mislead; use prompts of one layout, "
+                "or patch",
+                stacklevel=stacklevel,
+            )
 
 
 def _group(entry: object, kind: type[Address], example: str) -> list[Address]:

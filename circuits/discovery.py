@@ -17,7 +17,7 @@ from iclprobe.trained_models.base.intervals import MAX_PROMPTS, MIN_PROMPTS
 from iclprobe.trained_models.base.seeds import stream
 from iclprobe.trained_models.network.model import Model
 from iclprobe.trained_models.network.sites import Edge
-from iclprobe.trained_models.tasks import require_prompts
+from iclprobe.trained_models.tasks import require_patching
 
 from .arguments import Edges, edge_groups
 from .attribution import estimated_changes
@@ -113,7 +113,7 @@ def discover_circuit(
         task.training_conditions if condition is None else task.chosen_conditions(condition)
     )
     require_count("prompts", prompts, MIN_PROMPTS, MAX_PROMPTS)
-    require_prompts(task, prompts, MIN_PROMPTS, copies=8)
+    require_patching(task, prompts, MIN_PROMPTS, copies=8)
     if not 0 < threshold < 1:
         raise InputError(f"threshold is {threshold}; give a share of the variance between 0 and 1")
     given = [edge for group in edge_groups(model, edges, by_region) for edge in group]

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from itertools import chain
 from typing import Self
 
 import pandas as pd
@@ -14,9 +15,9 @@ from iclprobe.trained_models.base.intervals import MIN_PROMPTS, ratio_interval
 from iclprobe.trained_models.base.seeds import stream
 from iclprobe.trained_models.network.model import Model
 from iclprobe.trained_models.network.sites import Site, name_sites
-from iclprobe.trained_models.tasks import Batch, Task, require_prompts
+from iclprobe.trained_models.tasks import Batch, Task, require_patching
 
-from .arguments import Group, Sites, as_groups
+from .arguments import Group, Sites, as_groups, warn_if_moved
 from .pairs import Pairs, unexplained
 from .patching import changes
 
@@ -34,7 +35,8 @@ class Donors:
     @classmethod
     def sample(cls, task: Task, condition: str, prompts: int, generator: torch.Generator) -> Self:
         base, donor = (task.sample(prompts, generator, condition) for _ in range(2))
-        return cls(Pairs(task, condition, "interchange", base, task.join(donor, base)), donor)
+        joined = task.join(donor.copied(), base.copied())
+        return cls(Pairs(task, condition, "interchange", base, joined), donor)
 
     def effects(self, moved: Float[Tensor, "batch patch"], alpha: float = 0.05) -> pd.DataFrame:
         """A row for each patch: `effect`, `applied` and `copied`, each with its interval."""
@@ -93,13 +95,14 @@ def interchange(
 
     The last two are NaN if the ideal answer does not depend on the query, as they are then one.
     """
-    require_prompts(model.task, prompts, MIN_PROMPTS)
+    require_patching(model.task, prompts, MIN_PROMPTS)
     task, layers = model.task, range(model.shape.n_layers)
     if sites is None:
         sites = [Site("resid", layer, None, region) for layer in layers for region in task.regions]
     groups, tables = as_groups(sites), []
     for name in task.chosen_conditions(condition):
         donors = Donors.sample(task, name, prompts, stream(seed, "interchange", name))
+        warn_if_moved(chain(*groups), donors.pairs.base, donors.donor)
         table = donors.effects(changes(model, donors.pairs.base, groups, donors.donor))
         tables.append(with_sites(table, groups))
     return pd.concat(tables, ignore_index=True)

@@ -12,9 +12,9 @@ from iclprobe.trained_models.base.memory import require_memory
 from iclprobe.trained_models.base.seeds import stream
 from iclprobe.trained_models.network.model import Model
 from iclprobe.trained_models.network.sites import Site
-from iclprobe.trained_models.tasks import Batch, require_prompts
+from iclprobe.trained_models.tasks import Batch, require_patching
 
-from .arguments import as_groups
+from .arguments import as_groups, warn_if_moved
 from .directions import swap_changes
 from .engine.interventions import Move
 from .interchange import Donors, with_sites
@@ -42,7 +42,7 @@ def subspace_interchange(
     """
     model.require_fused()
     site, width = _residual_site(model, site), model.shape.d_model
-    require_prompts(model.task, prompts, MIN_PROMPTS)
+    require_patching(model.task, prompts, MIN_PROMPTS)
     require_count("steps", steps, 1)
     require_count("rank", rank, 1, width)
     _require_gradients(model, site)
@@ -55,6 +55,7 @@ def subspace_interchange(
             "whole": torch.eye(width, dtype=model.dtype, device=model.device),
         }
         donors = Donors.sample(model.task, name, prompts, stream(seed, "interchange", name))
+        warn_if_moved([site], donors.pairs.base, donors.donor)
         swaps = [{site: Move(basis, basis.T.expand(prompts, -1, -1))} for basis in bases.values()]
         moved = swap_changes(model, donors.pairs.base, donors.donor, swaps)
         table = with_sites(donors.effects(moved), [[site]] * len(bases))

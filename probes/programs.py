@@ -83,7 +83,7 @@ class Program:
     ) -> Batch:
         if not self.donors:
             return task.sample(len(batch), generator, condition)
-        donor = called(f"program {self.name!r}", self.donors, _copy(batch), generator)
+        donor = called(f"program {self.name!r}", self.donors, batch.copied(), generator)
         if not isinstance(donor, Batch) or donor.values.shape != batch.values.shape:
             raise self.fault("donors must give a Batch of the same shape as the one it is given")
         return donor
@@ -99,23 +99,16 @@ class Program:
             return found.numpy() if isinstance(value, np.ndarray) else found
 
         def prediction() -> Tensor:
-            return torch.as_tensor(self.run(_copy(batch), named)).double()
+            return torch.as_tensor(self.run(batch.copied(), named)).double()
 
         return called(f"program {self.name!r}", prediction)
 
     def _entries(self, name: str, value: Tensor, batch: Batch, tokens: Tokens) -> Tensor:
         """Whether any of `tokens` holds each example's entry, in a shape that fits `value`."""
-        found = _by_example(batch, batch.mask(self.held_at[name]) & tokens)[:, : value.shape[1]]
+        holders, entries = (batch.mask(self.held_at[name]) & tokens).long(), value.shape[1]
+        counts = holders.new_zeros(len(batch), entries + 1)
+        found = counts.scatter_add_(1, batch.example_of.clamp(max=entries), holders)[:, :-1] > 0
         return found.view(*found.shape, *[1] * (value.ndim - 2))
-
-
-def _copy(batch: Batch) -> Batch:
-    return batch[torch.arange(len(batch))]
-
-
-def _by_example(batch: Batch, tokens: Tokens) -> Bool[Tensor, "batch example"]:
-    counts = torch.zeros(len(batch), int(batch.example_of.max()) + 1, dtype=torch.long)
-    return counts.scatter_add_(1, batch.example_of, tokens.long()) > 0
 
 
 def check_programs(task: Task, programs: Sequence[Program]) -> None:
@@ -129,12 +122,23 @@ def check_programs(task: Task, programs: Sequence[Program]) -> None:
         if program.name in names:
             raise InputError(f"two programs are called {program.name!r}; rename one")
         names.add(program.name)
-        _check_shapes(program, batches[0])
+        for batch in batches:
+            _check_numbering(program, batch, task.readout_positions[-1])
+        _check_shapes(program, batches[0], max(int(own.example_of.max()) for own in batches) + 1)
         _check_behaviour(program, batches)
         program.donors_for(task, task.conditions[0], batches[0], stream(1))
 
 
-def _check_shapes(program: Program, batch: Batch) -> None:
+def _check_numbering(program: Program, batch: Batch, query: int) -> None:
+    """Otherwise an entry would be swapped with another example's tokens."""
+    examples = batch.example_of
+    if examples.min() != 0 or not examples[:, query].equal(examples.amax(dim=1)):
+        raise program.fault(
+            "the task's example_of must count from 0, and be highest at the last prediction"
+        )
+
+
+def _check_shapes(program: Program, batch: Batch, most_examples: int) -> None:
     prediction, values = program.traced(batch)
     if prediction.shape != (len(batch),):
         raise program.fault(
@@ -148,8 +152,9 @@ def _check_shapes(program: Program, batch: Batch) -> None:
             "they must be the same, and at least one"
         )
     examples = int(batch.example_of.max()) + 1
+    counts = examples, examples - 1, most_examples, most_examples - 1
     for name, value in values.items():
-        if value.shape[:2] not in [(len(batch), count) for count in (examples, examples - 1)]:
+        if value.shape[:2] not in [(len(batch), count) for count in counts]:
             raise program.fault(
                 f"the variable {name!r} has shape {tuple(value.shape)}; it needs an entry for each "
                 f"prompt and example, so ({len(batch)}, {examples}, ...), or one example fewer"

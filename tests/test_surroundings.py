@@ -191,6 +191,14 @@ def test_a_cpu_is_kept_from_bfloat16_products():
         assert cpu.fp32_precision == "bf16" and torch.get_float32_matmul_precision() == "medium"
 
 
+def test_a_precision_that_was_inherited_still_is():
+    cpu = torch.backends.mkldnn.matmul
+    cpu.fp32_precision = "none"
+    with torch.backends.flags(fp32_precision="tf32"), usual_modes():
+        assert cpu.fp32_precision == "ieee"
+    assert cpu.fp32_precision == "none"
+
+
 @every_mode
 def test_training_gives_its_usual_weights(mode, tmp_path):
     with mode():

@@ -1,4 +1,4 @@
-"""A user's tasks and roles that are less regular than the built-in ones, on exact models."""
+"""A user's tasks that are less regular than the built-in ones, on exact models."""
 
 from dataclasses import replace
 from typing import ClassVar
@@ -7,101 +7,17 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
+from mean_task import LENGTH, Mean, every_key, role, solver
 
 import iclprobe
-from iclprobe import Batch, CausalTest, InputError, Program, Role, Task, Theory
+from iclprobe import InputError, Program, Theory
 from iclprobe.analysis.report.opening import behaviour_sentence, learning
 from iclprobe.analysis.verdicts.findings import assess
+from iclprobe.circuits.interchange import Donors
+from iclprobe.trained_models.training.evaluation import behaviour, share_learned
 from iclprobe.weights import Blueprint, stack
 
 pytestmark = pytest.mark.lens
-
-LENGTH = 8
-TEST = CausalTest("redraw", "z", "query")
-
-
-class Mean(Task):
-    """The last two tokens each predict `sign` times the mean so far. A short prompt opens with
-    a 0, which counts as part of the next example."""
-
-    name: str = "mean"
-    sign: float = 1.0
-    short: float = 0.0
-
-    conditions: ClassVar = ("usual",)
-    counterfactuals: ClassVar = {"redraw": "draws new values"}
-    regions: ClassVar = ("context", "query")
-    length = property(lambda _: LENGTH)
-    readout_positions = property(lambda _: (LENGTH - 2, LENGTH - 1))
-
-    def sample(self, prompts, generator, condition=None):
-        flips, draws = torch.rand(2, prompts, 2, generator=generator)
-        is_short = (draws[:, :1] < self.short) | (condition == "short")
-        return self.drawn({"short": is_short, "flip": 2.0 * (flips < 0.5) - 1}, generator)
-
-    def drawn(self, hidden, generator):
-        at = torch.arange(LENGTH).expand(len(hidden["short"]), -1)
-        x = torch.randn(at.shape, generator=generator).double() * ~(hidden["short"] & (at == 0))
-        example = (at - hidden["short"].long()).clamp(min=0)
-        masks = {"context": at < LENGTH - 1, "query": at == LENGTH - 1}
-        means = self.sign * (x.cumsum(dim=1) / (at + 1))[:, -2:]
-        return Batch(x[..., None], self.answer(means, hidden), example, masks, hidden)
-
-    def answer(self, means, hidden):
-        return means
-
-    def counterfactual(self, batch, name, generator):
-        return self.drawn(batch.hidden, generator)
-
-    def ideal(self, batch):
-        return batch.targets
-
-    def context_free(self, batch):
-        return 0 * batch.targets
-
-    def token_names(self):
-        return [f"t{at}" for at in range(LENGTH)]
-
-
-def solver(task, outputs=lambda mean: mean):
-    plan = Blueprint(task)
-    return plan.assemble(outputs(task.sign * plan.attend("mean", [], plan.token("x"))))
-
-
-def every_key(batch):
-    return torch.ones(len(batch), LENGTH, LENGTH).tril()
-
-
-def role(weights=every_key, depends_on="position", name="pool", **options):
-    return Role(name, "query", "it pools", "a test", weights, TEST, depends_on, **options)
-
-
-@pytest.mark.parametrize("least", [-9.0, 0.0, 1.0])
-def test_an_even_head_has_no_lift_however_few_prompts_score_its_row(least):
-    def all_but_the_smallest(batch):
-        x = batch.values[..., 0]
-        keys = (x.abs() > x.abs().amin(dim=1, keepdim=True)) & (x[:, -1:] > least)
-        return keys[:, None] * every_key(batch)
-
-    found = assess(solver(Mean()), [role(all_but_the_smallest, "content")], prompts=256)
-    assert found.verdicts["verdict"].item() == "refuted"
-    lifts = found.verdicts["lift"].item(), found.tables["attention"]["lift"].item()
-    assert lifts == pytest.approx((0, 0), abs=1e-5)
-
-
-@pytest.mark.parametrize("sign", [1, -1])
-def test_a_uniform_head_is_so_with_either_sign_and_with_its_own_key_ignored(sign):
-    plan = Blueprint(Mean(sign=sign))
-    hidden = plan.position("hidden", [1.0] + [0.0] * (LENGTH - 1))
-    model = plan.assemble(sign * plan.attend("mean", [(-40, hidden)], plan.token("x")))
-    later = role(
-        lambda batch: every_key(batch) * (torch.arange(LENGTH) > 0),
-        ignores_self=True,
-        claims_uniformity=True,
-    )
-    found = assess(model.against("model"), [later], prompts=256).verdicts
-    assert list(found["verdict"]) == ["supported"] * 3
-    assert list(found["effect"][1:]) == pytest.approx([1, 1], abs=1e-4)
 
 
 class Flipped(Mean):
@@ -135,13 +51,23 @@ def test_both_engines_read_a_tasks_own_predictions_alike(task, dtype):
     pd.testing.assert_frame_equal(fused, hooks, atol=1e-4)
 
 
-def test_a_readout_that_mixes_examples_and_a_join_in_place_are_refused():
-    class Summed(Mean):
-        name: str = "summed"
+def test_a_readout_that_needs_every_example_predicts_but_is_not_patched(tmp_path):
+    class Reading(Mean):
+        name: str = "reading"
 
         def readout(self, outputs):
             return outputs[..., 0].cumsum(dim=-1)
 
+    iclprobe.save(solver(Reading()), tmp_path / "model")
+    model = iclprobe.load(tmp_path / "model", tasks=[Reading])
+    batch = model.task.sample(4, torch.Generator())
+    torch.testing.assert_close(model.predict(batch), batch.targets.cumsum(dim=-1))
+    for call in (iclprobe.patch, iclprobe.ablate):
+        with pytest.raises(InputError, match="its own outputs alone"):
+            call(model, "L0H0.z")
+
+
+def test_a_join_in_place_leaves_the_donors_as_they_were():
     class Joined(Mean):
         name: str = "joined"
 
@@ -149,9 +75,53 @@ def test_a_readout_that_mixes_examples_and_a_join_in_place_are_refused():
             context.values[:, -1] = query.values[:, -1]
             return context
 
-    for task, message in (Summed(), "its own outputs alone"), (Joined(), "in place"):
-        with pytest.raises(InputError, match=message):
-            solver(task)
+    donors = Donors.sample(Joined(), "usual", 8, torch.Generator())
+    assert (donors.donor.values[:, -1] != donors.pairs.base.values[:, -1]).all()
+
+
+def test_an_interchange_at_tokens_that_move_gets_a_warning():
+    class Moving(Mean):
+        name: str = "moving"
+
+        def drawn(self, hidden, generator):
+            batch = super().drawn(hidden, generator)
+            return replace(batch, masks={**batch.masks, "up": batch.values[..., 0] > 0})
+
+        def join(self, context, query):
+            return context
+
+    with pytest.warns(UserWarning, match="at other places in other prompts") as caught:
+        iclprobe.interchange(solver(Moving()), "L0.resid@up", prompts=32)
+    assert [own.filename for own in caught] == [__file__]
+
+
+@pytest.mark.parametrize(
+    ("numbers", "message"),
+    [(range(1, 9), "count from 0"), (range(-1, 7), "count from 0"), ([*range(7), 0], "highest")],
+)
+def test_a_program_is_refused_where_examples_are_numbered_otherwise(numbers, message):
+    class Numbered(Mean):
+        name: str = "numbered"
+
+        def drawn(self, hidden, generator):
+            batch = super().drawn(hidden, generator)
+            return replace(batch, example_of=torch.tensor(numbers).expand_as(batch.example_of))
+
+    program = Program("sum", lambda b, name: name("x", b.values).sum(dim=(1, 2)), {"x": "context"})
+    theory = Theory("sums", roles=lambda _: [role()], programs=lambda _: [program])
+    with pytest.raises(InputError, match=message):
+        assess(solver(Numbered()), theory, prompts=64)
+
+
+def test_two_predictions_in_one_example_have_one_share_learned():
+    class Twice(Mean):
+        name: str = "twice"
+
+        def drawn(self, hidden, generator):
+            batch = super().drawn(hidden, generator)
+            return replace(batch, example_of=batch.example_of // 2)
+
+    assert list(share_learned(behaviour(solver(Twice()), 64))) == pytest.approx([1])
 
 
 def test_a_loss_that_weighs_examples_does_not_weigh_sites():
@@ -170,7 +140,7 @@ def test_a_variable_that_is_constant_in_a_region_has_no_r2_there():
         name: str = "believing"
 
         def variables(self, batch):
-            return {"belief": batch.values.where(batch.mask("query")[..., None], 0.1)}
+            return {"belief": batch.values.where(batch.mask("query")[..., None], 1 / 3)}
 
     found = iclprobe.linear_probes(solver(Believing()), prompts=64)
     assert list(found["r2"].isna()) == list(found["positions"] == "context")

@@ -87,10 +87,8 @@ def training_figure(tables: Mapping[str, pd.DataFrame], loss_name: str = "loss")
 
 
 def _learning(behaviour: pd.DataFrame) -> pd.DataFrame:
-    last = at_last_example(behaviour)
-    return pd.concat(
-        rows.assign(learned=share_learned(rows).to_numpy()) for _, rows in last.groupby("step")
-    )
+    each = (at_last_example(rows) for _, rows in behaviour.groupby("step"))
+    return pd.concat(last.assign(learned=share_learned(last).to_numpy()) for last in each)
 
 
 def _by_step(run: Lineup) -> dict[str, pd.DataFrame]:

@@ -45,10 +45,13 @@ def plan(
                 require_probe_memory(task, run.recipe.model, run.prompts)
                 run.recipe.require_memory(on_cpu=not torch.cuda.is_available())
             if plugin.path:
-                run.recipe.require_reachable()
                 check_roles(task, chosen_roles(task, plugin.roles))
         refuse_foreign_entries(folder, "sweep")
-        return [(run, store.state(run, store.run_folder(folder, run))) for run in runs]
+        states = [(run, store.state(run, store.run_folder(folder, run))) for run in runs]
+        for run, state in states:
+            if plugin.path and state in ("new", "partly trained"):
+                run.recipe.require_reachable()
+        return states
 
 
 def _as_begun(runs: list[GridRun], folder: Path) -> list[GridRun]:

@@ -8,7 +8,7 @@ from iclprobe.trained_models.base.intervals import MAX_PROMPTS, MIN_PROMPTS
 from iclprobe.trained_models.base.memory import require_memory
 from iclprobe.trained_models.network.architecture import Architecture
 from iclprobe.trained_models.network.model import Model
-from iclprobe.trained_models.tasks import Task, require_prompts
+from iclprobe.trained_models.tasks import Task, require_patching
 
 Map = Literal["full", "coarse", "none"]
 """The patching map. `coarse` has the residual stream in every region, and heads in the last."""
@@ -73,7 +73,7 @@ def require_probe_limits(name: str, shape: Architecture, prompts: int) -> None:
 def require_probe_memory(task: Task, shape: Architecture, prompts: int) -> None:
     """A condition has two samples with their counterfactuals, and behaviour's is made too."""
     held = 2 * len(task.conditions) * (1 + len(task.counterfactuals))
-    require_prompts(task, prompts, MIN_PROMPTS, copies=held + 2 * _FACTOR)
+    require_patching(task, prompts, MIN_PROMPTS, copies=held + 2 * _FACTOR)
     # Prompts are scored in chunks, but no chunk is smaller than one prompt.
     what = f"the attention of {len(shape.heads):,} heads on a prompt of {task.length:,} tokens"
     needed = _BYTES_PER_WEIGHT * len(shape.heads) * task.length**2

@@ -211,11 +211,16 @@ def study_tables(
         table = called(f"study {name}", study, model, prompts, seed)
         if not isinstance(table, pd.DataFrame):
             raise InputError(f"study {name} gives a {type(table).__name__}; return a DataFrame")
-        # An index is neither written nor shown, and that of a `groupby` holds the rows' names.
-        is_telling = any(table.index.names) or not pd.api.types.is_integer_dtype(table.index)
-        is_kept = is_telling and {*table.index.names}.isdisjoint(table.columns)
-        tables[f"study_{name}"] = table.reset_index() if is_kept else table
+        tables[f"study_{name}"] = _with_index(table)
     return tables
+
+
+def _with_index(table: pd.DataFrame) -> pd.DataFrame:
+    """An index is neither written nor shown, and that of a `groupby` holds the rows' names."""
+    names = [*table.index.names]
+    is_telling = any(names) or not pd.api.types.is_integer_dtype(table.index)
+    new = [at for at, own in enumerate(names) if own is None or own not in [*table, *names[:at]]]
+    return table.reset_index(new) if is_telling and new else table
 
 
 def _assessment(

@@ -9,6 +9,7 @@ import pandas as pd
 import torch
 from torch import Tensor
 
+from iclprobe.probes.attention import SCORES
 from iclprobe.probes.roles import Role, check_roles
 from iclprobe.trained_models.base.errors import InputError
 from iclprobe.trained_models.base.intervals import (
@@ -32,6 +33,7 @@ from .rule import PLAYED, THRESHOLDS, Thresholds
 from .shortlist import Shortlist
 
 _MIN_AMBIGUOUS_PROMPTS = 10
+_ADDRESS = ("condition", "role", "queries", "layer", "head", "example")
 
 
 def with_ends(name: str) -> tuple[str, str, str]:
@@ -287,10 +289,12 @@ def _require_changes(sample: Sample) -> None:
 def _check(model: Model, roles: Sequence[Role], prompts: int) -> None:
     require_probe_limits(model.name, model.shape, prompts)
     require_probe_memory(model.task, model.shape, prompts)
-    if not model.task.sample(1, stream(0)).example_of.any():
+    if not (examples := model.task.sample(MIN_PROMPTS, stream(0)).example_of).any():
         raise InputError(f"{model.name} has one example a prompt, so there is no context to probe")
+    if examples.min() < 0:
+        raise InputError(f"task {model.task.name!r} has a negative example_of; count from 0")
     check_roles(model.task, roles)
-    if model.task.group_name in ("condition", "role", "queries", "layer", "head", "example"):
+    if model.task.group_name in (*_ADDRESS, *SCORES, "fit"):
         raise InputError(f"a column is named {model.task.group_name!r} already; change group_name")
     if isinstance(task := model.task, PromptTask):
         if task.metric != "logit-difference":

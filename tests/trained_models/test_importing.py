@@ -330,6 +330,8 @@ def test_every_config_of_the_models_sizes_is_read_and_no_other(tmp_path):
     teacher = cfg | {"n_layers": 9, "eps": 0.5, "positional_embedding_type": "rotary"}
     shape = imported(**sizes, act_fn="silu", teacher=teacher, cfg=cfg)
     assert (shape.act_fn, shape.causal, shape.eps) == ("silu", False, 0.01)
+    trained = {"normalization_type": "LN", "act_fn": "relu", "lr": 0.1}
+    assert imported(cfg=cfg | trained, args=sizes | {"max_lr": 1, "eps": 0.5}).eps == 0.01
     with pytest.raises(InputError, match="shortformer"):
         imported(cfg=cfg, args=sizes | {"positional_embedding_type": "shortformer"})
     with pytest.raises(InputError, match=r"both eps=0\.01 and eps=0\.5"):

@@ -256,7 +256,7 @@ def test_two_columns_are_in_order_unless_their_names_say_otherwise(header, is_re
     "text",
     [
         "input,label\n-----,-----\n" + BODY,
-        "# answer, question\n" + rows("{y},{x}"),
+        "# label,input\ninput,label\n" + BODY,
         "| **label** | `input` |\n|-|-|\n" + rows("| {y} | {x} |"),
         "+---+---+\n| input | label |\n+---+---+\n" + rows("| {x} | {y} |") + "+---+---+\n",
         " input | label\n-------+------\n" + rows(" {x} | {y}"),
@@ -290,6 +290,19 @@ def test_every_level_of_text_in_an_index_is_a_column():
     frame = pd.DataFrame(PAIRS, columns=["input", "label"]).assign(task=[*"aab"], id=range(3))
     indexed = frame.astype({"input": "category"}).set_index(["task", "id", "input"])
     assert read_pairs(indexed).tasks == {"a": PAIRS[:2], "b": PAIRS[2:]}
+
+
+def test_an_index_that_repeats_a_column_or_holds_the_keys_of_a_concat_is_none():
+    frame = pd.DataFrame(PAIRS, columns=["input", "label"])
+    assert read_pairs(frame.set_index("input", drop=False)).tasks == {"label": PAIRS}
+    parts = {"first": frame[:1], "rest": frame[1:]}
+    assert read_pairs(pd.concat(parts).set_axis(["a", "b"], axis=1)).tasks == {"b": PAIRS}
+
+
+def test_labels_of_dashes_or_of_code_are_data(tmp_path):
+    assert ("-", "---") in read(tmp_path, f"input,label\n{BODY}-,---\n")[0]
+    (path := tmp_path / "code.csv").write_text("stop,break;\nskip,continue;\n")
+    assert read_pairs(path, columns=("1", "2")).tasks["2"][0] == ("stop", "break;")
 
 
 def test_a_key_that_only_later_objects_have_is_named(tmp_path):

@@ -152,6 +152,19 @@ def test_a_subclass_is_not_trained_on_its_parents_prompts(method, recipe, tmp_pa
     assert trained(tmp_path / "b", curriculum_steps=0, steps=2).task == task
 
 
+def test_a_subclass_that_changes_nothing_may_stop_early_in_its_parents_curriculum(recipe):
+    class Alike(SparseRetrieval):
+        name: str = "alike"
+
+        def sample(self, *arguments):
+            return super().sample(*arguments)
+
+    short = recipe.training.model_copy(update={"steps": 2})
+    own = recipe.model_copy(update={"task": Alike(m=8), "training": short})
+    own.require_reachable()
+    assert own.ends_in_curriculum()
+
+
 def test_damaged_resume_state_is_named(recipe, tmp_path):
     with pytest.raises(KeyboardInterrupt):
         train(recipe, tmp_path, on_step=stop_at(2))

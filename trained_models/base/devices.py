@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 
@@ -65,9 +65,16 @@ def products(on_gpu: Precision) -> Iterator[None]:
         if hasattr(gpu, "fp32_precision"):  # Torch 2.9 replaced the setting.
             cpu = torch.backends.mkldnn.matmul  # type: ignore[attr-defined]
             for own, precision in (gpu, "tf32" if is_quick else "ieee"), (cpu, "ieee"):
-                undo.callback(setattr, own, "fp32_precision", own.fp32_precision)
+                undo.callback(_restore, own, own.fp32_precision)
                 own.fp32_precision = precision
         else:
             undo.callback(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision())
             torch.set_float32_matmul_precision("high" if is_quick else "highest")
         yield
+
+
+def _restore(backend: Any, precision: str) -> None:
+    """One that was inherited from torch's general setting goes on following that."""
+    backend.fp32_precision = "none"
+    if backend.fp32_precision != precision:
+        backend.fp32_precision = precision

@@ -40,7 +40,7 @@ _UNREAD = (
     *("clip_qkv", "use_logn_attn"),
 )
 """Settings that leave no trace in the tensors, and are covered only if they are off."""
-_OF_AN_OPTIMISER = {"lr", "learning_rate", "betas", "weight_decay", "optimizer"}
+_OF_AN_OPTIMISER = re.compile(r"(^|_)lr($|_)|learning_rate|beta|weight_decay|optimi[sz]er")
 _OFF, _MAX_NESTING = ("standard", -1, False, None), 3
 ONLY_LENGTH = "only_length"
 """In a checkpoint's record: the one length of prompt at which it equals what was imported."""
@@ -153,9 +153,9 @@ def _stored_settings(
     around: Mapping[str, Any], tensors: Mapping[str, Tensor], given: Mapping[str, Any], path: Path
 ) -> dict[str, Any]:
     """The fields of `Untold` that are not `given`, from every config of the tensors' sizes."""
-    layers = sum(name.endswith("attn.W_Q") for name in tensors)
     sizes = dict(zip(("d_head", "d_model"), tensors["blocks.0.attn.W_Q"].shape[::-1], strict=False))
-    sizes["n_layers"], found = layers, dict[str, Any]()
+    sizes["n_layers"] = sum(name.endswith("attn.W_Q") for name in tensors)
+    found: dict[str, Any] = {}
     for cfg in _nested(around):
         if {"n_ctx", "d_head"} <= cfg.keys() and all(cfg.get(k, n) == n for k, n in sizes.items()):
             for key, value in _settings_in(dict(cfg), path).items():
@@ -168,7 +168,7 @@ def _stored_settings(
 
 def _settings_in(cfg: dict[str, Any], path: Path) -> dict[str, Any]:
     """Of a `HookedTransformerConfig` that was saved as a dict."""
-    if cfg.keys() & _OF_AN_OPTIMISER:
+    if "normalization_type" not in cfg and any(_OF_AN_OPTIMISER.search(str(key)) for key in cfg):
         cfg.pop("eps", None)  # It may be the optimiser's.
     if not str(cfg.get("normalization_type", "LN")).startswith("LN"):
         cfg.pop("final_rms", None)  # It changes nothing then.

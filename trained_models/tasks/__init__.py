@@ -11,7 +11,7 @@ from ..base.errors import InputError, require_count, suggest
 from ..base.memory import require_memory
 from ..base.seeds import stream
 from .base import Batch, Task
-from .interface import check_interface, name_of
+from .interface import check_interface, check_reading, name_of
 from .prompts.task import PromptTask
 
 TASKS: dict[str, type[Task]] = {}
@@ -49,7 +49,7 @@ def named_task(data: Any) -> Any:
             raise InputError(
                 f"a {type(data).__name__} cannot be renamed {data.name!r}; subclass it"
             )
-        if type(data) not in (*TASKS.values(), PromptTask):
+        if _is_users(data):
             _refuse_a_taken_name(type(data), TASKS)
             check_interface(data)
     return data
@@ -88,6 +88,16 @@ def require_prompts(task: Task, prompts: int, least: int, copies: int = 4, kept:
     require_memory(int(drawn) * (copies * prompt_bytes(task) + kept), what, remedy)
 
 
+def require_patching(task: Task, prompts: int, least: int, copies: int = 4) -> None:
+    require_prompts(task, prompts, least, copies)
+    if _is_users(task):
+        check_reading(task)
+
+
+def _is_users(task: Task) -> bool:
+    return type(task) not in (*TASKS.values(), PromptTask)
+
+
 def _refuse_a_taken_name(task: type[Task], known: Mapping[str, type[Task]]) -> None:
     """A checkpoint stores the name alone, and would open as the other task."""
     if (other := known.get(name := name_of(task), task)) is not task:
@@ -109,5 +119,6 @@ __all__ = [
     "continuing",
     "named_task",
     "prompt_bytes",
+    "require_patching",
     "require_prompts",
 ]

@@ -37,6 +37,9 @@ class Batch:
         require_known("token set", name, self.masks)
         return self.masks[name]
 
+    def copied(self) -> "Batch":
+        return self._map(Tensor.clone)
+
     def rolled(self) -> "Batch":
         """Each prompt replaced by its neighbour, which is an independent prompt."""
         return self._map(lambda tensor: tensor.roll(1, dims=0))
@@ -155,18 +158,11 @@ class Task(Settings):
         """The best prediction for one who knows that the prompts are of that stage."""
         return self.ideal(batch)
 
-    def is_changed_since(self, method: str, dependent: str) -> bool:
-        """Whether a class has overridden `method`, and inherits the `dependent` one."""
-        return not issubclass(self._author(dependent), self._author(method))
-
     @property
     def has_squared_loss(self) -> bool:
         """Whether training minimises the squared error of the first output."""
         methods = ("readout", "read_predictions", "loss", "training_loss")
-        return all(self._author(method) is Task for method in methods)
-
-    def _author(self, method: str) -> type:
-        return next(kind for kind in type(self).__mro__ if method in vars(kind))
+        return all(author(self, method) is Task for method in methods)
 
     @abstractmethod
     def counterfactual(self, batch: Batch, name: str, generator: torch.Generator) -> Batch:
@@ -231,3 +227,13 @@ class Task(Settings):
     ) -> Float[Tensor, "batch example"]:
         """What training minimises the mean of. By default, the `loss` of the predictions."""
         return self.loss(self.read_predictions(outputs, batch), batch.targets.to(outputs))
+
+
+def author(task: Task, method: str) -> type[Task]:
+    """The class whose `method` the task runs."""
+    return next(kind for kind in type(task).__mro__ if method in vars(kind))
+
+
+def is_changed_since(task: Task, method: str, dependent: str) -> bool:
+    """Whether a class has overridden `method`, and inherits the `dependent` one."""
+    return not issubclass(author(task, dependent), author(task, method))

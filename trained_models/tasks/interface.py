@@ -101,13 +101,8 @@ def _check_options(task: Task) -> None:
     for name, prompts in (("read_predictions", batch), ("training_loss", staged)):
         found = _call(getattr(task, name), outputs, prompts)
         _require_tensor(name, found, batch.targets.shape, torch.float64)
-    _check_reading(task, batch, outputs + torch.rand(outputs.shape, generator=stream(0)) / 10)
     if task.can_join:
-        query = batch.rolled()
-        before = [*_copied(batch), *_copied(query)]
-        _check_batch(task, _call(task.join, batch, query), "join")
-        is_intact = all(map(torch.equal, [*_copied(batch), *_copied(query)], before))
-        _require(is_intact, "join edits a batch in place; copy it")
+        _check_batch(task, _call(task.join, batch.copied(), batch.rolled()), "join")
     for name, group in _named("groups", _call(task.groups, batch)):
         _require_tensor(f"the group {name!r}", group, (_PROMPTS,), torch.bool)
     for name, value in _named("variables", _call(task.variables, batch)):
@@ -116,12 +111,16 @@ def _check_options(task: Task) -> None:
         _require_tensor(f"the variable {name!r}", value, shape, torch.float64)
 
 
-def _check_reading(task: Task, batch: Batch, outputs: Tensor) -> None:
-    """Patching computes the last example's outputs alone."""
+def check_reading(task: Task) -> None:
+    """Patching computes the last example's outputs alone. To train and predict need not."""
+    batch = task.sample(_PROMPTS, stream(0), task.conditions[0])
+    noise = torch.rand(*batch.targets.shape, task.outputs, generator=stream(0))
+    outputs = batch.targets[..., None] + noise / 10
     whole, last = (_call(task.read_predictions, own, batch) for own in (outputs, outputs[:, -1:]))
     _require(
-        torch.allclose(whole[:, -1], last[:, -1], equal_nan=True),
-        "readout and read_predictions must read the last example from its own outputs alone",
+        last.ndim == 2 and torch.allclose(whole[:, -1], last[:, -1], equal_nan=True),
+        f"task {task.name!r} cannot be patched: readout and read_predictions must read the last "
+        "example from its own outputs alone, and keep its axis",
     )
 
 

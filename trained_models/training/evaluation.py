@@ -62,8 +62,8 @@ def _scores(model: Model, batch: Batch) -> tuple[Float[Tensor, "batch example"],
 
 
 def at_last_example(table: pd.DataFrame) -> pd.DataFrame:
-    """Each condition's own last row of `behaviour`."""
-    return table[table["example"] == table.groupby("condition")["example"].transform("max")]
+    """Each condition's last row of `behaviour`. Two predictions may share an example."""
+    return table.drop_duplicates("condition", keep="last")
 
 
 def share_learned(table: pd.DataFrame) -> pd.Series:

@@ -26,8 +26,9 @@ from ..network.architecture import Architecture, Attention
 from ..network.config import Config
 from ..network.encodings import Encoding, Raw
 from ..tasks import Batch, NamedTask, as_trained, continuing, prompt_bytes
+from ..tasks.base import Task, author, is_changed_since
 
-CURVE_PROMPTS, _LAST_STAGE = 256, 10_000
+CURVE_PROMPTS = 256
 _MAX_KEPT, _CHUNK_BYTES, _GPU_CHUNK_BYTES = 200_000_000, 2**28, 2**32
 _COUNT = TypeAdapter(PositiveInt)
 _BETAS = {"soap": (0.95, 0.99), "adam": (0.9, 0.999)}
@@ -135,7 +136,7 @@ class Recipe(Settings):
                 'CPU; drop sampling = "device"'
             )
         is_staged = self.training.targets == "ideal" and self.training.curriculum_steps
-        if is_staged and self.task.is_changed_since("sample_stage", "stage_ideal"):
+        if is_staged and is_changed_since(self.task, "sample_stage", "stage_ideal"):
             raise ValueError(
                 f"{self.task.name} has a curriculum but no stage_ideal, so its early targets "
                 "would be wrong; set training.curriculum_steps = 0"
@@ -179,17 +180,25 @@ class Recipe(Settings):
         return not torch.equal(last.values, self.task.sample(8, stream(0)).values)
 
     def require_reachable(self) -> None:
-        """A subclass may change the task, and inherit a curriculum that never comes to it."""
+        """A subclass may change the task, and inherit a curriculum that ends in its parent's."""
         task, schedule = self.task, self.training
         if not schedule.curriculum_steps or schedule.prompts:
             return
-        whole, differs = task.sample(8, stream(0)), False
-        if task.is_changed_since("sample", "sample_stage"):
-            last = task.sample_stage(8, stream(0), _LAST_STAGE)
-            differs = not (last.values.equal(whole.values) and last.targets.equal(whole.targets))
-        if schedule.targets == "ideal" and task.is_changed_since("ideal", "stage_ideal"):
-            differs |= not task.stage_ideal(whole, _LAST_STAGE).allclose(task.ideal(whole))
-        if differs:
+        stage, strays = (schedule.steps - 1) // schedule.curriculum_steps, False
+        last = task.sample_stage(8, stream(0), stage)
+
+        def draws_it(kind: type[Task]) -> bool:
+            own = kind.sample(task, 8, stream(0))
+            return last.values.equal(own.values) and last.targets.equal(own.targets)
+
+        def answers_it(kind: type[Task]) -> bool:
+            return task.stage_ideal(last, stage).allclose(kind.ideal(task, last))
+
+        if is_changed_since(task, "sample", "sample_stage") and not draws_it(type(task)):
+            strays = draws_it(author(task, "sample_stage"))
+        if schedule.targets == "ideal" and is_changed_since(task, "ideal", "stage_ideal"):
+            strays |= not answers_it(type(task)) and answers_it(author(task, "stage_ideal"))
+        if strays:
             raise InputError(
                 f"{task.name} inherits a curriculum that ignores its own sample or ideal; set "
                 "training.curriculum_steps = 0, or override sample_stage and stage_ideal too"

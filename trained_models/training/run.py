@@ -125,9 +125,9 @@ def train_together(
         going = deque[tuple[Recipe, Any, Iterator[bool]]]()
         for folder, (recipe, on_step) in runs.items():
             recipe.require_memory(on_cpu=target.type == "cpu")
-            recipe.require_reachable()
             stack.enter_context(claimed(folder))
             if wanted := to_train(recipe, folder, resume, overwrite):
+                wanted.require_reachable()
                 steps = _steps(wanted, folder, resume, target, on_step)
                 going.append((wanted, own_stream(target), steps))
         stack.callback(torch.set_num_threads, torch.get_num_threads())

@@ -18,7 +18,7 @@ from ...base.settings import read_text
 
 MOST_TITLES = 3
 _SEPARATORS, _FIRST_LINES = "\t;,|", 200
-_RULE = re.compile(r"(?=.*\|)(?=.*-)[\s:|-]+|(?=.*---)[\s:|,;+-]+|```\w*\s*")
+_RULE = re.compile(r"(?=.*\|)(?=.*-)[\s:|-]+|(?=.*---)(?:-{3,}+|[\s:|,;+])+|```\w*\s*")
 """What is drawn under a header, and what Markdown puts around a file."""
 _MISSING = re.compile(r"#?N/?A|n/a|<NA>|NaN|nan|NULL|null|None|\\N")
 """What R, Python, a database or a spreadsheet writes for a missing value."""
@@ -38,9 +38,13 @@ class Table:
 
     @classmethod
     def of(cls, frame: pd.DataFrame) -> Self:
-        """An index of text is a column too."""
-        levels = map(frame.index.get_level_values, range(frame.index.nlevels))
-        text = [at for at, own in enumerate(levels) if own.astype(object).inferred_type == "string"]
+        """An index of text is a column too, unless it repeats one or is the keys of a `concat`."""
+        text = [
+            at
+            for at, name in enumerate(frame.index.names)
+            if frame.index.get_level_values(at).astype(object).inferred_type == "string"
+            and (frame.index.nlevels == 1 if name is None else name not in frame.columns)
+        ]
         frame = frame.reset_index(text, allow_duplicates=True) if text else frame
         cells = frame.astype(object).where(frame.notna(), "").itertuples(index=False, name=None)
         rows = {f"row {at}": own for at, own in enumerate(cells)}
@@ -79,7 +83,7 @@ class _Row(NamedTuple):
 def heading(cell: object) -> str:
     """As it is compared: without case or markup, and with an underscore between words."""
     text = str(cell).strip().removeprefix("\ufeff").casefold()
-    return re.sub(r"[\s-]+", "_", text.strip("#*` ") or text)
+    return re.sub(r"[\s-]+", "_", re.sub(r"^(\*\*|`)(.+)\1$", r"\2", text))
 
 
 def read_table(
@@ -107,7 +111,7 @@ def read_table(
             f"{name}, line {row.line}: more cells than line {first.line} has; put quotation marks "
             f"around a cell that holds {separator!r}"
         )
-    for mark in {*",;"} - {separator}:
+    for mark in {*",;"} - {separator} if is_header else ():
         if all(row.text.rstrip().endswith(mark) for row in (first, *rows)):
             raise InputError(f"{name}: every line ends with {mark!r}; delete those marks")
     joined = next((row.line for row in rows if _joins_rows(row.text, separator, len(headings))), 0)

@@ -18,7 +18,7 @@ from torch import Tensor
 
 from ...base.errors import InputError, require_known
 from ...base.seeds import uniform
-from ..base import Batch, Task
+from ..base import Batch, Task, author
 from . import posteriors
 from .estimators import Objective, ridge
 from .linear import LinearTask
@@ -134,7 +134,7 @@ class WithClasses(LinearTask):
     def has_squared_loss(self) -> bool:
         """Without `signs`, this class's `read_predictions` changes nothing."""
         methods = ("readout", "read_predictions", "loss", "training_loss")
-        return not self.signs and all(self._author(m) in (Task, WithClasses) for m in methods)
+        return not self.signs and all(author(self, m) in (Task, WithClasses) for m in methods)
 
     def read_predictions(
         self, outputs: Float[Tensor, "*stack batch read output"], batch: Batch
