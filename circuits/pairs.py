@@ -129,12 +129,12 @@ class Pairs:
         None if there is no such part, as where a counterfactual flips a choice of two.
         """
         new, blind = self._wanted(self.other), self.task.context_free(self.other)[:, -1]
-        news = self._unexplained_in(self._telling, new)
+        news = self._unexplained_in(self.telling, new)
         least = _LEAST_NEWS * (new - blind).square() + _ROUNDING * new.square()
-        return news if news.square().sum() > least[self._telling].sum() else None
+        return news if news.square().sum() > least[self.telling].sum() else None
 
     @cached_property
-    def _telling(self) -> Bool[Tensor, " batch"]:
+    def telling(self) -> Bool[Tensor, " batch"]:
         """The pairs on which a transfer is measured.
 
         Where many keep their answer, to break just the others would pass for news. So those many
@@ -194,7 +194,7 @@ class Pairs:
         itself brings the new answer, the two look alike, and the interval leaves room for both.
         """
         if self.news is not None:
-            brought, whole = (self._unexplained_in(self._telling, x) for x in (moved, self.change))
+            brought, whole = (self._unexplained_in(self.telling, x) for x in (moved, self.change))
             return ratio_interval(brought * self.news, whole * self.news, alpha).at()
         effect = ratio_interval(moved * self.gap, self.change * self.gap, alpha).at()
         if self.only_erases:

@@ -65,7 +65,7 @@ class Rows:
         keys = role.predicted(batch) > 0
         keys &= keys.sum(dim=-1, keepdim=True) >= 2
         used = keys.any(dim=-1).any(dim=0)
-        counts = keys.sum(dim=-1).maximum(least)[:, None, used, None]
+        counts = (keys.sum(dim=-1).maximum(least) * keys.any(dim=-1))[:, None, used, None]
         return cls(used, keys[:, used], counts, patterns[:, :, used].double() * counts)
 
     def weighed(self, gains: Gains) -> Self:

@@ -18,19 +18,17 @@ _LEAST_DIFFERENCE, _TINY = 0.02, 1e-30
 class OtherKeys:
     """Given chunk after chunk, it gives each row the keys of the last prompt that scored it.
 
-    Where queries move, the neighbouring prompt seldom has the same rows.
+    Where queries move, the neighbouring prompt seldom has the same rows. The batch's last prompt
+    stands before its first.
     """
 
-    def __init__(self, role: Role, length: int) -> None:
-        self.role, self.latest = role, torch.zeros(1, length, length, dtype=torch.bool)
+    def __init__(self, role: Role, batch: Batch) -> None:
+        self.role, self.latest = role, scored_keys(role, batch[-1:])
 
     def __call__(self, chunk: Batch) -> Bool[Tensor, "batch query key"]:
-        own = self.role.keys(chunk)
-        if self.role.ignores_self:
-            own = own & ~torch.eye(own.shape[-1], dtype=torch.bool)
-        every = torch.cat([self.latest, own])
+        every = torch.cat([self.latest, scored_keys(self.role, chunk)])
         source = (torch.arange(len(every))[:, None] * every.any(dim=-1)).cummax(dim=0).values
-        filled = every[source, torch.arange(own.shape[-1])]
+        filled = every[source, torch.arange(every.shape[-1])]
         self.latest = filled[-1:].clone()
         return filled[:-1]
 
@@ -41,14 +39,13 @@ class Null(NamedTuple):
     room: float
     """What the predicted pattern itself has above it. With none, a lift would be rounding."""
     other_keys: OtherKeys
-    """It has seen the batch's last prompts, and is ready for the first."""
 
 
 def null_of(model: Model, role: Role, batch: Batch) -> Null:
     """Another prompt's keys, if the role asks for that and they differ. A kernel's hardly do."""
-    other_keys = OtherKeys(role, model.task.length)
+    other_keys = OtherKeys(role, few := batch[:RELIABLE_PROMPTS])
     rows, shared, off_theirs, off_own = _TINY, _TINY, 0.0, 0.0
-    for own in batch[-RELIABLE_PROMPTS:].chunks(model.chunk_size):
+    for own in few.chunks(model.chunk_size):
         predicted, theirs = role.predicted(own), other_keys(own)
         in_both = predicted * theirs.any(dim=-1, keepdim=True)
         even = as_scored(role, normalised(visible_keys(model, own)))
@@ -56,7 +53,12 @@ def null_of(model: Model, role: Role, batch: Batch) -> Null:
         off_theirs += float((in_both * ~theirs).sum())
         off_own += float((even * (predicted == 0) * predicted.any(dim=-1, keepdim=True)).sum())
     is_even = role.depends_on == "position" or off_theirs < _LEAST_DIFFERENCE * shared
-    return Null(is_even, off_own / rows if is_even else off_theirs / shared, other_keys)
+    return Null(is_even, off_own / rows if is_even else off_theirs / shared, OtherKeys(role, batch))
+
+
+def scored_keys(role: Role, batch: Batch) -> Bool[Tensor, "batch query key"]:
+    keys = role.keys(batch)
+    return keys & ~torch.eye(keys.shape[-1], dtype=torch.bool) if role.ignores_self else keys
 
 
 def on_other_keys(attention: Tensor, keys: Bool[Tensor, "... key"], otherwise: Tensor) -> Tensor:

@@ -10,7 +10,7 @@ from iclprobe import CausalTest
 from iclprobe.analysis.verdicts.evidence import Imposed, Sample
 from iclprobe.analysis.verdicts.findings import assess
 from iclprobe.probes.attention import score_heads
-from iclprobe.probes.nulls import OtherKeys
+from iclprobe.probes.nulls import OtherKeys, null_of
 from iclprobe.trained_models.base.seeds import stream
 from iclprobe.weights import Blueprint
 
@@ -75,7 +75,7 @@ def test_a_head_with_a_fixed_offset_has_no_lift_for_a_content_role_whose_query_m
     scores = sample.scores[MOVING]
     assert scores.mean("mass").item() == pytest.approx(0.75, abs=0.05)
     lifts = scores.mean("lift").item(), sample.lifts[MOVING].value.item()
-    assert lifts == pytest.approx((0, 0), abs=1e-4)
+    assert lifts == pytest.approx((0, 0), abs=0.04)  # A row's first prompt has the even null.
 
 
 @pytest.mark.parametrize("size", [1, 7, 40])
@@ -86,48 +86,61 @@ def test_each_row_gets_the_keys_of_the_last_prompt_that_scored_it(size, ignores_
 
     own = replace(MOVING, weights=sparse, ignores_self=ignores_self)
     batch = Moving().sample(40, stream(0))
-    keys, expected = own.predicted(batch) > 0, torch.zeros(40, LENGTH, LENGTH, dtype=torch.bool)
+    keys = own.predicted(batch) > 0
+    expected = keys[-1:].repeat(40, 1, 1)
     for prompt, row in keys.any(dim=-1).nonzero():
         expected[prompt + 1 :, row] = keys[prompt, row]
-    found = torch.cat([*map(OtherKeys(own, LENGTH), batch.chunks(size))])
+    found = torch.cat([*map(OtherKeys(own, batch), batch.chunks(size))])
     assert expected.any() and found.equal(expected)
 
 
-@pytest.mark.parametrize("least", [-9.0, 1.0])
-def test_the_harm_of_wrong_shares_is_not_thinned_by_prompts_that_the_role_leaves_out(least):
+def test_a_row_that_one_prompt_alone_scores_is_not_its_own_null():
+    batch = Moving().sample(4, stream(0))
+    batch = replace(batch, masks={"moving": torch.arange(4, 8)[:, None] == AT})
+    theirs = null_of(solver(Moving()), MOVING, batch).other_keys(batch)
+    assert not (theirs & MOVING.keys(batch))[:-1].any()
+
+
+@pytest.mark.parametrize(("least", "ignores_self"), [(-9.0, False), (1.0, False), (1.0, True)])
+def test_the_harm_of_wrong_shares_is_not_thinned_by_prompts_left_out(least, ignores_self):
     def first_of_two(batch):
         shares = torch.tensor([1, 1e-9] + [0] * (LENGTH - 2))
-        return every_key(batch) * shares * (batch.hidden["flip"].sum(dim=1) > least)[:, None, None]
+        is_scored = batch.hidden["flip"].sum(dim=1) > least
+        return shares * is_scored[:, None, None] + ignores_self * torch.eye(LENGTH)
 
-    wrong = role(first_of_two)
+    wrong = role(lambda b: every_key(b) * first_of_two(b), ignores_self=ignores_self)
     sample = Sample(solver(Mean()), [wrong], "usual", 4096, 0, "test")
     # The mean of 8 moves by (x0 - x1) / 8, which adds 2/64 to an error that is 1/8 at worst.
     assert sample.kept((Imposed(wrong, ((0, 0),)),)).value == pytest.approx(0.75, abs=0.03)
 
 
-def test_a_pooling_role_is_judged_though_the_first_prompts_have_none_of_its_rows():
+@pytest.mark.parametrize(("first", "reason"), [(20, "carries"), (250, "few-prompts")])
+def test_a_role_is_judged_on_the_prompts_that_have_its_rows_if_there_are_enough(first, reason):
     class Late(Mean):
         name: str = "late"
 
         def sample(self, prompts, generator, condition=None):
             batch = super().sample(prompts, generator, condition)
-            return replace(batch, hidden={**batch.hidden, "late": torch.arange(prompts) >= 20})
+            return replace(batch, hidden={**batch.hidden, "late": torch.arange(prompts) >= first})
 
     def pooled(batch):
         return every_key(batch) * batch.hidden["late"][:, None, None]
 
     late = role(pooled, keeps=lambda batch: pooled(batch).bool() & (AT == 0))
-    assert assess(solver(Late()), [late], prompts=256).verdicts["verdict"].item() == "supported"
+    assert assess(solver(Late()), [late], prompts=256).verdicts["reason"].item() == reason
 
 
 @pytest.mark.parametrize("attention", ["relu", "linear"])
 def test_a_quantity_is_followed_exactly_though_the_count_of_keys_varies(attention):
     def two_or_all(batch):
-        return every_key(batch) * ((AT < 2) | (batch.hidden["flip"][:, :1] > 0))[:, None]
+        is_scored = batch.values[:, -1:] > 1.5
+        return (
+            is_scored * every_key(batch) * ((AT < 2) | (batch.hidden["flip"][:, :1] > 0))[:, None]
+        )
 
     plan = Blueprint(task := Mean(), attention=attention)
     x = plan.token("x")
-    model = plan.assemble(plan.attend("sum", [(1, x)], x))
+    model = plan.assemble(plan.attend("sum", [(1, x + 4)], x))
     own = role(two_or_all, "content", follows=lambda batch: {"x": batch.values.mT})
     scores = score_heads(model, task.sample(256, stream(0)), [own])[own]
-    assert scores.mean("fit").item() == pytest.approx(1, abs=1e-3)
+    assert scores.mean("fit").item() == pytest.approx(1, abs=0.015)

@@ -11,6 +11,8 @@ from .rule import PLAYED, Thresholds
 
 _SINGLE_KEYS = 16
 """How many are tried from each end of a row."""
+_FEWEST = 10
+"""With under so many pairs or prompts, an interval misses in up to half of the samples."""
 
 
 def doubt(
@@ -31,6 +33,10 @@ def doubt(
     first = min(layer for layer, _ in group.heads)
     if test.into and all((site.layer or 0) <= first for site in sample.readers(test)):
         return "no-readers"
+    counted = [sample.pairs[name].telling for name in test.counterfactuals]
+    counted.append(sample.most_keys(group.role))
+    if min(int(own.count_nonzero()) for own in counted) < min(_FEWEST, len(sample.batch) // 2):
+        return "few-prompts"
     if verdict in PLAYED:
         return _obstacle(group, sample, thresholds, is_spare=verdict == "redundant")
     return "" if verdict == "refuted" else _flaw_in_test(group.role, group.heads, sample)
@@ -67,7 +73,7 @@ def _obstacle(group: Group, sample: Sample, thresholds: Thresholds, is_spare: bo
         flat = sample.kept((*given, Imposed(role, heads, is_flat=True)))
         return "flat-suffices" * (flat.value >= thresholds.kept)
     if role.keeps:
-        most = min(_SINGLE_KEYS, int(sample.most_keys(role).max()))
+        most = min(_SINGLE_KEYS, int(sample.most_keys(role).max()) + role.ignores_self)
         patches = [Through(role, heads, role.test.counterfactual, k) for k in range(-most, most)]
         sample.prepare((*given, patch) for patch in patches)
         whole = sample.transfer(throughs(role, heads)[0], given)

@@ -17,6 +17,7 @@ from iclprobe.circuits.engine.run import Intervention, Source, Values
 from iclprobe.circuits.pairs import Pairs, unexplained
 from iclprobe.probes.attention import RoleScores, output_uniformity, score_heads
 from iclprobe.probes.fit import Fit
+from iclprobe.probes.nulls import scored_keys
 from iclprobe.probes.roles import CausalTest, Role
 from iclprobe.probes.weighed import Weighed, as_predicted, weigh
 from iclprobe.trained_models.base.intervals import (
@@ -279,7 +280,8 @@ class Sample:
     def _most_keys(self, role: Role) -> Int[Tensor, " batch"]:
         """In any of each prompt's patched rows."""
         chunks = self.batch.chunks(self.model.chunk_size)
-        return torch.cat([role.as_patched.keys(own).sum(dim=-1).amax(dim=1) for own in chunks])
+        counts = (scored_keys(role.as_patched, own).sum(dim=-1) for own in chunks)
+        return torch.cat([own.amax(dim=1) for own in counts])
 
     def _head_uniformity(self, role: Role, alpha: float) -> Estimate:
         return self.scores[role].interval("uniformity", alpha)

@@ -152,15 +152,19 @@ def test_a_subclass_is_not_trained_on_its_parents_prompts(method, recipe, tmp_pa
     assert trained(tmp_path / "b", curriculum_steps=0, steps=2).task == task
 
 
-def test_a_subclass_that_changes_nothing_may_stop_early_in_its_parents_curriculum(recipe):
-    class Alike(SparseRetrieval):
+def test_a_run_may_stop_early_in_an_inherited_curriculum_that_never_ends(recipe):
+    class Warming:
+        def sample_stage(self, prompts, generator, stage):
+            batch = self.sample(prompts, generator)
+            return replace(batch, values=batch.values * (1 - 1 / 2.0**stage))
+
+    class Alike(Warming, SparseRetrieval):
         name: str = "alike"
 
         def sample(self, *arguments):
             return super().sample(*arguments)
 
-    short = recipe.training.model_copy(update={"steps": 2})
-    own = recipe.model_copy(update={"task": Alike(m=8), "training": short})
+    own = recipe.model_copy(update={"task": Alike(m=8)})
     own.require_reachable()
     assert own.ends_in_curriculum()
 

@@ -234,6 +234,12 @@ def author(task: Task, method: str) -> type[Task]:
     return next(kind for kind in type(task).__mro__ if method in vars(kind))
 
 
+def versions(task: Task, method: str) -> list[Callable[..., Any]]:
+    """The `method` that the task runs, and then those that it overrides."""
+    found = (vars(kind)[method] for kind in type(task).__mro__ if method in vars(kind))
+    return [own for own in found if not getattr(own, "__isabstractmethod__", False)]
+
+
 def is_changed_since(task: Task, method: str, dependent: str) -> bool:
     """Whether a class has overridden `method`, and inherits the `dependent` one."""
     return not issubclass(author(task, dependent), author(task, method))

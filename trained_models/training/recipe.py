@@ -1,6 +1,6 @@
 """A training recipe: the TOML file that `iclprobe train` takes."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from math import cos, pi
 from pathlib import Path
 from typing import Any, Literal, Self
@@ -16,6 +16,7 @@ from pydantic import (
     field_validator,
     model_validator,
 )
+from torch import Tensor
 
 from ..base.devices import Precision
 from ..base.errors import InputError
@@ -26,7 +27,7 @@ from ..network.architecture import Architecture, Attention
 from ..network.config import Config
 from ..network.encodings import Encoding, Raw
 from ..tasks import Batch, NamedTask, as_trained, continuing, prompt_bytes
-from ..tasks.base import Task, author, is_changed_since
+from ..tasks.base import is_changed_since, versions
 
 CURVE_PROMPTS = 256
 _MAX_KEPT, _CHUNK_BYTES, _GPU_CHUNK_BYTES = 200_000_000, 2**28, 2**32
@@ -184,21 +185,24 @@ class Recipe(Settings):
         task, schedule = self.task, self.training
         if not schedule.curriculum_steps or schedule.prompts:
             return
-        stage, strays = (schedule.steps - 1) // schedule.curriculum_steps, False
+        stage = (schedule.steps - 1) // schedule.curriculum_steps
         last = task.sample_stage(8, stream(0), stage)
 
-        def draws_it(kind: type[Task]) -> bool:
-            own = kind.sample(task, 8, stream(0))
+        def draws_it(sample: Callable[..., Batch]) -> bool:
+            own = sample(task, 8, stream(0))
             return last.values.equal(own.values) and last.targets.equal(own.targets)
 
-        def answers_it(kind: type[Task]) -> bool:
-            return task.stage_ideal(last, stage).allclose(kind.ideal(task, last))
+        def answers_it(ideal: Callable[..., Tensor]) -> bool:
+            return task.stage_ideal(last, stage).allclose(ideal(task, last))
 
-        if is_changed_since(task, "sample", "sample_stage") and not draws_it(type(task)):
-            strays = draws_it(author(task, "sample_stage"))
-        if schedule.targets == "ideal" and is_changed_since(task, "ideal", "stage_ideal"):
-            strays |= not answers_it(type(task)) and answers_it(author(task, "stage_ideal"))
-        if strays:
+        def strays(method: str, staged: str, fits: Callable[[Any], bool]) -> bool:
+            own, *parents = versions(task, method)
+            is_inherited = is_changed_since(task, method, staged)
+            return is_inherited and not fits(own) and any(map(fits, parents))
+
+        if strays("sample", "sample_stage", draws_it) or (
+            schedule.targets == "ideal" and strays("ideal", "stage_ideal", answers_it)
+        ):
             raise InputError(
                 f"{task.name} inherits a curriculum that ignores its own sample or ideal; set "
                 "training.curriculum_steps = 0, or override sample_stage and stage_ideal too"
