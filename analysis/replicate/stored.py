@@ -3,6 +3,7 @@
 import json
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import asdict, dataclass, replace
+from functools import partial
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -126,6 +127,6 @@ def _read(folder: Path) -> StoredTables:
             f"remake them with: iclprobe replicate {folder.name} --retrain DIR"
         )
     record = read_json(folder / PROVENANCE)
-    return StoredTables(
-        {name: pd.read_csv(folder / f"{name}.csv") for name in record["tables"]}, record
-    )
+    # A user's task may be called 2019, or None.
+    read = partial(pd.read_csv, converters={"task": str})
+    return StoredTables({name: read(folder / f"{name}.csv") for name in record["tables"]}, record)

@@ -99,6 +99,7 @@ def test_label_noise_reaches_every_predictor(monkeypatch):
         assert clean[name][:, 1:].max() < 1e-3
         assert noise[name][:, 1:].mean() > 0.6
     assert torch.allclose(some[label_noise.STRICT], some[label_noise.EQ_3], atol=1e-3)
+    assert some[label_noise.FIRST][:, :2].equal(some[label_noise.EQ_3][:, :2])
     assert some[label_noise.VOTING][:, -1].mean() < 0.1 < some[label_noise.EQ_3][:, -1].mean()
 
 
@@ -178,7 +179,7 @@ def test_an_onset_is_the_last_change(present, between):
 def test_a_pattern_comes_with_the_fall_or_does_not(pattern_from, fall_at, held):
     steps = pd.DataFrame({"step": range(0, 81, 5), "condition": "gaussian"})
     roles = pd.concat(
-        steps.assign(role=role, queries="prediction", pattern=steps["step"] >= pattern_from)
+        steps.assign(role=role, queries="prediction", has_group=steps["step"] >= pattern_from)
         for role in ("consistent-set", "label-aggregation")
     )
     learning = steps.assign(learned=(steps["step"] >= fall_at).astype(float))

@@ -74,6 +74,8 @@ def test_changes_are_paired_and_the_largest_counts_in_size():
     assert list(table.loc["/", "change":]) == pytest.approx([-0.4] * 3)
     assert delimiters.largest_change(answers, "esep") == pytest.approx([0.4] * 3)
     assert delimiters.largest_change(answers, "lsep") == (0, 0, 0)
+    both = pd.concat([answers, answers.assign(task="opposite", right=5 - answers["right"])])
+    assert delimiters.largest_change(both, "esep") == pytest.approx([0.4] * 3)
 
 
 def test_own_material_chooses_the_experiments_that_can_use_it(tmp_path):

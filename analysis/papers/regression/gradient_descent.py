@@ -163,14 +163,14 @@ def _logistic(setup: Setup) -> tuple[list[Claim], pd.DataFrame]:
         ),
         judged(
             f"Its error is lower with {HEADS[-1]} heads than with {HEADS[0]}",
-            "In-context GD",
+            "ours, after In-context GD",
             "ratio of the last layer's errors",
             pooled_ratio(errors[HEADS[-1]][:, -1], errors[HEADS[0]][:, -1]),
             most=1,
         ),
         judged(
             "Its error falls at every doubling of the heads",
-            "In-context GD",
+            "ours, after In-context GD",
             "the last layer's error over that with half the heads, at the worst doubling",
             highest(pooled_ratio(errors[b][:, -1], errors[a][:, -1]) for a, b in pairwise(HEADS)),
             most=1,

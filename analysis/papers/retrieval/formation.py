@@ -22,6 +22,7 @@ from ...report.training_page import training_figure
 from ...verdicts.findings import CLAIM, assess
 from ...verdicts.rule import THRESHOLDS
 from ...verdicts.trial import as_judged
+from .trained_attention import PEAKED
 
 NAME, PROMPTS = "formation", 256
 SHIPPED = Path(__file__).with_name("results") / NAME
@@ -92,8 +93,9 @@ def run(setup: Setup) -> Writeup:
         title="Formation of the roles",
         method=(
             f"One model is trained for {steps[-1]:,} steps without a curriculum, and {len(steps)} "
-            "of its checkpoints are judged as iclprobe probe would, on the same prompts. A role's "
-            "pattern has appeared once it has a head from there on, and its transfer once that "
+            "of its checkpoints are judged as iclprobe probe would, on the same prompts. A role "
+            "has a group once, from there on, some heads have its pattern and no simple rival "
+            "describes them better. Its transfer has appeared once that "
             f"stays above {THRESHOLDS.supported}. The loss has fallen once the last example's "
             f"stays {PLATEAU:.0%} of the way to Bayes."
         ),
@@ -102,7 +104,8 @@ def run(setup: Setup) -> Writeup:
             "The paper does not look along training, so these claims are ours. They describe one "
             "run. Their intervals come from the spacing of the checkpoints, not from sampling.",
             "A transfer is a share of the ideal answer, so it can hardly be large before the loss "
-            "falls. A pattern can, which is why the claims are about patterns.",
+            "falls. A pattern can, which is why the claims are about groups.",
+            f"The looser test of a weighed lift of {PEAKED} was added after seeing the results.",
         ],
         claims=list(timing(roles, learning)),
         exhibits={
@@ -124,22 +127,22 @@ def run(setup: Setup) -> Writeup:
 
 def _roles(found: stored.StoredTables) -> pd.DataFrame:
     roles = as_judged(found.tables["verdicts"]).query("measure == 'effect'")
-    return roles.assign(pattern=roles["heads"].notna())
+    return roles.assign(has_group=roles["heads"].notna())
 
 
 def timing(roles: pd.DataFrame, learning: pd.DataFrame) -> Iterator[Claim]:
     slack = TOGETHER * learning["step"].max()
-    patterns = roles.set_index([*CLAIM, "step"])["pattern"].sort_index()
+    groups = roles.set_index([*CLAIM, "step"])["has_group"].sort_index()
     for condition, rows in learning.groupby("condition", sort=False):
         fall = onset(rows.set_index("step")["learned"] >= PLATEAU)
         for role, queries in _FIGURE_3:
-            appears = onset(patterns.loc[condition, role, queries])
-            # A pattern that is absent at the end did not come with the fall, however late that was.
+            appears = onset(groups.loc[condition, role, queries])
+            # A group that is absent at the end did not come with the fall, however late that was.
             yield judged(
-                f"The pattern of {role} ({queries}) appears as the loss falls, on "
+                f"{role} ({queries}) gets a lasting group as the loss falls, on "
                 f"{prompts_title(condition)}",
                 "ours, after Fig. 3",
-                "steps from the fall in loss to the pattern (inf if it never comes)",
+                "steps from the fall in loss to the group (inf if none lasts)",
                 delay((inf, inf) if isinf(appears[1]) else appears, fall),
                 least=-slack,
                 most=slack,
@@ -153,7 +156,8 @@ def _onsets(roles: pd.DataFrame, learning: pd.DataFrame) -> pd.DataFrame:
         for share in (PLATEAU, LEARNED):
             events[f"loss is {share:.0%} of the way to Bayes", condition] = learned >= share
     for (condition, role, queries), rows in roles.set_index("step").groupby(CLAIM, sort=False):
-        events[f"{role} ({queries}): pattern", condition] = rows["pattern"]
+        events[f"{role} ({queries}): lift of {PEAKED}", condition] = rows["lift"] >= PEAKED
+        events[f"{role} ({queries}): group", condition] = rows["has_group"]
         events[f"{role} ({queries}): effect", condition] = rows["effect"] > THRESHOLDS.supported
         events[f"{role} ({queries}): transfer", condition] = rows["value"] > THRESHOLDS.supported
     steps = pd.Series({key: onset(present)[1] for key, present in events.items()})

@@ -19,6 +19,7 @@ from iclprobe.trained_models.tasks.retrieval.sparse import SparseRetrieval
 from ...figures.curves import curves
 from ...figures.style import prompts_title
 from ...loading import load
+from ...phrases import interval
 from ...replicate.experiment import Exhibit, Setup, Writeup, judged, mean_by_example
 from . import estimators
 
@@ -27,7 +28,7 @@ PROMPTS, M, EXAMPLES = 1024, 5, 9
 RATES, JUDGED_RATE = (0.0, 0.2, 0.4), 0.2
 ROBUST = 0.9
 """More robust than equation 3 means an error of at most this multiple of its error."""
-EQ_3, CUMULATIVE = "equation 3", "cumulative weight"
+EQ_3, CUMULATIVE, FIRST = "equation 3", "cumulative weight", "first example alone"
 VOTING, STRICT = "construction:s-sparse at s = 1", "construction:one-sparse"
 _EPSILON = 1e-5
 
@@ -66,6 +67,7 @@ def errors(
         EQ_3: estimators.consistent(x, noisy, 1, _EPSILON),
         CUMULATIVE: estimators.cumulative_weight(x, noisy, _EPSILON),
     }
+    weights[FIRST] = weights[EQ_3][:, torch.arange(EXAMPLES).clamp(max=1)]
     found = {name: ((w * x).sum(dim=-1) - clean).abs() for name, w in weights.items()}
     for name, model in models.items():
         task = model.task
@@ -80,6 +82,7 @@ def run(setup: Setup) -> Writeup:
     """Section 3.2: whether cumulative weight withstands label noise."""
     trained = {name: load(name, setup.device) for name in TRAINED}
     models, tables, claims = constructions(setup.device) | trained, [], []
+    shared, compared = min(len(own.task.readout_positions) for own in models.values()) - 1, {}
     for condition in SparseRetrieval.conditions:
         setup.announce(f"Label noise on {condition} prompts")
         by_rate = {rate: errors(models, condition, rate, setup.seed) for rate in RATES}
@@ -88,6 +91,11 @@ def run(setup: Setup) -> Writeup:
             for rate, found in by_rate.items()
         ]
         found = by_rate[JUDGED_RATE]
+        compared[prompts_title(condition)] = {
+            name: interval(*pooled_ratio(own[:, shared], found[EQ_3][:, shared]))
+            for name, own in found.items()
+            if name != EQ_3
+        }
         for name in (CUMULATIVE, VOTING, *trained):
             last = found[name].shape[1] - 1
             claims.append(
@@ -102,7 +110,6 @@ def run(setup: Setup) -> Writeup:
                 )
             )
     table = pd.concat(tables)
-    shared = table.groupby("predictor")["example"].max().min()
     by_example, by_noise = table[table["rate"] == JUDGED_RATE], table[table["example"] == shared]
     lines = partial(curves, y="error", hue="predictor", panel="prompts", dashed=EQ_3)
     return Writeup(
@@ -118,6 +125,9 @@ def run(setup: Setup) -> Writeup:
             f"{VOTING} adds up votes as the paper does. {STRICT} drops a coordinate at its first "
             "miss, as equation 3 does, and is drawn as a control.",
             "The trained models never saw a noisy label, and their prompts are shorter.",
+            "On Gaussian prompts equation 3 is easy to beat: one noisy label leaves it no "
+            f"coordinate. The control “{FIRST}” ignores every later label, and was added after "
+            "seeing the results.",
         ],
         claims=claims,
         exhibits={
@@ -128,6 +138,11 @@ def run(setup: Setup) -> Writeup:
             "by-rate": Exhibit(
                 lines(by_noise, "rate", xlabel="share of labels redrawn"),
                 f"The same after {shared} examples, against the amount of noise.",
+            ),
+            "at-one-length": Exhibit(
+                pd.DataFrame(compared).rename_axis("predictor").reset_index(),
+                f"Error as a multiple of equation 3's, after {shared} examples for all, with "
+                f"{JUDGED_RATE:.0%} of labels redrawn.",
             ),
         },
         tables={"errors": table},

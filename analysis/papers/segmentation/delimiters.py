@@ -87,9 +87,10 @@ def accuracies(answers: pd.DataFrame) -> pd.DataFrame:
 
 
 def largest_change(answers: pd.DataFrame, kind: str) -> Estimate:
-    """In size, over all tasks together, with Bonferroni's correction for being the largest."""
-    first, *others = _varying(answers, kind).values()
-    changes = (_accuracy(other, first, 0.05 / len(others)) for other in others)
+    """In size, with Bonferroni's correction. Task by task, or opposite changes would cancel."""
+    tasks = (_varying(own, kind).values() for _, own in answers.groupby("task"))
+    compared = [(other, first) for first, *others in tasks for other in others]
+    changes = (_accuracy(other, first, 0.05 / len(compared)) for other, first in compared)
     return highest(Estimate(abs(v), max(0, lo, -hi), max(hi, -lo)) for v, lo, hi in changes)
 
 
@@ -141,7 +142,7 @@ def run(setup: Setup) -> Writeup:
                 judged(
                     f"Accuracy is sensitive to the {name}",
                     "Fig. 9",
-                    f"largest change from {answers[kind].iloc[0]}, over all tasks, corrected",
+                    f"largest change from {answers[kind].iloc[0]}, in any one task, corrected",
                     largest_change(answers, kind),
                     least=SENSITIVE,
                 )

@@ -1,5 +1,6 @@
 """Theorem 5: the chance of finding the right delimiters, against the number of examples."""
 
+from math import nan
 from pathlib import Path
 
 import pandas as pd
@@ -19,7 +20,7 @@ from .synthetic_source import TRUE, Source
 NAME = "segmentation"
 SHIPPED = Path(__file__).with_name("results") / NAME
 SOURCES = (Source(0.7), Source(0.6), Source(0.55))
-PROMPTS, DELTA, RELIABLE = 4000, 0.05, 0.9
+PROMPTS, DELTA, RELIABLE, _GAIN = 4000, 0.05, 0.9, 0.01
 _METHODS = {"likelihood": "likelihood under the model", "counting": "counting delimiters"}
 
 
@@ -127,6 +128,7 @@ def _text_claims(trials: pd.DataFrame, kind: str, decoys: str) -> list[Claim]:
         gains = last["likelihood"].to_numpy() - over.to_numpy()
         return mean_interval(torch.tensor(gains).double()).at()
 
+    has_room = first["likelihood"].mean() <= 1 - _GAIN
     return [
         judged(
             f"A language model finds the delimiters of text with {decoys} decoys",
@@ -140,15 +142,15 @@ def _text_claims(trials: pd.DataFrame, kind: str, decoys: str) -> list[Claim]:
             "ours, after Theorem 5",
             f"gain from {few} to {many} examples on the same prompts, from "
             f"{first['likelihood'].mean():.2f}",
-            gain(first["likelihood"]),
-            least=0.01,
+            gain(first["likelihood"]) if has_room else Estimate(nan, nan, nan),
+            least=_GAIN,
         ),
         judged(
             f"The likelihood beats counting delimiters, with {decoys} decoys",
             "ours, after Sec. 4",
             f"gain over the baseline with {many} examples, on the same prompts",
             gain(last["counting"]),
-            least=0.01,
+            least=_GAIN,
         ),
     ]
 

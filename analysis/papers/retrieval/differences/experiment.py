@@ -100,7 +100,7 @@ def claims(runs: pd.DataFrame) -> Iterator[Claim]:
             values = own.loc[own["has_learned"], column]
             measure = "uniformity" if inputs == "mixed" else "way to Bayes"
             measure += f", in the {len(values)} of {len(own)} seeds that learned"
-            yield judged(f"{claim}: {arm.name}", source, measure, over_seeds(values), least=least)
+            yield judged(f"{claim}: {arm.change}", source, measure, over_seeds(values), least=least)
 
 
 def summary(runs: pd.DataFrame, columns: list[str]) -> pd.DataFrame:
@@ -124,7 +124,6 @@ def run(setup: Setup) -> Writeup:
     """Our training against the paper's, a difference at a time. Shipped tables, or --retrain."""
     found = stored.obtain(SHIPPED, setup, remake)
     runs = found.tables["runs"].assign(has_learned=lambda own: own["rademacher"] >= LEARNED)
-    mixed, signs = (runs[runs["inputs"] == inputs] for inputs in INPUTS)
     models = [load(name, setup.device) for name in ZOO]
     weights = {model.name: layers_of(model, setup.seed) for model in models}
     changes = [
@@ -133,6 +132,8 @@ def run(setup: Setup) -> Writeup:
         for arm in arms(inputs)
     ]
     described = pd.DataFrame(changes, columns=["inputs", "arm", "change", "from"])
+    labelled = runs.merge(described)
+    mixed, signs = (labelled[labelled["inputs"] == inputs] for inputs in INPUTS)
     overview = ["uniformity", "output_uniformity", "gaussian", *PROGRAMS[:2]]
     evens = {"uniformity": "the head", "output_uniformity": "the output"}
     routes = summary(mixed, ["as_it_is", "made_even", *ROUTES])
@@ -147,6 +148,8 @@ def run(setup: Setup) -> Writeup:
         ),
         remarks=[
             *stored.origin(NAME, setup, found),
+            "Every mixed run that learned had a curriculum, and most Rademacher runs had none. So "
+            "a difference between the two kinds may be the curriculum's.",
             "The intervals are Student's, over the seeds that learned. No arm has the paper's "
             "800,000 steps, or all of its settings at once.",
         ],
@@ -163,7 +166,7 @@ def run(setup: Setup) -> Writeup:
                             LEARNED,
                         ),
                         "Fidelity,\ntrained on either": (
-                            runs,
+                            labelled,
                             {name: name for name in PROGRAMS[:2]},
                             THRESHOLDS.faithful,
                         ),

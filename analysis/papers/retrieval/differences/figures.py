@@ -15,11 +15,11 @@ Panel = tuple[pd.DataFrame, Mapping[str, str], float]
 @styled
 def by_arm(parts: Mapping[str, Panel]) -> Figure:
     """A row for each arm, and a mark for each seed. That of a run which did not learn is hollow."""
-    names = list(dict.fromkeys(arm for runs, _, _ in parts.values() for arm in runs["arm"]))
+    names = list(dict.fromkeys(arm for runs, _, _ in parts.values() for arm in runs["change"]))
     labels = list(dict.fromkeys(label for _, own, _ in parts.values() for label in own.values()))
     figure, axes = panels(1, len(parts), 1.7 + 0.3 * len(names), sharey=True)
     for ax, (title, (runs, columns, criterion)) in zip(axes[0], parts.items(), strict=True):
-        height = runs["arm"].map(names.index) + 0.2 * (runs["seed"] - runs["seed"].mean())
+        height = runs["change"].map(names.index) + 0.2 * (runs["seed"] - runs["seed"].mean())
         for column, label in columns.items():
             series = labels.index(label)
             style = {"marker": MARKERS[series], "color": PALETTE[series], "ls": "", "ms": 4.5}
