@@ -6,7 +6,7 @@ import pytest
 import torch
 from mean_task import LENGTH, Mean, every_key, role, solver
 
-from iclprobe import CausalTest
+from iclprobe import Batch, CausalTest
 from iclprobe.analysis.verdicts.evidence import Imposed, Sample
 from iclprobe.analysis.verdicts.findings import assess
 from iclprobe.probes.attention import score_heads
@@ -128,6 +128,28 @@ def test_a_role_is_judged_on_the_prompts_that_have_its_rows_if_there_are_enough(
 
     late = role(pooled, keeps=lambda batch: pooled(batch).bool() & (AT == 0))
     assert assess(solver(Late()), [late], prompts=256).verdicts["reason"].item() == reason
+
+
+def test_two_changed_answers_decide_nothing():
+    class Seldom(Mean):
+        name: str = "seldom"
+
+        def counterfactual(self, batch, name, generator):
+            return Batch.joined([super().counterfactual(batch, name, generator)[:2], batch[2:]])
+
+    assert assess(solver(Seldom()), [role()], prompts=256).verdicts["reason"][0] == "few-prompts"
+
+
+def test_in_a_choice_of_two_a_role_transfers_the_share_of_the_prompts_that_it_scores():
+    class Negated(Mean):
+        name: str = "negated"
+
+        def counterfactual(self, batch, name, generator):
+            return replace(batch, values=-batch.values, targets=-batch.targets)
+
+    some = role(lambda b: every_key(b) * (b.hidden["flip"].sum(dim=1) > -1)[:, None, None])
+    sample = Sample(solver(Negated()), [some], "usual", 2048, 0, "test")
+    assert sample.transfers(some, ((0, 0),), (), 0.05)["redraw"].value == pytest.approx(0.75, 0.05)
 
 
 @pytest.mark.parametrize("attention", ["relu", "linear"])

@@ -12,7 +12,7 @@ from .rule import PLAYED, Thresholds
 _SINGLE_KEYS = 16
 """How many are tried from each end of a row."""
 _FEWEST = 10
-"""With under so many pairs or prompts, an interval misses in up to half of the samples."""
+"""With under so many pairs or prompts, an interval can miss in over half of the samples."""
 
 
 def doubt(
@@ -33,9 +33,9 @@ def doubt(
     first = min(layer for layer, _ in group.heads)
     if test.into and all((site.layer or 0) <= first for site in sample.readers(test)):
         return "no-readers"
-    counted = [sample.pairs[name].telling for name in test.counterfactuals]
-    counted.append(sample.most_keys(group.role))
-    if min(int(own.count_nonzero()) for own in counted) < min(_FEWEST, len(sample.batch) // 2):
+    tested = (sample.pairs[name] for name in test.counterfactuals)
+    counted = sample.most_keys(group.role), *(pairs.gap * pairs.telling for pairs in tested)
+    if min(int(own.count_nonzero()) for own in counted) < min(_FEWEST, len(sample.batch) // 3):
         return "few-prompts"
     if verdict in PLAYED:
         return _obstacle(group, sample, thresholds, is_spare=verdict == "redundant")

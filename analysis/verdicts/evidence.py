@@ -211,10 +211,13 @@ class Sample:
     def _transfers(
         self, role: Role, heads: Heads, given: Edits, alpha: float
     ) -> dict[str, Estimate[float]]:
-        """Under each of the role's counterfactuals."""
+        """Under each counterfactual. An ablation counts only in the prompts that are patched."""
+        is_patched = self.most_keys(role) > 0
         return {
             patch.counterfactual: self.pairs[patch.counterfactual].transfer_interval(
-                self.moved((patch,), given), self.moved(self._erasing(patch), given), alpha
+                self.moved((patch,), given),
+                is_patched * self.moved(self._erasing(patch), given),
+                alpha,
             )
             for patch in throughs(role, heads)
         }

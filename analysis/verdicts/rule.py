@@ -18,7 +18,7 @@ REASONS = {
     "undecided": "an interval does not decide",
     "gate": "the model fails the gate, and so is not shown to do the task",
     "no-readers": "no later head is in the group into which the path leads",
-    "few-prompts": "too few prompts have the role's rows, or change their answer; use more",
+    "few-prompts": "too few of the prompts have the role's rows or a changed answer",
     "same-pattern": "a counterfactual leaves the role's pattern alone, so its patch shows nothing",
     "stale-keys": "a counterfactual moves the attention and not the role's keys, so the patch "
     "misses it; check that the task brings hidden and masks up to date",
