@@ -278,11 +278,12 @@ def _runs(group: Group, sample: Sample) -> Iterator[Edits]:
 
 def _require_changes(sample: Sample) -> None:
     changed = sample.model.reference_name if sample.model.has_estimator else "the ideal prediction"
+    more = "use more prompts, " * (len(sample.batch) < RELIABLE_PROMPTS)
     for name in (name for name, pairs in sample.pairs.items() if not pairs.gap.any()):
         raise InputError(
             f"no effect can be measured under {name!r}, which changed {changed} in none of "
-            f"{len(sample.batch):,} {sample.condition} prompts; make it bring targets and hidden "
-            "up to date, or take it out of the task's counterfactuals"
+            f"{len(sample.batch):,} {sample.condition} prompts; {more}make it bring targets and "
+            "hidden up to date, or take it out of the task's counterfactuals"
         )
 
 

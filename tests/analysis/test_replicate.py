@@ -173,8 +173,9 @@ def test_the_papers_experiments_run_in_full(tmp_path):
     assert claims["claim"].is_unique
     held.assert_pinned(claims, names)
     too_few = claims["measure"].str.contains(r"in the [01] of \d+ seeds that learned")
-    assert claims.loc[too_few, ["low", "high", "held"]].isna().all(axis=None)
-    rest = claims[~too_few]
+    unmeasured = too_few | claims["measure"].str.contains("same prompts, from 1.00;", regex=False)
+    assert claims.loc[unmeasured, ["low", "high", "held"]].isna().all(axis=None)
+    rest = claims[~unmeasured]
     assert ((rest["low"] <= rest["measured"]) & (rest["measured"] <= rest["high"])).all()
     page = (tmp_path / "report.html").read_text(encoding="utf-8")
     assert page.count("<img") == len(list((tmp_path / "figures").glob("*.png")))

@@ -119,7 +119,13 @@ def test_a_grown_grid_does_only_the_new_run_and_reports_on_all(sweep, done, fini
     assert 'id="shares"' in html
     assert "No run passes the gate" in html
     assert "For 2 runs: With under 256 prompts" in html
-    assert "For 2 runs: The curriculum did not finish" in html
+    assert "The curriculum did not finish" not in html  # It starts with both coordinates.
+
+
+@pytest.mark.slow
+def test_a_sweep_says_which_runs_ended_in_their_curriculum(sweep, tmp_path):
+    sweep(TINY.replace("seeds = [0, 1]", "tasks = [{}, { m = 4, examples = 4 }]"))
+    assert "For 1 run: The curriculum did not finish" in (tmp_path / "out/report.html").read_text()
 
 
 @pytest.mark.slow
