@@ -166,6 +166,29 @@ def test_an_unfinished_run_does_not_own_what_it_has_yet_to_write(name, tmp_path)
     assert_refused(tmp_path, name, overwrite=True)
 
 
+@pytest.mark.parametrize("had_a_model", [False, True])
+def test_resuming_keeps_a_model_that_was_saved_there_since(had_a_model, tmp_path, monkeypatch):
+    mine, out = iclprobe.train(RECIPE | {"seed": 1}, tmp_path / "mine"), tmp_path / "out"
+    if had_a_model:
+        iclprobe.train(RECIPE, out)
+    with monkeypatch.context() as patched, pytest.raises(KeyboardInterrupt):
+        patched.setattr(Learner, "advance", interrupt)
+        iclprobe.train(RECIPE, out, overwrite=True)
+    iclprobe.save(mine, out, overwrite=True)
+    before = contents(out)
+    with pytest.raises(InputError, match="was saved after this run began"):
+        iclprobe.train(RECIPE, out, resume=True)
+    assert contents(out) == before
+
+    (out / "model.safetensors").unlink()
+    (out / "config.json").unlink()
+    resumed, whole = (
+        iclprobe.train(RECIPE, out, resume=True),
+        iclprobe.train(RECIPE, tmp_path / "b"),
+    )
+    assert resumed.fingerprint() == whole.fingerprint()
+
+
 def test_a_saved_model_brings_no_curve_and_is_no_snapshot(tmp_path):
     model = iclprobe.train(RECIPE, tmp_path / "run")
     iclprobe.save(model, tmp_path / "a")

@@ -1,5 +1,6 @@
 """Which files in a run's folder are the run's own, going by what it recorded there."""
 
+import hashlib
 import os
 import re
 from contextlib import suppress
@@ -36,6 +37,13 @@ def read_state(path: Path) -> dict[str, Any]:
     if _opens_as_a_state(path):
         raise InputError(f"{path} is damaged; start again with --overwrite")
     raise InputError(f"{path} is damaged, or was not written by iclprobe; move it, and start again")
+
+
+def weights_digest(folder: Path) -> str:
+    """Empty if it holds no checkpoint."""
+    with suppress(FileNotFoundError), (folder / WEIGHTS).open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest() * holds_checkpoint(folder)
+    return ""
 
 
 def _opens_as_a_state(path: Path) -> bool:

@@ -26,7 +26,7 @@ from ..loading.checkpoint import (
 from ..network.model import Model
 from ..tasks import also_known
 from .evaluation import behaviour, share_learned
-from .folder import CURVE, SNAPSHOTS, EarlierRun, read_state, snapshot_folder
+from .folder import CURVE, SNAPSHOTS, EarlierRun, read_state, snapshot_folder, weights_digest
 from .learner import Learner
 from .recipe import CURVE_PROMPTS, Recipe
 
@@ -41,6 +41,8 @@ class _Run:
     curve: list[Point] = field(default_factory=list)
     seconds: float = 0.0
     cpu_seconds: float = 0.0
+    replaces: str = ""
+    """The digest of the checkpoint that it was told to overwrite."""
 
     def model(self) -> Model:
         learner = self.learner
@@ -82,6 +84,7 @@ class _Run:
             "learner": self.learner.state(),
             "curve": self.curve,
             "seconds": (self.seconds, self.cpu_seconds),
+            "replaces": self.replaces,
         }
         buffer = io.BytesIO()
         torch.save(state, buffer)
@@ -148,8 +151,11 @@ def to_train(recipe: Recipe, folder: Path, resume: bool, overwrite: bool) -> Rec
     earlier = EarlierRun.of(folder)
     unfinished = earlier.saved_step is not None
     if resume and unfinished:
-        _require_same_recipe(stored := read_state(folder / RESUME)["recipe"], recipe, folder)
-        recipe = recipe.as_begun(stored)
+        state = read_state(folder / RESUME)
+        _require_same_recipe(state["recipe"], recipe, folder)
+        recipe = recipe.as_begun(state["recipe"])
+        if earlier.saved_step != recipe.training.steps:  # At the end, the checkpoint is its own.
+            _refuse_later_checkpoint(state, folder)
     elif resume and (folder / CONFIG).exists():
         record = read_config(folder).training or {}
         _require_same_recipe(record.get("recipe"), recipe, folder)
@@ -168,7 +174,7 @@ def _steps(
     recipe: Recipe, folder: Path, resume: bool, device: torch.device, on_step: OnStep
 ) -> Iterator[bool]:
     """The whole run, which pauses after each step."""
-    run, schedule = _Run(Learner(recipe, device)), recipe.training
+    run, schedule = _Run(Learner(recipe, device), replaces=weights_digest(folder)), recipe.training
     if resume and (folder / RESUME).exists():
         run.restore(folder / RESUME)
     else:
@@ -192,6 +198,15 @@ def _steps(
     write_atomically(folder / CURVE, curve.encode())
     write_checkpoint(run.model(), folder)
     (folder / RESUME).unlink()
+
+
+def _refuse_later_checkpoint(state: Mapping[str, Any], folder: Path) -> None:
+    found = weights_digest(folder)
+    if found and found != state.get("replaces", found):  # An older state does not say.
+        raise InputError(
+            f"the model in {folder} was saved after this run began, which would replace it; move "
+            f"its {CONFIG} and {WEIGHTS}"
+        )
 
 
 def _require_same_recipe(stored: Any, recipe: Recipe, folder: Path) -> None:
