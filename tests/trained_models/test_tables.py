@@ -227,6 +227,8 @@ def test_pairs_are_read_as_text_however_they_were_saved(text, tmp_path):
         ("input\tlabel\nhot\tcold\tadjective\n", "line 2: more cells"),
         ("input,label\na,b\nlabel,input\nd,c\n", "line 3: the header comes again in another order"),
         ("input,input,label\na,b,c\n", "one column each"),
+        ('{"input": "a", "label": "b"}\n{"input": "c", "label": "d"}\n', "line 1: this is JSON"),
+        ('[\n {"input":"a","label":"b"},\n {"input":"c","label":"d"}\n]\n', "2: this is JSON"),
         ('input,label\na,"b\nc,d\ne,f\n', "line 2: a quotation mark is never closed"),
         ('input,label\na,b\nc,"d\ne,f\n', "line 3: a quotation mark is never closed"),
         ('input,label\n"a,b\nc,d\n"e,f\ng,h\n', "line 2: a quotation mark is never closed"),

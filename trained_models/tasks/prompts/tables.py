@@ -235,6 +235,11 @@ def _split(
             rows.append(_Row(start + done, cells, "".join(lines[done : reader.line_num])))
             done = reader.line_num
     except csv.Error as error:
+        if lines[done].lstrip("[ \t").startswith('{"'):
+            raise InputError(
+                f"{name}, line {start + done}: this is JSON; save it as CSV, or as one list in a "
+                ".json file"
+            ) from None
         is_long = "field limit" in str(error)
         raise InputError(
             f"{name}, line {start + done}: {f'{error}, or ' * is_long}a quotation mark is never "
