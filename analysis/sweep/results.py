@@ -68,14 +68,19 @@ class Sweep:
         if run.name in self.errors:
             return row | {"status": "failed", "fails_gate": ""}
         tables = self.comparison.findings[run.name].tables
-        behaviour, gates = tables["behaviour"], tables["gate"]
+        behaviour = tables["behaviour"]
         trained_on = behaviour[behaviour["condition"].isin(task.training_conditions)]
         return row | {
             "status": "finished",
             "excess": trained_on["excess"].mean(),
             "learned": share_learned(trained_on).min(),
-            "fails_gate": " ".join(gates.loc[~gates["passed"], "condition"].unique()),
+            "fails_gate": " ".join(self.failed_conditions(run.name)),
         }
+
+    def failed_conditions(self, name: str) -> list[str]:
+        """Those in which a finished run fails the gate."""
+        gates = self.comparison.findings[name].tables["gate"]
+        return list(gates.loc[~gates["passed"], "condition"].unique())
 
 
 def verdict_shares(verdicts: pd.DataFrame, gates: pd.DataFrame) -> pd.DataFrame:
@@ -132,6 +137,7 @@ def sweep_page(sweep: Sweep, config: Path, scheduler: str | None = None) -> Page
         "title": f"{config.stem}: {counted(len(sweep.grid), 'run')}",
         "opening": opening(sweep),
         "errors": sweep.errors,
+        "failed_conditions": {n: sweep.failed_conditions(n) for n in sweep.comparison.findings},
         "verdict_names": VERDICTS,
         "shares": {among: claims(sweep, among) for among in ("all", "learned")},
     }

@@ -30,7 +30,7 @@ _ATTEMPTS = 3
 
 
 def plan(
-    config: Path, folder: Path, plugin: Plugin, is_local: bool = True
+    config: Path, folder: Path, plugin: Plugin, is_local: bool = True, probe_seed: int | None = None
 ) -> list[tuple[GridRun, str]]:
     """Each run of the grid, and how far it has come in `folder`. Nothing is written.
 
@@ -38,6 +38,8 @@ def plan(
     """
     with tasks_of(plugin.theories):
         runs = _as_begun(read_grid(config, plugin), folder)
+        if probe_seed is not None:
+            runs = [replace(run, probe_seed=probe_seed) for run in runs]
         for run in runs:
             task = run.recipe.task
             require_probe_limits(run.name, run.recipe.model, run.prompts)
@@ -72,6 +74,7 @@ def run_sweep(
     workers: int | None = None,
     device: str = "auto",
     plugin: Plugin = NO_PLUGIN,
+    probe_seed: int | None = None,
     on_stage: Callable[[str], None] = lambda stage: None,
     on_end: Callable[[str], None] = lambda line: None,
 ) -> Sweep:
@@ -81,7 +84,7 @@ def run_sweep(
     """
     config, folder = expanded(config), expanded(folder)
     check_options(scheduler, workers, device)
-    states = plan(config, folder, plugin, scheduler is None)
+    states = plan(config, folder, plugin, scheduler is None, probe_seed)
     runs = [run for run, _ in states]
     pending = [run for run, state in states if state != store.FINISHED]
     ended: dict[str, str] = {}

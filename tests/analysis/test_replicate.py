@@ -3,7 +3,7 @@
 import json
 import re
 import shutil
-from dataclasses import asdict
+from dataclasses import asdict, replace
 
 import held
 import pandas as pd
@@ -112,10 +112,11 @@ def test_retraining_makes_tables_that_can_be_shipped(shipped, tmp_path, monkeypa
     names, work = ["formation", "universality"], tmp_path / "work"
     for run in read_grid(shipped / "universality.toml"):  # Here, to save starting workers.
         folder = store.run_folder(work / "universality", run)
-        assert not store.complete(run, folder, "cpu", lambda stage: None)
+        assert not store.complete(replace(run, probe_seed=3), folder, "cpu", lambda stage: None)
     monkeypatch.setattr(Page, "write", lambda page, folder: None)  # The sweep's own report.
-    fresh = replicate(names, Setup(retrain=work))
+    fresh = replicate(names, Setup(seed=3, retrain=work))
 
+    assert all("with seed 3," in fresh.writeups[name].remarks[0] for name in names)
     record = json.loads((work / "results/formation/provenance.json").read_text())
     assert [model["name"] for model in record["models"]] == ["step-0", "step-2"]
     final = record["models"][-1]

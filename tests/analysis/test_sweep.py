@@ -6,6 +6,7 @@ import shutil
 import socket
 import sys
 from dataclasses import replace
+from pathlib import Path
 
 import pandas as pd
 import pytest
@@ -120,6 +121,17 @@ def test_a_grown_grid_does_only_the_new_run_and_reports_on_all(sweep, done, fini
     assert "No run passes the gate" in html
     assert "For 2 runs: With under 256 prompts" in html
     assert "The curriculum did not finish" not in html  # It starts with both coordinates.
+
+
+@pytest.mark.slow
+def test_a_condition_of_two_words_is_one_condition(done, tmp_path):
+    source = (Path(__file__).parents[2] / "examples/recall.py").read_text()
+    (tmp_path / "mine.py").write_text(source.replace('"gaussian"', '"heavy tails"'))
+    grid = TINY.replace('"sparse-retrieval", m = 2, examples = 2', '"recall"')
+    (tmp_path / "grid.toml").write_text(grid.replace("[0, 1]", "[0]"))
+    plugin = read_plugin(tmp_path / "mine.py")
+    run_sweep(tmp_path / "grid.toml", tmp_path / "out", device="cpu", plugin=plugin)
+    assert "fails the gate: Heavy tails<" in (tmp_path / "out/report.html").read_text()
 
 
 @pytest.mark.slow

@@ -25,7 +25,9 @@ SHIPPED = Path(__file__).with_name("results") / NAME
 
 def remake(setup: Setup, folder: Path) -> stored.StoredTables:
     grid = SHIPPED.with_suffix(".toml")
-    sweep = run_sweep(grid, folder, device=setup.device, on_stage=setup.announce)
+    sweep = run_sweep(
+        grid, folder, device=setup.device, probe_seed=setup.seed, on_stage=setup.announce
+    )
     # Leaving out the runs that failed could bias the shares.
     for name, error in sweep.errors.items():
         raise InputError(f"the run {name} failed ({error}); run the same command again")
