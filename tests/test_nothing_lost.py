@@ -182,10 +182,8 @@ def test_resuming_keeps_a_model_that_was_saved_there_since(had_a_model, tmp_path
 
     (out / "model.safetensors").unlink()
     (out / "config.json").unlink()
-    resumed, whole = (
-        iclprobe.train(RECIPE, out, resume=True),
-        iclprobe.train(RECIPE, tmp_path / "b"),
-    )
+    resumed = iclprobe.train(RECIPE, out, resume=True)
+    whole = iclprobe.train(RECIPE, tmp_path / "b")
     assert resumed.fingerprint() == whole.fingerprint()
 
 

@@ -16,7 +16,7 @@ from ..phrases import counted
 from ..report.caveats import caveats
 from ..report.comparison_page import comparison_page
 from ..report.page import Page, provenance
-from ..verdicts.findings import CLAIM, Lineup
+from ..verdicts.findings import CLAIM, Lineup, unlearned_conditions
 from ..verdicts.programs import COLUMNS as PROGRAM_COLUMNS
 from ..verdicts.rule import VERDICTS
 from ..verdicts.trial import VERDICT_COLUMNS
@@ -67,20 +67,15 @@ class Sweep:
         }
         if run.name in self.errors:
             return row | {"status": "failed", "fails_gate": ""}
-        tables = self.comparison.findings[run.name].tables
-        behaviour = tables["behaviour"]
+        found = self.comparison.findings[run.name]
+        behaviour = found.tables["behaviour"]
         trained_on = behaviour[behaviour["condition"].isin(task.training_conditions)]
         return row | {
             "status": "finished",
             "excess": trained_on["excess"].mean(),
             "learned": share_learned(trained_on).min(),
-            "fails_gate": " ".join(self.failed_conditions(run.name)),
+            "fails_gate": " ".join(unlearned_conditions(found)),
         }
-
-    def failed_conditions(self, name: str) -> list[str]:
-        """Those in which a finished run fails the gate."""
-        gates = self.comparison.findings[name].tables["gate"]
-        return list(gates.loc[~gates["passed"], "condition"].unique())
 
 
 def verdict_shares(verdicts: pd.DataFrame, gates: pd.DataFrame) -> pd.DataFrame:
@@ -137,7 +132,7 @@ def sweep_page(sweep: Sweep, config: Path, scheduler: str | None = None) -> Page
         "title": f"{config.stem}: {counted(len(sweep.grid), 'run')}",
         "opening": opening(sweep),
         "errors": sweep.errors,
-        "failed_conditions": {n: sweep.failed_conditions(n) for n in sweep.comparison.findings},
+        "unlearned": {n: unlearned_conditions(own) for n, own in sweep.comparison.findings.items()},
         "verdict_names": VERDICTS,
         "shares": {among: claims(sweep, among) for among in ("all", "learned")},
     }
