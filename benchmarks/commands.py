@@ -62,7 +62,9 @@ def process_cost(command: Sequence[str], environment: Mapping[str, str] | None =
         process = psutil.Popen(command, stdout=subprocess.DEVNULL, stderr=errors, env=environment)
         while process.poll() is None:
             with suppress(psutil.NoSuchProcess):  # One has just ended.
-                family = [process, *process.children(recursive=True)]
+                # Until a new worker starts its own program, it shows its parent's memory.
+                children = process.children(recursive=True)
+                family = [process, *(c for c in children if c.cmdline() != process.cmdline())]
                 peak = max(peak, sum(member.memory_info().rss for member in family))
             time.sleep(_SAMPLING_SECONDS)
         if process.returncode:

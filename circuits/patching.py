@@ -107,15 +107,14 @@ def ablation_losses(
     groups: Sequence[Group],
     ablation: Ablation,
     engine: Engine = fastest,
-    intact: Float[Tensor, "batch 1"] | None = None,
 ) -> pd.DataFrame:
     """A row for each group: the last prediction's loss without it, and the rise in that loss.
 
     `reference` holds as many unrelated prompts. `resample` takes activations from them, and
-    `mean` takes their average at each position. `intact` is the last prediction, if known.
+    `mean` takes their average at each position.
     """
     source = ablated(model, reference, ablation, engine)
-    intact = model.predict(batch)[:, -1:] if intact is None else intact
+    intact = model.predict(batch)[:, -1:]
     table = loss_rises(model, batch, intact + changes(model, batch, groups, source, engine), intact)
     table.insert(0, "site", [name_sites(group) for group in groups])
     table.insert(0, "ablation", ablation)

@@ -1,18 +1,20 @@
 """The causal tables of a report: patching maps, unexplained heads, ablations and knockouts."""
 
 from collections.abc import Iterable, Sequence
-from functools import partial, reduce
+from dataclasses import dataclass
+from functools import reduce
 from operator import or_
 
 import pandas as pd
+import torch
 from torch import Tensor
 
-from iclprobe.circuits.engine import Ablation, changes_under
-from iclprobe.circuits.engine.interventions import Confine
-from iclprobe.circuits.patching import ablation_losses, loss_rises, patch_effects
+from iclprobe.circuits.engine import ablated
+from iclprobe.circuits.engine.interventions import Confine, Patch
+from iclprobe.circuits.patching import loss_rises, patch_effects
 from iclprobe.probes.roles import Role
 from iclprobe.trained_models.network.model import Model
-from iclprobe.trained_models.network.sites import Site, name_heads
+from iclprobe.trained_models.network.sites import Head, Site, name_heads, name_sites
 from iclprobe.trained_models.tasks import Batch
 
 from .evidence import Edits, Heads, Sample, Whole, outputs_of, sites_of
@@ -57,27 +59,28 @@ def _nodes(model: Model) -> list[Site]:
     ]
 
 
-def unexplained_heads(
-    patching: pd.DataFrame, fresh: Sample, explained: Heads, threshold: float
-) -> pd.DataFrame:
-    """Heads with a large effect, of either sign, and no role.
-
-    Each head's strongest site is picked from the map, and then measured on `fresh` prompts, so
-    that being the largest of many does not inflate it.
-    """
+def strongest_sites(
+    patching: pd.DataFrame, explained: Heads, threshold: float
+) -> dict[Head, Whole]:
+    """Of the heads with no role that may have a large effect, of either sign."""
     singles = patching.dropna(subset="head").sort_values(
         "effect", key=abs, ascending=False, kind="stable"
     )
-    strongest = {
-        Whole((Site.parse(best.site),), best.counterfactual): (head, best.site)
+    return {
+        head: Whole((Site.parse(best.site),), best.counterfactual)
         for best in singles.drop_duplicates(["layer", "head"]).itertuples()
         if (head := (int(best.layer), int(best.head))) not in explained
         and max(best.high, -best.low) >= threshold
     }
-    fresh.prepare((patch,) for patch in strongest)
+
+
+def unexplained_heads(
+    strongest: dict[Head, Whole], fresh: Sample, threshold: float
+) -> pd.DataFrame:
+    """Measured again on `fresh` prompts, so that being the largest of many inflates no effect."""
     rows = [
-        {**found, "heads": name_heads([head]), "site": site}
-        for patch, (head, site) in strongest.items()
+        {**found, "heads": name_heads([head]), "site": name_sites(patch.sites)}
+        for head, patch in strongest.items()
         if abs((found := fresh.effect(patch, 0.05))["effect"]) >= threshold
     ]
     return pd.DataFrame(rows, columns=["condition", *COLUMNS["unexplained"]])
@@ -95,15 +98,33 @@ def heads_outside(sample: Sample, explained: Heads, also: Iterable[Edits] = ()) 
     return pd.DataFrame(rows, columns=["condition", *COLUMNS["outside"]])
 
 
-def ablations(
-    sample: Sample, reference: Sample, groups: dict[Role, Heads], full: bool = True
-) -> pd.DataFrame:
+@dataclass(frozen=True)
+class Losses:
+    """Edits of a sample's prompts, each with the row of `names` that says what it is."""
+
+    sample: Sample
+    names: pd.DataFrame
+    runs: Sequence[Edits]
+
+    def table(self) -> pd.DataFrame:
+        sample = self.sample
+        sample.prepare(self.runs)
+        predictions = sample.intact + torch.stack([*map(sample.moved, self.runs)], dim=1)
+        return self.names.join(loss_rises(sample.model, sample.batch, predictions, sample.intact))
+
+
+def ablations(sample: Sample, reference: Batch, groups: dict[Role, Heads], full: bool) -> Losses:
     """Necessity: each group's tested site under resample ablation, and if `full`, mean too."""
-    kinds: tuple[Ablation, ...] = ("mean", "resample") if full else ("resample",)
-    sites = [sites_of(role.test, heads) for role, heads in groups.items()]
-    names = _names(sample.condition, [([role], heads) for role, heads in groups.items()])
-    losses = partial(ablation_losses, sample.model, sample.batch, reference.batch, sites)
-    return pd.concat(names.join(losses(kind, sample.engine, sample.intact)) for kind in kinds)
+    rows, runs = [], []
+    for kind in ("mean", "resample") if full else ("resample",):
+        source = ablated(sample.model, reference, kind, sample.engine)
+        for role, heads in groups.items():
+            sites = sites_of(role.test, heads)
+            rows.append(
+                _name(sample, [role], heads) | {"ablation": kind, "site": name_sites(sites)}
+            )
+            runs.append((Patch(sites, source),))
+    return Losses(sample, pd.DataFrame(rows), runs)
 
 
 def lacks_keys(role: Role, sample: Sample) -> bool:
@@ -112,7 +133,7 @@ def lacks_keys(role: Role, sample: Sample) -> bool:
     return bool(role.keeps) and not any((role.keys(c).sum(dim=-1) > 1).any() for c in chunks)
 
 
-def knockouts(sample: Sample, groups: dict[Role, Heads]) -> pd.DataFrame:
+def knockouts(sample: Sample, groups: dict[Role, Heads]) -> Losses:
     """Confine each group to its role's kept keys, and then all the groups of one role at once.
 
     One group alone can understate the use of the other keys, as another may have gathered them.
@@ -133,20 +154,17 @@ def knockouts(sample: Sample, groups: dict[Role, Heads]) -> pd.DataFrame:
         sites = [Site("pattern", *head, role.queries) for role in roles for head in groups[role]]
         return Confine(sites, among, kept)
 
-    moved = changes_under(sample.model, sample.batch, [*map(confined, cases)], sample.engine)
-    predictions = sample.intact + moved
-    heads = [tuple(sorted({head for role in roles for head in groups[role]})) for roles in cases]
-    names = _names(sample.condition, list(zip(cases, heads, strict=True)))
-    return names.join(loss_rises(sample.model, sample.batch, predictions, sample.intact))
-
-
-def _names(condition: str, cases: Sequence[tuple[list[Role], Heads]]) -> pd.DataFrame:
-    return pd.DataFrame(
-        {
-            "condition": condition,
-            "role": roles[0].name,
-            "queries": " + ".join(role.queries for role in roles),
-            "heads": name_heads(heads),
-        }
-        for roles, heads in cases
+    names = pd.DataFrame(
+        _name(sample, roles, sorted({head for role in roles for head in groups[role]}))
+        for roles in cases
     )
+    return Losses(sample, names, [(confined(roles),) for roles in cases])
+
+
+def _name(sample: Sample, roles: Sequence[Role], heads: Sequence[Head]) -> dict[str, str]:
+    return {
+        "condition": sample.condition,
+        "role": roles[0].name,
+        "queries": " + ".join(role.queries for role in roles),
+        "heads": name_heads(heads),
+    }

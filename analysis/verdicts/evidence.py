@@ -11,7 +11,14 @@ from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
 from iclprobe.circuits.engine import Remembering, ablated, changes_under
-from iclprobe.circuits.engine.interventions import Along, FromKeys, Impose, Patch, Together
+from iclprobe.circuits.engine.interventions import (
+    Along,
+    Confine,
+    FromKeys,
+    Impose,
+    Patch,
+    Together,
+)
 from iclprobe.circuits.engine.native import accelerated
 from iclprobe.circuits.engine.run import Intervention, Source, Values
 from iclprobe.circuits.pairs import Pairs, unexplained
@@ -96,7 +103,7 @@ class Silenced:
     sites: Sites
 
 
-Edit = Whole | Through | Imposed | Silenced
+Edit = Whole | Through | Imposed | Silenced | Patch | Confine
 Edits = tuple[Edit, ...]
 """Made together, in one run."""
 
@@ -312,6 +319,8 @@ class Sample:
 
     def _seen_by_all(self, edit: Edit) -> Intervention:
         match edit:
+            case Patch() | Confine():
+                return edit
             case Whole(sites, None):
                 return Patch(sites, self.means)
             case Whole(sites, str(name)):

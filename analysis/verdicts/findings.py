@@ -1,8 +1,9 @@
 """Everything that is measured about a model, as tidy tables."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from itertools import chain
 from math import nan
 from pkgutil import resolve_name
 from typing import Any
@@ -26,7 +27,7 @@ from iclprobe.trained_models.training.evaluation import behaviour
 from ..theory import Roles, Study, chosen_programs, chosen_quantities, named, theories_in
 from . import causal, members
 from .budget import Budget, Map
-from .evidence import Heads, Sample, joined_tables
+from .evidence import Edits, Heads, Sample, joined_tables
 from .other_heads import other_heads
 from .programs import fidelities
 from .rule import MOVED, PLAYED, THRESHOLDS
@@ -115,34 +116,10 @@ def measure(
         other.verdicts.assign(threshold=name, value=value)
         for (name, value), other in zip(moved, others, strict=True)
     ]
-    for condition, fresh in trial.testing.items():
+    for condition in task.conditions:
         on_stage(f"Patching and ablating on {condition} prompts")
-        chosen = [g for (c, _), g in judgement.groups.items() if c == condition and g.heads]
-        groups = {group.role: group.heads for group in chosen}
-        own = judgement.verdicts[judgement.verdicts["condition"] == condition]
-        # A pattern that has no effect, or is not enough, explains nothing.
-        placed = own[~own["verdict"].isin(("pattern-only", "refuted"))]
-        explained = (*_heads_of(placed), *parse_heads(" ".join(own["opposing"])))
-        reference = trial.choosing[condition]
-        for name, table in beside_verdicts(trial, judgement, condition).items():
+        for name, table in _causal_tables(trial, judgement, condition, budget, seed).items():
             parts[name].append(table)
-        if budget.map != "none":
-            mapped = Sample(model, (), condition, budget.map_prompts, seed, "map")
-            patching = causal.patching_map(mapped, budget.is_full)
-            is_noise = patching["counterfactual"].isin(_noise(model, judgement, condition))
-            patching.loc[is_noise, ["effect", "low", "high"]] = nan
-            parts["patching"].append(patching)
-            parts["unexplained"].append(
-                causal.unexplained_heads(patching, fresh, explained, THRESHOLDS.unexplained)
-            )
-        if groups:
-            parts["ablation"].append(causal.ablations(fresh, reference, groups, budget.is_full))
-        if confinable := {
-            role: heads
-            for role, heads in groups.items()
-            if role.keeps and not (model.config.is_signed or causal.lacks_keys(role, fresh))
-        }:
-            parts["knockout"].append(causal.knockouts(fresh, confinable))
     trial.forget_runs()
     if task.can_join and budget.map != "none":
         on_stage("Moving the hypothesis between prompts")
@@ -170,10 +147,46 @@ def measure(
     return replace(findings, tables=findings.tables | tables, fit=fit, studies=studies)
 
 
-def beside_verdicts(
-    trial: Trial, judgement: RoleVerdicts, condition: str
+def _causal_tables(
+    trial: Trial, judgement: RoleVerdicts, condition: str, budget: Budget, seed: int
 ) -> dict[str, pd.DataFrame]:
-    """The groups' `heads` one by one, and the heads `outside` those that play a role."""
+    """All that is measured on the testing prompts shares one set of unpatched runs."""
+    model, fresh = trial.model, trial.testing[condition]
+    tables, strongest, losses = {}, {}, {}
+    if budget.map != "none":
+        mapped = Sample(model, (), condition, budget.map_prompts, seed, "map")
+        tables["patching"] = patching = causal.patching_map(mapped, budget.is_full)
+        is_noise = patching["counterfactual"].isin(_noise(model, judgement, condition))
+        patching.loc[is_noise, ["effect", "low", "high"]] = nan
+        own = judgement.verdicts[judgement.verdicts["condition"] == condition]
+        # A pattern that has no effect, or is not enough, explains nothing.
+        placed = own[~own["verdict"].isin(("pattern-only", "refuted"))]
+        explained = (*_heads_of(placed), *parse_heads(" ".join(own["opposing"])))
+        strongest = causal.strongest_sites(patching, explained, THRESHOLDS.unexplained)
+    if groups := {
+        r: g.heads for (c, r), g in judgement.groups.items() if c == condition and g.heads
+    }:
+        reference = trial.choosing[condition].batch
+        losses["ablation"] = causal.ablations(fresh, reference, groups, budget.is_full)
+    if confinable := {
+        role: heads
+        for role, heads in groups.items()
+        if role.keeps and not (model.config.is_signed or causal.lacks_keys(role, fresh))
+    }:
+        losses["knockout"] = causal.knockouts(fresh, confinable)
+    runs = chain(zip(strongest.values()), *(own.runs for own in losses.values()))
+    tables |= beside_verdicts(trial, judgement, condition, runs)
+    tables["unexplained"] = causal.unexplained_heads(strongest, fresh, THRESHOLDS.unexplained)
+    return tables | {name: own.table() for name, own in losses.items()}
+
+
+def beside_verdicts(
+    trial: Trial, judgement: RoleVerdicts, condition: str, also: Iterable[Edits] = ()
+) -> dict[str, pd.DataFrame]:
+    """The groups' `heads` one by one, and the heads `outside` those that play a role.
+
+    The runs in `also` are made with theirs.
+    """
     fresh, noise = trial.testing[condition], _noise(trial.model, judgement, condition)
     groups = [
         group
@@ -181,7 +194,8 @@ def beside_verdicts(
         if own == condition and group.heads and not noise & {*role.test.counterfactuals}
     ]
     played = judgement.verdicts.query(f"condition == @condition and verdict in {PLAYED}")
-    outside = causal.heads_outside(fresh, _heads_of(played), members.runs(fresh, groups))
+    runs = chain(members.runs(fresh, groups), also)
+    outside = causal.heads_outside(fresh, _heads_of(played), runs)
     lifts = trial.choosing[condition].lifts
     return {
         "heads": members.each_head(fresh, groups, lifts, THRESHOLDS.apart),
