@@ -43,6 +43,8 @@ class Group:
     """Those dropped or opposing that divide the predicted keys with the group's own heads."""
     is_loose: bool = False
     """Whether some head, or even the best blend of them, follows the quantity only loosely."""
+    needs_idle_heads: bool = False
+    """Whether it has no heads because they show the pattern only with others that add nothing."""
 
     @property
     def given(self) -> Edits:
@@ -113,7 +115,9 @@ class _Choice:
         if self.role.follows:
             self.group = self._followers(self.group)
         elif self.shortlist.is_outdone(heads, in_every_row=True):
-            self.group = Group(self.role, self.group.with_pattern)
+            whole = _joined(heads, self.group.sharing)
+            needs_idle = not self.shortlist.is_outdone(whole, in_every_row=True)
+            self.group = Group(self.role, self.group.with_pattern, needs_idle_heads=needs_idle)
 
     def _followers(self, group: Group) -> Group:
         """Less the heads that fit loosely, if the rest carry the answer.
@@ -267,10 +271,12 @@ def pruned(heads: Heads, carried: Carried, thresholds: Thresholds, partly: Heads
     # Heads that work only together add 0 each, and count for an even share.
     strongest = max(carried(heads) / len(heads), *adds.values())
     kept, little = heads, min(thresholds.adds, thresholds.minor * strongest)
-    for head in sorted((h for h in heads if adds[h] < little), key=adds.__getitem__):
-        rest = without(kept, head)
-        if rest and carried(heads) - carried(rest) < thresholds.adds:
-            kept = rest
+    for head in sorted(heads, key=adds.__getitem__):
+        if (adds[head] < little or head in partly) and (rest := without(kept, head)):
+            # One that completes the pattern may have added only to others that have since gone.
+            is_idle = adds[head] < little or carried(kept) - carried(rest) < little
+            if is_idle and carried(heads) - carried(rest) < thresholds.adds:
+                kept = rest
     return kept
 
 

@@ -29,6 +29,8 @@ REASONS = {
     "flat-suffices": "fixed weights do as well, so nothing shows that the pattern is used",
     "only-erases": "the counterfactual only erases the answer, as breaking the model would",
     "not-enough": "the model fails with the predicted shares put on the predicted keys",
+    "idle-heads": "the heads that carry the answer show the pattern only together with others, "
+    "which add nothing under this test",
     "rival": "a simple rival pattern describes the heads better",
     "no-lift": "no head shows the pattern",
     "near-lift": "a head is too near the least lift to say whether it shows the pattern",

@@ -185,6 +185,8 @@ class Trial:
         lifts = self.choosing[condition].lifts[group.role]
         if lifts.value.isnan().all():
             return "inconclusive", "unscored"
+        if group.needs_idle_heads:
+            return "inconclusive", "idle-heads"
         if group.with_pattern:
             return "refuted", "rival"
         if (lifts.high >= thresholds.lift).any():

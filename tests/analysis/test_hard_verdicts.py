@@ -93,6 +93,21 @@ def test_a_pattern_is_put_on_dropped_heads_that_complete_it_only_together():
     assert judge(model, roles, 256).verdicts["verdict"][0] == "supported"
 
 
+@pytest.mark.slow
+def test_a_role_is_not_refuted_because_some_of_its_heads_add_nothing():
+    model = load("construction:segmentation,examples=6,period=4")
+    row = judge(model, roles_for(model.task)[:1], 256, seed=803).verdicts.iloc[0]
+    assert (row["role"], row["lift"]) == ("latest-delimiter", pytest.approx(1))
+    assert (row["verdict"], row["reason"]) == ("inconclusive", "idle-heads")
+
+
+@pytest.mark.slow
+def test_no_head_stays_in_a_group_for_what_it_added_to_dropped_ones():
+    model = load("construction:segmentation,delimiters=4,examples=6,period=4")
+    row = judge(model, roles_for(model.task)[1:2], 256, seed=491).verdicts.iloc[0]
+    assert (row["role"], row["verdict"], row["heads"]) == ("previous-token", "supported", "L1H0")
+
+
 def test_reading_the_first_label_is_no_aggregation_even_with_no_rival_role():
     model = built(hard_cases.first_label)
     for queries in ("inputs", "prediction"):

@@ -119,6 +119,13 @@ def test_a_head_with_part_of_the_pattern_must_add_on_top():
     assert pruned((A, B, C), effect, THRESHOLDS, partly=(B, C)) == (A, C)
 
 
+def test_a_head_with_part_of_the_pattern_goes_if_it_only_made_up_for_a_dropped_one():
+    def effect(heads):
+        return (A in heads) - 0.3 * (B in heads and C not in heads)
+
+    assert pruned((A, B, C), effect, THRESHOLDS, partly=(B, C)) == (A,)
+
+
 def test_the_construction_gets_its_own_roles_and_no_others(built):
     judgement = judge(built, prompts=128)
     roles = {
