@@ -35,7 +35,18 @@ _ALLOCATIONS_A_COLLECTION = 20_000
 
 def collect_rarely() -> None:
     """In a process that is ours alone: a full collection visits every imported object."""
+    modules = 0
+
+    def pass_over_imports(phase: str, _: object) -> None:
+        """What they made is here to stay, so it goes to the oldest generation unvisited."""
+        nonlocal modules
+        if phase == "start" and modules < len(sys.modules):
+            modules = len(sys.modules)
+            gc.freeze()
+            gc.unfreeze()
+
     gc.set_threshold(_ALLOCATIONS_A_COLLECTION)
+    gc.callbacks.append(pass_over_imports)
 
 
 def cpu_count() -> int:

@@ -95,3 +95,26 @@ def test_a_job_tells_its_stages_and_is_taken_up_again_if_its_process_dies(monkey
     assert news.count((1, "stage", "half")) == 2
     died, raised = (text for _, kind, text in news if kind == "failure")
     assert "died 2 times (status 3)" in died and raised == "ZeroDivisionError: division by zero"
+
+
+def test_what_is_made_beside_an_import_grows_old_at_once_and_can_still_be_collected():
+    script = """
+import gc, weakref
+from iclprobe.analysis.processes import collect_rarely
+
+class Cycle:
+    def __init__(self):
+        self.itself = self
+
+collect_rarely()
+early = weakref.ref(Cycle())
+import colorsys
+gc.collect(0)
+late = weakref.ref(Cycle())
+gc.collect(0)
+print(early() is None, late() is None)
+gc.collect()
+print(early() is None)
+"""
+    printed = subprocess.check_output([sys.executable, "-c", script], text=True)
+    assert printed.split() == ["False", "True", "True"]
