@@ -49,6 +49,7 @@ def run() -> int:
     # Arrow, in which pandas keeps text, would reserve 1 GB, and `ulimit` counts that as used.
     os.environ.setdefault("ARROW_DEFAULT_MEMORY_POOL", "system")
     status = main()
+    gc.callbacks.clear()  # That of `collect_rarely` would undo the freeze.
     gc.freeze()  # Exiting would collect several times more.
     return status
 

@@ -118,3 +118,18 @@ print(early() is None)
 """
     printed = subprocess.check_output([sys.executable, "-c", script], text=True)
     assert printed.split() == ["False", "True", "True"]
+
+
+def test_what_a_command_froze_for_its_exit_stays_frozen_after_a_late_import():
+    script = """
+import gc
+from iclprobe.analysis.cli import run
+
+kept = []
+run()
+import colorsys
+gc.collect()
+print(any(tracked is kept for tracked in gc.get_objects()))
+"""
+    printed = subprocess.check_output([sys.executable, "-c", script], text=True)
+    assert printed.split()[-1] == "False"
