@@ -23,7 +23,8 @@ from iclprobe.trained_models.tasks.prompts.task import PromptTask
 
 from .theory import Roles, Theories, theories_in
 from .verdicts.budget import Budget
-from .verdicts.findings import CLAIM, Lineup, Measurements, assess, measure
+from .verdicts.findings import CLAIM, Lineup, Measurements
+from .verdicts.measuring import assess, measure
 from .verdicts.own_prompts import measure_prompts, top_heads
 from .verdicts.trial import as_judged
 
@@ -49,13 +50,15 @@ class _Reported(ABC):
     @usual_modes()
     def figures(self) -> Mapping[str, "Figure"]:
         """The report's figures, by the names of their files."""
+        from .figures.saving import as_figure
+
         self._require_same_weights()
-        return self._page().figures
+        return {name: as_figure(drawing) for name, drawing in self._page().figures.items()}
 
     @usual_modes()
     def write(self, folder: str | Path, *, overwrite: bool = False) -> Path:
         """Write the report, its tables and its figures. Returns the page's path."""
-        from .report.page import REPORT, report_folder
+        from .report.folder import REPORT, report_folder
 
         self._require_same_weights()
         with report_folder(folder, overwrite) as stage:

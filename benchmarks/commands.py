@@ -62,15 +62,18 @@ def process_cost(command: Sequence[str], environment: Mapping[str, str] | None =
         process = psutil.Popen(command, stdout=subprocess.DEVNULL, stderr=errors, env=environment)
         while process.poll() is None:
             with suppress(psutil.NoSuchProcess):  # One has just ended.
-                # Until a new worker starts its own program, it shows its parent's memory.
-                children = process.children(recursive=True)
-                family = [process, *(c for c in children if c.cmdline() != process.cmdline())]
-                peak = max(peak, sum(member.memory_info().rss for member in family))
+                peak = max(peak, _memory(process))
             time.sleep(_SAMPLING_SECONDS)
         if process.returncode:
             errors.seek(0)
             raise RuntimeError(f"{' '.join(command)} failed:\n{errors.read()}")
     return {"seconds": time.perf_counter() - start, "peak_mb": peak / 2**20}
+
+
+def _memory(process: psutil.Process) -> int:
+    """A fork shares most pages with its parent, so only its own are added."""
+    own = (child.memory_full_info().uss for child in process.children(recursive=True))
+    return int(process.memory_info().rss + sum(own))
 
 
 def _iclprobe(*arguments: str) -> Row:

@@ -11,7 +11,8 @@ from iclprobe import InputError
 from iclprobe.analysis.cli import main
 from iclprobe.analysis.replicate import stored
 from iclprobe.analysis.replicate.experiment import Setup
-from iclprobe.analysis.report.page import Page, provenance, report_folder
+from iclprobe.analysis.report.folder import report_folder
+from iclprobe.analysis.report.page import Page, provenance
 from iclprobe.trained_models.training.learner import Learner
 
 RECIPE = {

@@ -25,7 +25,7 @@ from iclprobe.analysis.report import comparison_page
 from iclprobe.analysis.report.claims import claims
 from iclprobe.analysis.report.opening import learning, opening
 from iclprobe.analysis.report.remarks import remarks
-from iclprobe.analysis.verdicts.findings import assess
+from iclprobe.analysis.verdicts.measuring import assess
 from iclprobe.circuits.constructions.induction import induction_circuit
 from iclprobe.probes.linear import untrained_twin
 from iclprobe.tasks import Induction, SparseRetrieval

@@ -8,7 +8,7 @@ from mean_task import LENGTH, Mean, every_key, role, solver
 
 from iclprobe import Batch, CausalTest
 from iclprobe.analysis.verdicts.evidence import Imposed, Sample
-from iclprobe.analysis.verdicts.findings import assess
+from iclprobe.analysis.verdicts.measuring import assess
 from iclprobe.probes.attention import score_heads
 from iclprobe.probes.nulls import OtherKeys, null_of
 from iclprobe.trained_models.base.seeds import stream

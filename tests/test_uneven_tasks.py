@@ -12,7 +12,7 @@ from mean_task import LENGTH, Mean, every_key, role, solver
 import iclprobe
 from iclprobe import InputError, Program, Theory
 from iclprobe.analysis.report.opening import behaviour_sentence, learning
-from iclprobe.analysis.verdicts.findings import assess
+from iclprobe.analysis.verdicts.measuring import assess
 from iclprobe.circuits.interchange import Donors
 from iclprobe.trained_models.training.evaluation import behaviour, share_learned
 from iclprobe.weights import Blueprint, stack

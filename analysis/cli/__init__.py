@@ -12,6 +12,7 @@ import typer
 from iclprobe.trained_models.base.errors import InputError
 from iclprobe.trained_models.base.memory import is_out_of_memory
 
+from .. import forks
 from ..processes import collect_rarely
 from . import models, probing, replicate, segment, sweep
 from ._shared import printable
@@ -43,6 +44,7 @@ def _app() -> typer.Typer:
 def run() -> int:
     """The program: `main`, in a process that is ours alone."""
     collect_rarely()
+    forks.allow()
     # Torch's idle threads spin for milliseconds, which on a shared core stalls every small product.
     if "OMP_WAIT_POLICY" not in os.environ:
         os.environ.setdefault("GOMP_SPINCOUNT", "1000")

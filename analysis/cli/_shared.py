@@ -93,7 +93,7 @@ def reported(
     overwrite: bool,
 ) -> tuple[Found, Path]:
     """Do `work(on_stage=...)` and write its page: in `out`, or a new folder under `reports/`."""
-    from ..report.page import report_folder
+    from ..report.folder import report_folder
 
     stem = re.sub(r"[^\w.]+", "-", name).strip("-.")[:80] or "run"
     folder = unused_folder(Path("reports", stem)) if out is None else expanded(out)

@@ -3,12 +3,18 @@
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from .. import forks
 from ._options import Device, Out, Overwrite, PluginFile, Seed
 from ._shared import opened, read_task, reported, say, show_report, show_table
+
+if TYPE_CHECKING:
+    from ..api import Findings
+
+_FOR_DRAWING = ("matplotlib.figure", "matplotlib.backends.backend_pdf", "scipy.stats", "seaborn")
 
 ModelName = Annotated[
     str,
@@ -59,13 +65,6 @@ def probe(
 
     from .. import api
     from ..loading import load, snapshots
-    from ..phrases import interval, number, on
-    from ..report import prompts_page
-    from ..report.opening import opening
-    from ..report.probe_page import ranking
-    from ..report.programs import program_sentence
-    from ..verdicts.findings import CLAIM
-    from ..verdicts.trial import as_judged
 
     if len(steps := snapshots(model)) > 1:
         if fit or full:
@@ -75,15 +74,30 @@ def probe(
     subject = load(steps[0] if steps else model, device, task=read_task(task), theory=own.theories)
     subject = subject.against(reference) if reference else subject
     work = partial(api.probe, subject, own.roles, prompts=prompts, seed=seed, fit=fit, full=full)
+    forks.import_while_waiting(_FOR_DRAWING)
     found, folder = reported(work, api.Findings._page, out, subject.name, overwrite)
-    if api.is_own(subject):
+    _show_findings(found)
+    show_report(folder)
+
+
+def _show_findings(found: "Findings") -> None:
+    from ..api import is_own
+    from ..phrases import interval, number, on
+    from ..report import prompts_page
+    from ..report.opening import opening
+    from ..report.probe_page import ranking
+    from ..report.programs import program_sentence
+    from ..verdicts.findings import CLAIM
+    from ..verdicts.trial import as_judged
+
+    if is_own(found.model):
         say(prompts_page.opening(found))
     else:
         say(opening(found))
         if program := program_sentence(found):
             say(program)
     if not found.roles:
-        return show_report(folder)
+        return
     rows = []
     for row in as_judged(found.verdicts).itertuples():
         claim = f"{row.role} ({row.queries})" if row.measure == "effect" else row.role
@@ -93,11 +107,10 @@ def probe(
     for (condition, role, queries), best in ranking(found).groupby(CLAIM, sort=False):
         lifts = ", ".join(f"{row.name} {number(row.lift)}" for row in best.itertuples())
         say(f"Highest lift on {role} ({queries}) {on([condition])}: {lifts}")
-    if not api.is_own(subject) and (heads := list(found.tables["unexplained"]["heads"].unique())):
+    if not is_own(found.model) and (heads := list(found.tables["unexplained"]["heads"].unique())):
         say(f"Heads that matter but fit no role: {' '.join(heads)}")
-    if fit and "linear" not in found.tables:
+    if found.fit and "linear" not in found.tables:
         say("There are no linear probes or subspaces to fit: the task names no hidden variables.")
-    show_report(folder)
 
 
 def compare(

@@ -4,16 +4,21 @@ A worker imports this module, and starts quickly as long as that brings in no to
 """
 
 import pickle
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from io import BytesIO
 from typing import Any
 
+from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.figure import Figure
 from matplotlib.style import context as style_context
 
+from .. import forks
 from ..processes import mapped
 from .glyphs import make_legible
+
+Drawing = Figure | Callable[[], Figure]
+"""A figure, or the call that makes it. That may be left to a fork, so it must run no model."""
 
 _DPI = {"png": 150, "pdf": 300}
 _NOTEBOOK_DPI = 90
@@ -32,19 +37,25 @@ class NotebookFigure(Figure):
             return _drawn(self, "png", _NOTEBOOK_DPI)
 
 
+def as_figure(drawing: Drawing) -> Figure:
+    return drawing if isinstance(drawing, Figure) else drawing()
+
+
 def as_files(
-    figures: Sequence[Figure], style: dict[Any, Any], cores: int
+    drawings: Sequence[Drawing], style: dict[Any, Any], cores: int
 ) -> list[dict[str, bytes]]:
     """Each figure's files, by suffix. Saving needs the `style` too, as ticks are made late."""
-    workers = min(cores, _MAX_WORKERS, len(figures) // _MIN_FIGURES_A_WORKER)
-    # Saving changes a figure, so it is always a copy that is saved.
-    copies = [pickle.dumps(figure) for figure in figures]
-    return list(mapped(partial(_files, style=style), copies, workers))
+    workers = min(cores, _MAX_WORKERS, len(drawings) // _MIN_FIGURES_A_WORKER)
+    if forks.are_allowed():
+        return forks.shared([partial(_files, drawing, style) for drawing in drawings], workers)
+    return list(mapped(partial(_files, style=style), [*map(as_figure, drawings)], workers))
 
 
-def _files(pickled: bytes, style: dict[Any, Any]) -> dict[str, bytes]:
-    figure: Figure = pickle.loads(pickled)
+def _files(drawing: Drawing, style: dict[Any, Any]) -> dict[str, bytes]:
+    # Saving changes a figure, so one that others may hold is copied.
+    figure = pickle.loads(pickle.dumps(drawing)) if isinstance(drawing, Figure) else drawing()
     figure.set_dpi(_DPI["png"])
+    FigureCanvasAgg(figure)  # The layout and the PNG then share their measures of text.
     with style_context(style, after_reset=True):
         make_legible(figure)
         # To place a label, even an empty one, every drawing would measure all the ticks again.
@@ -55,9 +66,7 @@ def _files(pickled: bytes, style: dict[Any, Any]) -> dict[str, bytes]:
         if layout := figure.get_layout_engine():
             layout.execute(figure)
         figure.set_layout_engine(None)
-        files = {suffix: _drawn(figure, suffix, dpi) for suffix, dpi in _DPI.items()}
-    figure.clear()  # Frees its renderer.
-    return files
+        return {suffix: _drawn(figure, suffix, dpi) for suffix, dpi in _DPI.items()}
 
 
 def _drawn(figure: Figure, suffix: str, dpi: int) -> bytes:

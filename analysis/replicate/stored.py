@@ -16,7 +16,8 @@ from iclprobe.trained_models.base.files import refuse_foreign, staged, write_ato
 from iclprobe.trained_models.base.settings import read_json
 from iclprobe.trained_models.network.model import Model
 
-from ..report.page import own_provenance, provenance, write_table
+from ..report.folder import own_provenance
+from ..report.page import provenance, write_table
 from ..verdicts.rule import THRESHOLDS
 from .experiment import Setup
 

@@ -2,11 +2,9 @@
 
 import base64
 import json
-import os
 import platform
 import re
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from importlib.metadata import version
@@ -17,25 +15,19 @@ from typing import Any
 import jinja2
 import pandas as pd
 import torch
-from matplotlib.figure import Figure
 
 from iclprobe.circuits.engine.native import accelerator_record
-from iclprobe.trained_models.base.errors import InputError
 from iclprobe.trained_models.base.files import (
-    expanded,
-    move_in,
-    refuse_foreign,
-    scratch,
     write_atomically,
 )
 from iclprobe.trained_models.network.model import Model
 
-from ..figures.saving import as_files
+from ..figures.saving import Drawing, as_files
 from ..figures.style import STYLE
 from ..phrases import digits_for, interval, number, spoken
+from .folder import FOLDERS, REPORT, files_in
 
 _TEMPLATES = Path(__file__).with_name("templates")
-_FOLDERS = ("tables", "figures")
 
 
 @dataclass(frozen=True)
@@ -45,61 +37,21 @@ class Page:
     template: str | Path
     run: Mapping[str, Any]
     tables: Mapping[str, pd.DataFrame]
-    figures: Mapping[str, Figure]
+    figures: Mapping[str, Drawing]
     context: Mapping[str, Any] = field(default_factory=dict)
 
     def write(self, folder: Path) -> None:
         """Write into the scratch folder that `report_folder` yields."""
-        for name in _FOLDERS:
+        for name in FOLDERS:
             (folder / name).mkdir()
         for name, stem in file_stems(self.tables).items():
             write_table(self.tables[name], folder / "tables" / f"{stem}.csv")
         images = _save(self.figures, folder / "figures")
-        run = json.dumps({**self.run, "files": sorted(_files(folder))}, indent=1)
+        run = json.dumps({**self.run, "files": sorted(files_in(folder))}, indent=1)
         write_atomically(folder / "run.json", f"{run}\n".encode())
         html = _template(self.template)
         page = html.render(**self.context, tables=self.tables, figures=images, run=self.run)
         write_atomically(folder / REPORT, page.encode(errors="replace"))
-
-
-@contextmanager
-def report_folder(folder: str | Path, overwrite: bool = False) -> Iterator[Path]:
-    """Claim `folder` and yield a scratch folder, whose contents appear only on success."""
-    folder = expanded(folder)
-    refuse_foreign_entries(folder)
-    for path in (folder / name for name in _FOLDERS):
-        if path.exists() and not os.access(path, os.W_OK):
-            raise InputError(f"cannot write to {path}: it is read-only; choose another --out")
-    with scratch(folder, () if overwrite else ENTRIES) as stage:
-        yield stage
-        move_in(stage, folder, [*_to_replace(folder, stage), *_RECORDS])
-
-
-def _to_replace(folder: Path, stage: Path) -> list[str]:
-    """File by file, so that a user's own are never moved. Version 0.1 kept no list of its files."""
-    new = _files(stage)
-    ours = _files(folder) & set(_last_run(folder).get("files", new))
-    refuse_foreign(folder / name for name in new - ours)
-    whole = [name for name in _FOLDERS if not (folder / name).exists()]
-    return [*whole, *sorted(name for name in new | ours if name.partition("/")[0] not in whole)]
-
-
-def _files(folder: Path) -> set[str]:
-    paths = (path for name in _FOLDERS for path in (folder / name).rglob("*"))
-    return {p.relative_to(folder).as_posix() for p in paths if p.is_symlink() or not p.is_dir()}
-
-
-def _last_run(folder: Path) -> dict[str, Any]:
-    return own_provenance(folder / "run.json")
-
-
-def own_provenance(path: Path) -> dict[str, Any]:
-    """What the file records, if iclprobe wrote it."""
-    with suppress(OSError, ValueError, KeyError, TypeError):
-        run = json.loads(path.read_bytes())
-        if "iclprobe" in run["versions"]:
-            return dict(run)
-    return {}
 
 
 def provenance(command: str, arguments: Mapping[str, Any], *models: Model) -> dict[str, Any]:
@@ -151,7 +103,7 @@ def _cell(value: Any) -> str:
     return number(value) if value is None or value is pd.NA else str(value)
 
 
-def _save(figures: Mapping[str, Figure], folder: Path) -> dict[str, str]:
+def _save(figures: Mapping[str, Drawing], folder: Path) -> dict[str, str]:
     """Write each figure's files, and give the address that shows it in the page."""
     saved = as_files(list(figures.values()), STYLE, cores=torch.get_num_threads())
     addresses = {}
@@ -175,21 +127,3 @@ def _template(path: str | Path) -> jinja2.Template:
     environment.filters |= {"spoken": spoken, "cell": _cell}
     environment.globals |= {"interval": interval, "template_at": _template}
     return environment.from_string((_TEMPLATES / path).read_text(encoding="utf-8"))
-
-
-REPORT = "report.html"
-# The page moves in last, so a folder that has one is complete.
-_RECORDS = ("run.json", REPORT)
-ENTRIES = (*_FOLDERS, *_RECORDS)
-
-
-def refuse_foreign_entries(folder: Path, command: str | None = None) -> None:
-    """Even under --overwrite, replace only what iclprobe (or its `command`) wrote.
-
-    A paper's folder has `figures` and `tables` too.
-    """
-    if not ((run := _last_run(folder)) and command in (None, run.get("command"))):
-        writer = f"a {command}" if command else "iclprobe"
-        refuse_foreign((folder / name for name in ENTRIES), writer)
-    inner = (folder / name for name in _FOLDERS)
-    refuse_foreign(path for path in inner if path.is_symlink() or not path.is_dir())

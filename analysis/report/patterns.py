@@ -1,6 +1,7 @@
 """Which heads and prompts the figures of attention show."""
 
 from collections.abc import Sequence
+from functools import partial
 
 import pandas as pd
 from matplotlib.figure import Figure
@@ -14,6 +15,7 @@ from iclprobe.trained_models.network.sites import Head, Site, name_heads, parse_
 from iclprobe.trained_models.tasks import Batch
 
 from ..figures import attention
+from ..figures.saving import Drawing
 from ..figures.style import prompts_title
 from ..verdicts.evidence import Heads
 from ..verdicts.findings import Measurements, rows_of
@@ -85,17 +87,17 @@ def followed(findings: Measurements, role: Role) -> Figure:
     return attention.against_quantities(points)
 
 
-def outside_head(findings: Measurements, condition: str, site: Site) -> Figure:
+def outside_head(findings: Measurements, condition: str, site: Site) -> Drawing:
     """Where a head with no role looks from the site's tokens: on average, and by their content."""
     assert site.layer is not None and site.head is not None
     model, prompts = findings.model, findings.budget.showcase_prompts
     title = f"{name_heads([(site.layer, site.head)])}, {prompts_title(condition)}"
     mean, points = attention_against_values(model, site, condition, findings.seed, prompts)
     if len(points):
-        return attention.against_values(mean, points, title)
+        return partial(attention.against_values, mean, points, title)
     pattern = attention_patterns(model, _single_prompts(findings, condition)[:1])
     single = pd.DataFrame(pattern[0, site.layer, site.head].numpy(), mean.columns, mean.columns)
-    return attention.mean_and_single(mean, single.loc[mean.index], title)
+    return partial(attention.mean_and_single, mean, single.loc[mean.index], title)
 
 
 def _titled_members(findings: Measurements, condition: str, role: Role) -> dict[str, Head]:

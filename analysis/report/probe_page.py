@@ -1,5 +1,6 @@
 """The page of `iclprobe probe`."""
 
+from functools import partial
 from pkgutil import resolve_name
 from typing import Any
 
@@ -11,6 +12,7 @@ from iclprobe.trained_models.network.sites import Site
 from iclprobe.trained_models.tasks.specs import describe_task
 
 from ..figures import attention, curves, maps
+from ..figures.saving import Drawing
 from ..figures.style import prompts_title
 from ..phrases import counted
 from ..theory import Study, Theories, about
@@ -34,13 +36,12 @@ def probe_page(findings: Measurements, own: Theories = ()) -> Page:
     """`own` are the user's theories, which the page cites and whose constructions it may draw."""
     model, tables, budget = findings.model, findings.tables, findings.budget
     draw = maps.patching_maps if budget.is_full else maps.coarse_maps
-    figures = {
-        "behaviour": curves.loss_by_example(
-            {model.name: tables["behaviour"]}, True, model.task.ideal_name, model.task.loss_name
-        ),
-        "heads-by-roles": _lifts(findings),
+    losses = {model.name: tables["behaviour"]}, True, model.task.ideal_name, model.task.loss_name
+    figures: dict[str, Drawing] = {
+        "behaviour": partial(curves.loss_by_example, *losses),
+        "heads-by-roles": partial(_lifts, findings),
         **{
-            f"patching-{condition}": draw(maps.without_noise(rows, "effect"))
+            f"patching-{condition}": partial(draw, maps.without_noise(rows, "effect"))
             for condition, rows in tables["patching"].groupby("condition", sort=False)
         },
         **_division_of_labour(findings),
@@ -48,17 +49,17 @@ def probe_page(findings: Measurements, own: Theories = ()) -> Page:
     if (moved := tables.get("interchange")) is not None:
         # Here a cell that holds nothing is as noisy as any other, so some would stand out by luck.
         moved = maps.without_noise(moved, "applied", "applied_", cells=len(moved))
-        figures["interchange"] = maps.by_layer_and_region(moved, "applied", "applied")
+        figures["interchange"] = partial(maps.by_layer_and_region, moved, "applied", "applied")
     linear = tables.get("linear", pd.DataFrame(columns=["variable", "control"]))
     for variable, rows in linear[linear["control"] == "none"].groupby("variable", sort=False):
-        figures[f"linear-{variable}"] = maps.by_layer_and_region(rows, "r2", "R²")
+        figures[f"linear-{variable}"] = partial(maps.by_layer_and_region, rows, "r2", "R²")
     patterns = {c: role_patterns(findings, c, _MAX_PATTERNS) for c in model.task.conditions}
     role_figures = figure_names(findings.roles)
     for role, name in role_figures.items():
         if role.follows:
             figures[name] = followed(findings, role)
         elif drawn := {c: own[role] for c, own in patterns.items() if len(own[role].predicted)}:
-            figures[name] = attention.predicted_and_observed(drawn)
+            figures[name] = partial(attention.predicted_and_observed, drawn)
     unexplained = _strongest_unexplained(findings)
     for row in unexplained:
         site = Site.parse(row["site"])
@@ -134,7 +135,7 @@ def _lifts(findings: Measurements) -> Figure:
     )
 
 
-def _division_of_labour(findings: Measurements) -> dict[str, Figure]:
+def _division_of_labour(findings: Measurements) -> dict[str, Drawing]:
     members = pd.DataFrame(
         dict(condition=condition, role=role.name, queries=role.queries, layer=layer, head=head)
         for (condition, role), heads in findings.groups.items()
@@ -148,7 +149,7 @@ def _division_of_labour(findings: Measurements) -> dict[str, Figure]:
         if name.startswith("attention_by_")
     }
     splits = {by: table for by, table in splits.items() if table[by].nunique() > 1}
-    return {"division-of-labour": attention.division_of_labour(splits)} if splits else {}
+    return {"division-of-labour": partial(attention.division_of_labour, splits)} if splits else {}
 
 
 def _strongest_unexplained(findings: Measurements) -> list[dict[str, Any]]:

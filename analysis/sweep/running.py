@@ -16,7 +16,7 @@ from iclprobe.trained_models.training.folder import EarlierRun
 
 from ..plugins import NO_PLUGIN, Plugin
 from ..processes import events
-from ..report.page import refuse_foreign_entries, report_folder
+from ..report.folder import refuse_foreign_entries, report_folder
 from ..several_runs import runs_at_once, train_all
 from ..theory import chosen_roles, tasks_of
 from ..verdicts.budget import require_probe_limits, require_probe_memory

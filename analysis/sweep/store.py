@@ -21,7 +21,8 @@ from ..plugins import digest
 from ..processes import Tell
 from ..theory import chosen_programs, chosen_roles, tasks_of
 from ..verdicts.budget import Budget
-from ..verdicts.findings import Measurements, assess
+from ..verdicts.findings import Measurements
+from ..verdicts.measuring import assess
 from ..verdicts.rule import THRESHOLDS
 from .grid import GridRun
 

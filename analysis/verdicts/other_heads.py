@@ -45,7 +45,7 @@ def other_heads(
 ) -> dict[str, pd.DataFrame]:
     """The heads that matter and play no role. A model too large for a full map has none."""
     subjects = {}
-    for condition in model.task.conditions if budget.is_full else ():
+    for condition in patching["condition"].unique() if budget.is_full else ():
         played = verdicts[(verdicts["condition"] == condition) & verdicts["verdict"].isin(PLAYED)]
         heads = sorted({*model.shape.heads} - {*parse_heads(" ".join(played["heads"]))})
         effects = patching.query("condition == @condition and component == 'z'").dropna(

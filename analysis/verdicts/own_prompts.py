@@ -25,7 +25,8 @@ from iclprobe.trained_models.tasks.prompts.task import (
 from ..theory import Roles, chosen_roles, named, theories_in
 from .budget import MAP_WORK, USUAL_PROMPTS, Budget, work_per_prompt
 from .evidence import joined_tables
-from .findings import Measurements, beside_verdicts, study_tables
+from .findings import Measurements
+from .measuring import beside_verdicts, study_tables
 from .rule import THRESHOLDS
 from .trial import VERDICT_COLUMNS, Trial, ends
 

@@ -91,11 +91,15 @@ class Trial:
             self.trying[condition] = Sample(model, self.roles, condition, few, seed, "choose")
             self.choosing[condition].engine.prompts = 0  # No patch would use its runs again.
 
-    def judge(self, variants: Sequence[Thresholds]) -> list[RoleVerdicts]:
-        """A judgement under each set of thresholds. Each patch is run once for all of them."""
+    def judge(self, variants: Sequence[Thresholds], only: str | None = None) -> list[RoleVerdicts]:
+        """A judgement under each set of thresholds, in every condition or `only` one.
+
+        Each patch is run once for all the sets.
+        """
         groups: list[dict[tuple[str, Role], Group]] = [{} for _ in variants]
         effects = []
-        for condition, fresh in self.testing.items():
+        for condition in self.model.task.chosen_conditions(only):
+            fresh = self.testing[condition]
             self.on_stage(f"Choosing each role's heads on {condition} prompts")
             # Each sample is done with before the next is run, so that only one's runs are kept.
             with self.trying[condition].engine.with_more_room():

@@ -74,14 +74,20 @@ def out_of_turn() -> Iterator[None]:
 
 
 @contextmanager
-def _pool(workers: int, threads_each: int) -> Iterator[ThreadPoolExecutor]:
-    threads = torch.get_num_threads()
-    pool = ThreadPoolExecutor(workers, initializer=torch.set_num_threads, initargs=(threads_each,))
+def on_threads(count: int) -> Iterator[None]:
+    usual = torch.get_num_threads()
     try:
-        torch.set_num_threads(1)  # Making the jobs must not leave threads spinning beside them.
-        yield pool
+        torch.set_num_threads(count)
+        yield
     finally:
+        torch.set_num_threads(usual)
+
+
+@contextmanager
+def _pool(workers: int, threads_each: int) -> Iterator[ThreadPoolExecutor]:
+    pool = ThreadPoolExecutor(workers, initializer=torch.set_num_threads, initargs=(threads_each,))
+    with on_threads(1):  # Making the jobs must not leave threads spinning beside them.
         try:
-            pool.shutdown(cancel_futures=True)
+            yield pool
         finally:
-            torch.set_num_threads(threads)
+            pool.shutdown(cancel_futures=True)

@@ -17,7 +17,7 @@ from iclprobe.analysis.report.opening import opening
 from iclprobe.analysis.report.patterns import role_patterns
 from iclprobe.analysis.report.programs import program_sentence
 from iclprobe.analysis.report.remarks import remarks
-from iclprobe.analysis.verdicts.findings import assess
+from iclprobe.analysis.verdicts.measuring import assess
 
 SMALL = "construction:one-sparse,m=3,examples=3"
 

@@ -8,7 +8,7 @@ import torch
 import iclprobe
 from iclprobe import InputError
 from iclprobe.analysis.report.opening import learning
-from iclprobe.analysis.verdicts.findings import assess
+from iclprobe.analysis.verdicts.measuring import assess
 from iclprobe.analysis.verdicts.trial import judge
 from iclprobe.circuits.constructions.induction import induction_circuit
 from iclprobe.tasks import Induction

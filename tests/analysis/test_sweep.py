@@ -20,7 +20,7 @@ from iclprobe.analysis.sweep import cluster, running, store
 from iclprobe.analysis.sweep.grid import read_grid
 from iclprobe.analysis.sweep.results import verdict_shares
 from iclprobe.analysis.sweep.running import run_sweep
-from iclprobe.analysis.verdicts.findings import assess
+from iclprobe.analysis.verdicts.measuring import assess
 from iclprobe.trained_models.base.errors import InputError
 from iclprobe.trained_models.loading.checkpoint import read_checkpoint
 from iclprobe.trained_models.training import run as training

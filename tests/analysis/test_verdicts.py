@@ -12,8 +12,8 @@ from iclprobe.analysis.report.claims import claims
 from iclprobe.analysis.report.opening import opening
 from iclprobe.analysis.report.probe_page import role_patterns
 from iclprobe.analysis.theory import roles_for
-from iclprobe.analysis.verdicts.findings import assess
 from iclprobe.analysis.verdicts.groups import opposed, pruned
+from iclprobe.analysis.verdicts.measuring import assess
 from iclprobe.analysis.verdicts.rule import REASONS, THRESHOLDS
 from iclprobe.analysis.verdicts.trial import Trial, judge
 from iclprobe.circuits import engine

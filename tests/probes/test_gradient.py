@@ -14,7 +14,7 @@ from iclprobe.analysis.papers.calibration.families.parts import gated
 from iclprobe.analysis.papers.calibration.families.sets import SETTLING
 from iclprobe.analysis.report.picker import picker_data
 from iclprobe.analysis.theory import roles_for
-from iclprobe.analysis.verdicts.findings import assess
+from iclprobe.analysis.verdicts.measuring import assess
 from iclprobe.analysis.verdicts.trial import judge
 from iclprobe.circuits.constructions.regression.descent import MASK, SQUARED_LOSS, Descent
 from iclprobe.circuits.constructions.regression.named import CATALOGUE

@@ -19,7 +19,8 @@ from ...figures.style import prompts_title
 from ...replicate import stored
 from ...replicate.experiment import Claim, Exhibit, Setup, Writeup, judged
 from ...report.training_page import training_figure
-from ...verdicts.findings import CLAIM, assess
+from ...verdicts.findings import CLAIM
+from ...verdicts.measuring import assess
 from ...verdicts.rule import THRESHOLDS
 from ...verdicts.trial import as_judged
 from .trained_attention import PEAKED
