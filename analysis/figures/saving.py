@@ -16,6 +16,7 @@ from matplotlib.style import context as style_context
 from .. import forks
 from ..processes import mapped
 from .glyphs import make_legible
+from .ticks import stamp_labels
 
 Drawing = Figure | Callable[[], Figure]
 """A figure, or the call that makes it. That may be left to a fork, so it must run no model."""
@@ -57,11 +58,12 @@ def _files(drawing: Drawing, style: dict[Any, Any]) -> dict[str, bytes]:
     figure.set_dpi(_DPI["png"])
     FigureCanvasAgg(figure)  # The layout and the PNG then share their measures of text.
     with style_context(style, after_reset=True):
-        make_legible(figure)
-        # To place a label, even an empty one, every drawing would measure all the ticks again.
         for axis in (axis for ax in figure.axes for axis in (ax.xaxis, ax.yaxis)):
+            stamp_labels(axis)
+            # To place a label, even an empty one, every drawing would measure all the ticks again.
             if not axis.get_label_text():
                 axis.set_label_coords(0.5, 0.5)
+        make_legible(figure)
         # Left to `savefig`, each file would cost a layout and an extra drawing.
         if layout := figure.get_layout_engine():
             layout.execute(figure)

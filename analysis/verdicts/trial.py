@@ -181,7 +181,7 @@ class Trial:
                 rows += self._uniformity_rows(condition, role, group.heads, thresholds)
         blank = dict.fromkeys(("heads", "counterfactual", "site", *_TEXT), "")
         verdicts = pd.DataFrame([blank | row for row in rows], columns=VERDICT_COLUMNS)
-        return RoleVerdicts(verdicts.astype({"pairs": "Int64"}), gates, groups)
+        return RoleVerdicts(verdicts.assign(pairs=verdicts["pairs"].astype("Int64")), gates, groups)
 
     def _without_heads(
         self, condition: str, group: Group, thresholds: Thresholds

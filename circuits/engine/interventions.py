@@ -155,9 +155,9 @@ class FromKeys:
     resting: Source | None = None
 
     def __call__(self, run: Run) -> Iterator[Change]:
-        keys = run.once((self.keys, id(self.donor)), partial(self._either, run))
+        keys, rows = run.once((self.keys, id(self.donor)), partial(self._either, run))
         for (layer, _), where in _masks(self.sites, run).items():
-            where = where & keys.any(dim=-1)
+            where = where & rows
             given = {name: run.value(self.donor, (layer, name)) for name in self.components}
             if self.resting is not None and "pattern" in given:
                 given["resting"] = run.folded(run.value(self.resting, (layer, "pattern")))
@@ -166,8 +166,10 @@ class FromKeys:
             edit = partial(self._edit, where[..., None], keys, given)
             yield Change((layer, "z"), edit, positions_of(where), where, ("pattern", "v"))
 
-    def _either(self, run: Run) -> Tensor:
-        return _pairs(lambda batch: self.keys(batch) | self.keys(self.donor[run.prompts]), run)
+    def _either(self, run: Run) -> tuple[Tensor, Tensor]:
+        """With the rows that have any."""
+        keys = _pairs(lambda batch: self.keys(batch) | self.keys(self.donor[run.prompts]), run)
+        return keys, keys.any(dim=-1)
 
     @staticmethod
     def _edit(

@@ -79,15 +79,15 @@ class Kernel:
         The last is computed at `rows`, and ends after its heads unless it has an `out`.
         """
         maps = [linear for own in self.layers[layer : layer + len(taps)] for linear in own]
-        resid = by_prompt(resid)
-        pointers = [_Taps(**{n: _tap(x, len(resid)) for n, x in own.items()}) for own in taps]
+        resid, prompts = by_prompt(resid), len(resid)
+        pointers = [_Taps(**{n: _tap(x, prompts) for n, x in own.items()}) for own in taps]
         arguments = (
             ctypes.byref(self.settings),
             (_Linear * len(maps))(*maps),
             (_Taps * len(taps))(*pointers),
             len(taps),
-            _tap(resid, len(resid)),
-            len(resid),
+            _tap(resid, prompts),
+            prompts,
             _Span(start, start + resid.shape[1], rows.start, rows.stop),
         )
         with out_of_turn():
@@ -101,7 +101,7 @@ def by_prompt(tensor: Float[Tensor, "batch pos size"]) -> Float[Tensor, "batch p
 
 
 def _tap(tensor: Tensor, prompts: int) -> _Tap:
-    if tensor.dtype != torch.float32 or len(tensor) != prompts:
+    if tensor.dtype != torch.float32 or tensor.shape[0] != prompts:
         raise TypeError("the native layers read float32 alone, for every prompt")
     return _Tap(tensor.data_ptr(), tensor.stride(0))
 

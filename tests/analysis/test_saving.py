@@ -9,7 +9,8 @@ from matplotlib import rc_context
 
 from iclprobe.analysis import processes
 from iclprobe.analysis.figures import attention, saving
-from iclprobe.analysis.figures.style import STYLE
+from iclprobe.analysis.figures.style import STYLE, heatmap, panels, styled
+from iclprobe.analysis.figures.ticks import label_cells
 
 
 @pytest.fixture(autouse=True)
@@ -41,6 +42,22 @@ def test_the_files_are_what_matplotlib_saves_in_order(cores):
     assert [files["png"] for files in saved] == [plainly_saved(figure) for figure in figures]
     # Publishers refuse Type 3 fonts, which are matplotlib's default.
     assert all(b"/FontFile2" in files["pdf"] for files in saved)
+
+
+@pytest.mark.parametrize("tokens", [1, 30, 200])
+def test_stamped_labels_look_as_ticks_do(tokens):
+    names = [f"{'W' * (i == 17)}x{i}" for i in range(tokens)]
+
+    def figure():
+        own, axes = styled(panels)(1, 1, 3, 4)
+        own.set_layout_engine(None)
+        heatmap(axes[0, 0], pd.DataFrame(np.eye(tokens)), numbers=False, ticks="")
+        label_cells(axes[0, 0].xaxis, names, 6)
+        label_cells(axes[0, 0].yaxis, names[::-1], 6)
+        return own
+
+    (saved,) = saving.as_files([figure], STYLE, cores=1)
+    assert saved["png"] == plainly_saved(figure())
 
 
 @pytest.mark.slow
