@@ -18,7 +18,8 @@ from .measure import Row
 
 PROBE_PROMPTS = 1024
 SHORT_STEPS = 300
-_SAMPLING_SECONDS = 0.05
+_SAMPLING_SECONDS = 0.25
+"""Reading a fork's memory takes milliseconds, of a core that the command wants."""
 
 
 def help_text() -> list[Row]:
@@ -63,7 +64,8 @@ def process_cost(command: Sequence[str], environment: Mapping[str, str] | None =
         while process.poll() is None:
             with suppress(psutil.NoSuchProcess):  # One has just ended.
                 peak = max(peak, _memory(process))
-            time.sleep(_SAMPLING_SECONDS)
+            with suppress(psutil.TimeoutExpired):
+                process.wait(_SAMPLING_SECONDS)
         if process.returncode:
             errors.seek(0)
             raise RuntimeError(f"{' '.join(command)} failed:\n{errors.read()}")
