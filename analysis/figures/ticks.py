@@ -70,7 +70,8 @@ class _Stamps(Artist):
         self.widest = widest
 
     def draw(self, renderer: RendererBase) -> None:
-        assert isinstance(axis := self.widest.axis, Axis)
+        axis = self.widest.axis
+        assert isinstance(axis, Axis)
         (tick,), (own,) = axis.get_major_ticks(1), self.widest()
         for place in (place for place in self.widest.places() if place != own):
             tick.update_position(place)
