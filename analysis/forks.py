@@ -10,7 +10,7 @@ import signal
 import sys
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from importlib import import_module
 from multiprocessing.connection import Connection
@@ -44,8 +44,8 @@ def import_while_waiting(modules: Iterable[str]) -> None:
 def shared(jobs: Sequence[Callable[[], Answer]], processes: int) -> list[Answer]:
     """Each job's answer. This process does the first, and whichever is free takes the next.
 
-    Jobs that fail are done again here, in order. So a fork's death loses nothing, and the error
-    that is raised is the same as without forks.
+    Later jobs that fail are done again here, in order. So a fork's death loses nothing, and the
+    error that is raised is the same as without forks.
     """
     done: dict[int, Answer] = {}
     if _is_allowed and min(processes, len(jobs)) > 1:
@@ -88,25 +88,37 @@ def _fork(jobs: Sequence[Callable[[], Any]], tickets: Iterator[int], undo: ExitS
     source, sink = map(undo.enter_context, context.Pipe(duplex=False))
 
     def work() -> None:
-        with suppress(BaseException):
+        with _then_exit():
             sink.send(_answers(jobs, tickets))
-        os._exit(0)
 
     def live() -> None:
-        signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent stops it.
-        # The parent's spinner may have held the locks of the old streams.
-        sys.stdout, sys.stderr = (
-            os.fdopen(fd, "w", 1, errors="backslashreplace", closefd=False) for fd in (1, 2)
-        )
-        # OpenMP would wait for the old thread's helpers, which a fork does not have.
-        Thread(target=work, daemon=True).start()
-        if parent := multiprocessing.parent_process():
-            parent.join()
-        os._exit(0)
+        with _then_exit():
+            # The parent's spinner may have held the locks of the old streams.
+            sys.stdout, sys.stderr = (
+                os.fdopen(fd, "w", 1, errors="backslashreplace", closefd=False) for fd in (1, 2)
+            )
+            # OpenMP would wait for the old thread's helpers, which a fork does not have.
+            Thread(target=work, daemon=True).start()
+            if parent := multiprocessing.parent_process():
+                parent.join()
 
     process = context.Process(target=live)
-    process.start()
+    # The fork keeps these blocked, and leaves it to the parent to stop it.
+    usual = signal.pthread_sigmask(signal.SIG_BLOCK, (signal.SIGINT, signal.SIGTERM))
+    try:
+        process.start()
+        undo.callback(process.join)
+        undo.callback(process.kill)
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, usual)
     sink.close()
-    undo.callback(process.join)
-    undo.callback(process.kill)
     return source
+
+
+@contextmanager
+def _then_exit() -> Iterator[None]:
+    """In silence, whatever happens: the parent does what is left undone."""
+    try:
+        yield
+    finally:
+        os._exit(0)

@@ -1,5 +1,6 @@
 """Labels for a map's rows or columns. It is unpickled by workers, so imports nothing heavy."""
 
+import re
 from collections.abc import Sequence
 from functools import cache
 from math import ceil
@@ -27,8 +28,8 @@ def stamp_labels(axis: Axis) -> None:
     A tick is slow to make, and is measured eight times. Only the widest label bears on the layout.
     """
     places, names = axis.get_major_locator(), axis.get_major_formatter()
-    # Other characters may each need a font of their own.
-    if isinstance(names, Named) and names.names and "".join(names.names).isascii():
+    # Other characters may need a font of their own, or start a line.
+    if isinstance(names, Named) and re.fullmatch("[ -~]+", "".join(names.names)):
         axis.set_major_locator(widest := _Widest(places, names))
         axis.axes.add_artist(_Stamps(widest)).set_in_layout(False)
 

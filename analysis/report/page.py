@@ -17,9 +17,7 @@ import pandas as pd
 import torch
 
 from iclprobe.circuits.engine.native import accelerator_record
-from iclprobe.trained_models.base.files import (
-    write_atomically,
-)
+from iclprobe.trained_models.base.files import write_atomically
 from iclprobe.trained_models.network.model import Model
 
 from ..figures.saving import Drawing, as_files

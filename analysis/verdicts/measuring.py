@@ -69,7 +69,7 @@ def measure(
         model.require_fused()
     jobs, quantities = _Jobs(model, roles, budget, seed, on_stage), chosen_quantities(task, roles)
     # The first job stays in this process, and the others need no TransformerLens.
-    early = [lambda: jobs.behaviour() | jobs.load_lens(), jobs.fidelities]
+    early = [jobs.behaviour_then_lens, jobs.fidelities]
     if budget.map != "none":
         early += [partial(jobs.patching, condition) for condition in task.conditions]
         early += [jobs.interchange] * task.can_join
@@ -78,6 +78,8 @@ def measure(
     tables |= _gathered(
         model, [partial(jobs.judged, c, patching, quantities) for c in task.conditions]
     )
+    by_threshold = tables["thresholds"].groupby(["threshold", "value"], sort=False)
+    tables["thresholds"] = joined_tables(rows for _, rows in by_threshold)
     tables |= jobs.fitted() if fits else {}
     tables |= study_tables(model, studies, budget.prompts, seed, on_stage)
     return replace(jobs.found(tables), fit=fit, studies=studies)
@@ -97,15 +99,16 @@ class _Jobs:
         sample = self.model, self.budget.prompts, self.seed, self.trial.roles
         return Measurements(*sample, tables, map=self.budget.map, programs=self.programs)
 
-    def load_lens(self) -> Tables:
-        """It takes seconds, which every later fork would otherwise spend."""
-        attention_patterns(self.model, next(iter(self.trial.testing.values())).batch[:1])
-        return {}
-
     def behaviour(self) -> Tables:
         self.on_stage("Measuring the loss")
         prompts = self.budget.behaviour_prompts
         return {"behaviour": behaviour(accelerated(self.model), prompts, self.seed)}
+
+    def behaviour_then_lens(self) -> Tables:
+        """Loading TransformerLens takes seconds, which every later fork would otherwise spend."""
+        tables = self.behaviour()
+        attention_patterns(self.model, next(iter(self.trial.testing.values())).batch[:1])
+        return tables
 
     def fidelities(self) -> Tables:
         self.on_stage("Testing each program")

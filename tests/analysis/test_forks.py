@@ -21,6 +21,7 @@ import os, signal, sys, time
 from iclprobe.analysis import forks
 
 signal.signal(signal.SIGINT, signal.default_int_handler)
+signal.signal(signal.SIGTERM, signal.default_int_handler)
 forks.allow()
 try:
     forks.shared([lambda: time.sleep(60), lambda: print(os.getpid()) or time.sleep(60)], 2)
@@ -107,6 +108,18 @@ def test_the_jobs_are_done_here_if_no_fork_can_start(forking, monkeypatch):
     assert forks.shared([os.getpid] * 3, 2) == [os.getpid()] * 3
 
 
+def test_a_fork_that_can_start_no_thread_says_nothing(forking, monkeypatch, capfd):
+    monkeypatch.setattr(forks.Thread, "start", lambda _: fail("no room"))
+    assert forks.shared([partial(time.sleep, 0.3), os.getpid], 2) == [None, os.getpid()]
+    assert capfd.readouterr().err == ""
+
+
+@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM])
+def test_a_fork_leaves_it_to_its_parent_to_stop(in_a_fork, stop):
+    here = os.getpid()
+    assert in_a_fork(lambda: os.getpid() != here and not os.kill(os.getpid(), stop)) == [True]
+
+
 def test_a_fork_can_use_threads_after_its_parent_has(in_a_fork):
     def total():
         return float(torch.ones(2**21).exp().log().sum().round()), torch.get_num_threads()
@@ -131,12 +144,13 @@ def test_imports_are_made_while_a_fork_is_busy(in_a_fork, tmp_path, monkeypatch)
     del sys.modules["needed_later"]
 
 
-@pytest.mark.parametrize(("stop", "status"), [(signal.SIGINT, 130), (signal.SIGKILL, -9)])
-def test_no_fork_outlives_its_parent(stop, status):
+@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
+def test_no_fork_outlives_its_parent(stop):
+    send, status = (os.kill, -9) if stop == signal.SIGKILL else (os.killpg, 130)
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
     with subprocess.Popen([sys.executable, "-c", PARENT], start_new_session=True, **pipes) as run:
         fork = psutil.Process(int(run.stdout.readline()))
-        (os.killpg if stop == signal.SIGINT else os.kill)(run.pid, stop)
+        send(run.pid, stop)
         # The pipes close only when the fork has gone too.
         assert run.communicate(timeout=30) == ("", "") and run.returncode == status
     with suppress(psutil.NoSuchProcess):
