@@ -135,7 +135,12 @@ def test_a_row_that_may_be_no_data_is_kept_and_named(stray, tmp_path):
     assert len(pairs) == 4 and f"another table: {5 + stray.count(chr(10))}." in notes
 
 
-@pytest.mark.parametrize("pattern", ["{x},#00{n}", "{x},{y}\n"])
+@pytest.mark.parametrize("stray", ["Bolivia,Sucre  # or La Paz", "Source: an atlas, 2024"])
+def test_a_remark_in_a_table_of_two_columns_is_named(stray, tmp_path):
+    assert "another table: 5." in read(tmp_path, f"input,label\n{BODY}{stray}\n")[1]
+
+
+@pytest.mark.parametrize("pattern", ["{x},#00{n}", "{x},{y}\n", "{x}, {y}", "{x},C#"])
 def test_rows_that_are_all_alike_are_not_suspected(pattern, tmp_path):
     assert "may hold" not in read(tmp_path, "input,label\n" + rows(pattern))[1]
 

@@ -206,13 +206,13 @@ def _strays(
     rows: list[_Row], headings: list[str], lines: list[str], separator: str, keeps_spaces: bool
 ) -> list[int]:
     """The lines of the rows that lack a value, or that are laid out as few others are."""
-    may_shift = len(headings) > 2 and not keeps_spaces  # A spare column takes up a stray comma.
     oddities = [
         (
-            any(cell.startswith("#") for cell in row.headings),
+            any(" #" in f" {cell}" for cell in row.headings),
             not headings[row.filled[-1]],
             at > 0 and not lines[row.line - 2].strip(f"{separator} \n"),
-            may_shift and f"{separator} " in row.text and '"' not in row.text,
+            # The comma of a footer's prose, or one that a spare column takes up.
+            not keeps_spaces and f"{separator} " in row.text and '"' not in row.text,
         )
         for at, row in enumerate(rows)
     ]
