@@ -75,8 +75,9 @@ $(READY): $(BUILD_INPUTS)
 	@echo "Installing into .venv; this takes a minute or two, once."
 	@./install.sh .venv locked
 	@touch $@
-	@# The slowest import is compiled on another core, while the command starts.
-	@$(BIN)/python -c "import transformer_lens" >/dev/null 2>&1 &
+	@# While the command compiles torch, another core compiles what it will import later.
+	@$(BIN)/python -c "import sympy, datasets, transformers, seaborn, fontTools.subset" \
+		>/dev/null 2>&1 &
 
 $(READY)-%: $(BUILD_INPUTS)
 	./install.sh .venv locked $*
