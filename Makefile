@@ -76,8 +76,8 @@ $(READY): $(BUILD_INPUTS)
 	@./install.sh .venv locked
 	@touch $@
 	@# While the command compiles torch, another core compiles what it will import later.
-	@$(BIN)/python -c "import sympy, datasets, transformers, seaborn, fontTools.subset" \
-		>/dev/null 2>&1 &
+	@$(BIN)/python -c "import sympy, datasets, transformers, seaborn; \
+		import matplotlib.backends.backend_pdf" >/dev/null 2>&1 &
 
 $(READY)-%: $(BUILD_INPUTS)
 	./install.sh .venv locked $*
