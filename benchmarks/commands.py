@@ -64,8 +64,8 @@ def process_cost(command: Sequence[str], environment: Mapping[str, str] | None =
         while process.poll() is None:
             with suppress(psutil.NoSuchProcess):  # One has just ended.
                 peak = max(peak, _memory(process))
-            with suppress(psutil.TimeoutExpired):
-                process.wait(_SAMPLING_SECONDS)
+            with suppress(psutil.TimeoutExpired):  # A short command is sampled more often.
+                process.wait(min(_SAMPLING_SECONDS, (time.perf_counter() - start) / 20))
         if process.returncode:
             errors.seek(0)
             raise RuntimeError(f"{' '.join(command)} failed:\n{errors.read()}")
