@@ -17,6 +17,8 @@ import torch
 from torch import Tensor
 from torch.utils.flop_counter import FlopCounterMode
 
+from iclprobe.circuits.engine.threads import on_threads
+
 TOLERANCE = 1e-4
 _REPEATS, _ENOUGH_SECONDS = 5, 2.0
 
@@ -78,13 +80,8 @@ def matmul_flops(call: Callable[[], Tensor]) -> int:
         return 2 * left.numel() * right[-1]
 
     counter = FlopCounterMode(display=False, custom_mapping={torch.ops.aten.addmm_: in_place})
-    threads = torch.get_num_threads()
-    torch.set_num_threads(1)  # It sees this thread alone.
-    try:
-        with counter:
-            without_native(call)
-    finally:
-        torch.set_num_threads(threads)
+    with on_threads(1), counter:  # It sees this thread alone.
+        without_native(call)
     return counter.get_total_flops()
 
 
