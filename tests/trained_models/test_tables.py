@@ -42,6 +42,7 @@ def rows(pattern):
         "By,me\n\nanswer,question\n" + rows("{y},{x}"),
         "state;seat (2020, official)\n" + rows("{x};{y}"),
         "state, seat 2020\n" + rows("{x}, {y}"),
+        ",response,prompt\n" + rows("{n},{y},{x}"),
         "output,source\n" + rows("{y},{x}"),
         ",seat\n" + BODY,
         ",state,seat\n" + rows("{n},{x},{y}"),
@@ -80,8 +81,12 @@ def test_the_choice_of_columns_reaches_few_shot_prompts():
 
 
 def test_a_pair_that_reads_like_headings_stays_a_pair(tmp_path):
-    pairs, _ = read(tmp_path, f"word,partner\n{BODY}answer,question\n")
-    assert pairs == [*PAIRS, ("answer", "question")]
+    pairs, notes = read(tmp_path, f"word,partner\n{BODY}answer,question\n")
+    assert pairs == [*PAIRS, ("answer", "question")] and "may be the header" not in notes
+    for line, options in {2: {}, 1: {"columns": ("1", "2")}}.items():
+        text = "word,partner\n" * (line - 1) + f"answer,question\n{BODY}"
+        pairs, notes = read(tmp_path, text, **options)
+        assert pairs[1:] == PAIRS and f"The pair in line {line} may be the header" in notes
 
 
 @pytest.mark.parametrize("texts", [['"Fine" is too much', "b", "c"], ['"So far', "b", 'so good"']])
@@ -99,6 +104,8 @@ def test_tabs_without_quoting_keep_their_quotation_marks(texts, tmp_path):
         ("prompt,output,target,id", "'target'"),
         ("input,label,text,answer", "'text' or 'answer'"),
         ("sentence,label,word,id", "'word'"),
+        ("source,label,review,id", "'review'"),
+        ("question,response,correct_answer,id", "'correct_answer'"),
         ("input,label,note,id", None),
     ],
 )
@@ -113,20 +120,24 @@ def test_inputs_that_may_be_row_numbers_are_said_to_be(tmp_path):
     assert "row numbers" in read(tmp_path, "No.,label\n" + rows("{n},{y}"))[1]
     assert "row numbers" in read(tmp_path, "input,label,note\n" + rows("{n},{x},{y},"))[1]
     assert "row numbers" in read(tmp_path, '"X","land","label"\n' + rows('{n},"{x}","{y}"'))[1]
+    assert "row numbers" in read(tmp_path, "X,text,label\n" + rows("{n},{x},{y}"))[1]
     for index in ("id", "", "index"):
         assert "row numbers" in read(tmp_path, f"{index},label\n" + rows("1{n}0,{y}"))[1]
     assert "row numbers" not in read(tmp_path, "id,label\n" + BODY)[1]
 
 
-def test_the_index_that_r_reads_back_gives_way_to_a_named_input(tmp_path):
-    assert read(tmp_path, "X,text,label\n" + rows("{n},{x},{y}"))[0] == PAIRS
-
-
-def test_a_response_is_the_label_only_where_no_other_column_could_be(tmp_path):
-    assert read(tmp_path, "response,prompt\n" + rows("{y},{x}"))[0] == PAIRS
-    assert read(tmp_path, ",response,prompt\n" + rows("{n},{y},{x}"))[0] == PAIRS
-    with pytest.raises(InputError, match="cannot tell the inputs and labels"):
-        read(tmp_path, "question,response,correct_answer\n" + rows("{x},a guess,{y}"))
+@pytest.mark.parametrize(
+    ("body", "first", "is_noted"),
+    [
+        ('input\tlabel\n"Jaws"\tfilm\n5" nail\ttool\n', "Jaws", True),
+        ('input\tlabel\n"""Jaws"""\tfilm\n', '"Jaws"', False),
+        ('"input"\t"label"\n"Jaws"\t"film"\n', "Jaws", False),
+        ('input,label\n"Jaws",film\n', "Jaws", False),
+    ],
+)
+def test_quotation_marks_that_may_be_text_go_with_a_note(body, first, is_noted, tmp_path):
+    pairs, notes = read(tmp_path, body)
+    assert (pairs[0][0], "Quotation marks around" in notes) == (first, is_noted)
 
 
 @pytest.mark.parametrize("stray", ["#Peru,Lima", "Peru,NA", "Peru,#N/A", "\nTotal,3", "a,b,c"])
@@ -135,7 +146,9 @@ def test_a_row_that_may_be_no_data_is_kept_and_named(stray, tmp_path):
     assert len(pairs) == 4 and f"another table: {5 + stray.count(chr(10))}." in notes
 
 
-@pytest.mark.parametrize("stray", ["Bolivia,Sucre  # or La Paz", "Source: an atlas, 2024"])
+@pytest.mark.parametrize(
+    "stray", ["Bolivia,Sucre  # or La Paz", "Source: an atlas, 2024", "Total,3"]
+)
 def test_a_remark_in_a_table_of_two_columns_is_named(stray, tmp_path):
     assert "another table: 5." in read(tmp_path, f"input,label\n{BODY}{stray}\n")[1]
 
@@ -226,9 +239,7 @@ def test_pairs_are_read_as_text_however_they_were_saved(text, tmp_path):
         ("input,label\na,b\nLima, Peru,c\n", "line 3: more cells"),
         ("input,label\na,b\nc\n", "line 3: 'label' is empty"),
         ("input,label\na,b\na,c\n", r"0 distinct pairs.*'a' \('b' or 'c'\)"),
-        ("review,source,label\ngood,web-1,pos\n", "among the columns review, source, label"),
         ("input,label\nLouvre,Paris, France\nTate,London, England\n", "line 2: more cells"),
-        ("word,partner\nhot,cold\nanswer,question\nup,down\n", "may be a pair, or the header"),
         ("input\tlabel\nhot\tcold\tadjective\n", "line 2: more cells"),
         ("input,label\na,b\nlabel,input\nd,c\n", "line 3: the header comes again in another order"),
         ("input,input,label\na,b,c\n", "one column each"),

@@ -137,7 +137,7 @@ def _json(path: Path) -> tuple[Table, dict[str, int]]:
     return table, indices
 
 
-def _is_header(columns: list[str], above: list[str], is_best: bool) -> bool:
+def _is_header(columns: list[str], is_on_top: bool) -> bool:
     """With two of a layout's columns, so that a message can name one that is missing."""
     return any(len({*layout} & {*columns}) >= 2 for layout in LAYOUTS)
 

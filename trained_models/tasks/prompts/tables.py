@@ -16,16 +16,14 @@ import pandas as pd
 from ...base.errors import InputError
 from ...base.settings import read_text
 
-MOST_TITLES = 3
-_SEPARATORS, _FIRST_LINES = "\t;,|", 200
+TOP_ROWS, _SEPARATORS, _FIRST_LINES = 3, "\t;,|", 200
 _RULE = re.compile(r"(?=.*\|)(?=.*-)[\s:|-]+|(?=.*---)(?:-{3,}+|[\s:|,;+])+|```\w*\s*")
 """What is drawn under a header, and what Markdown puts around a file."""
 _MISSING = re.compile(r"#?N/?A|n/a|<NA>|NaN|nan|NULL|null|None|\\N")
 """What R, Python, a database or a spreadsheet writes for a missing value."""
 
-IsHeader = Callable[[list[str], list[str], bool], bool]
-"""Whether these headings are the wanted ones, given the rows that stand right above them, and
-whether their separator is the one that splits the most rows."""
+IsHeader = Callable[[list[str], bool], bool]
+"""Whether these headings are the wanted ones, given whether they stand where a header would."""
 
 
 @dataclass(frozen=True)
@@ -116,6 +114,7 @@ def read_table(
             raise InputError(f"{name}: every line ends with {mark!r}; delete those marks")
     joined = next((row.line for row in rows if _joins_rows(row.text, separator, len(headings))), 0)
     strays = _strays(rows, headings, lines, separator, keeps_spaces)
+    quoted = (re.search(r'(^|\t)"[^"\t\n]+"(\t|$)', row.text) for row in rows)
     notes = {
         f"What is above line {first.line} is taken as a title.": any(
             separator in line.strip(f"{separator} \n") for line in lines[: first.line - 1]
@@ -125,7 +124,10 @@ def read_table(
         ),
         f"Quotation marks join several lines into one row, from line {joined}, though each of "
         "them looks like a row.": joined,
-        "These lines are read as data, but may hold a comment, a missing value, a separator "
+        'Quotation marks around a whole cell are dropped; to keep them, write """Jaws""".': (
+            separator == "\t" and any(quoted) and not all('"' in row.text for row in (first, *rows))
+        ),
+        "These lines are read as data, but may hold a remark, a missing value, a separator "
         f"too many or another table: {textwrap.shorten(', '.join(map(str, strays)), 60)}.": strays,
     }
     blanks = [""] * len(headings)
@@ -141,9 +143,10 @@ def _start(name: str, lines: list[str], is_header: IsHeader | None) -> tuple[str
     best, *others = sorted(_SEPARATORS, key=lambda separator: -len(wide[separator]))
     for separator in (best, *others):
         for at, row in enumerate(wide[separator]):
-            is_set_apart = at == 0 or not opening[row.line - 2].strip(f"{separator} \n")
-            above = [] if is_set_apart and at < MOST_TITLES else [r.text for r in wide[best][:at]]
-            if is_header and is_header([*map(heading, row.headings)], above, separator == best):
+            is_titled = any(re.search(r"^#|\d{4}", above.text) for above in wide[best][:at])
+            is_set_apart = not at or is_titled or not lines[row.line - 2].strip(f"{separator} \n")
+            is_on_top = separator == best and at < TOP_ROWS and is_set_apart
+            if is_header and is_header([*map(heading, row.headings)], is_on_top):
                 return separator, row
     if not (rows := wide[best]):
         raise InputError(
@@ -206,10 +209,12 @@ def _strays(
     rows: list[_Row], headings: list[str], lines: list[str], separator: str, keeps_spaces: bool
 ) -> list[int]:
     """The lines of the rows that lack a value, or that are laid out as few others are."""
+    numbered = [row for row in rows if any(map(str.isdecimal, row.headings))]
     oddities = [
         (
             any(" #" in f" {cell}" for cell in row.headings),
             not headings[row.filled[-1]],
+            row is rows[-1] and numbered == [row],  # Total,5
             at > 0 and not lines[row.line - 2].strip(f"{separator} \n"),
             # The comma of a footer's prose, or one that a spare column takes up.
             not keeps_spaces and f"{separator} " in row.text and '"' not in row.text,

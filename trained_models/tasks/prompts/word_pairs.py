@@ -1,8 +1,9 @@
 """Inputs and their labels, from a user's table."""
 
-import re
 from collections import defaultdict
+from collections.abc import Iterable
 from dataclasses import dataclass
+from itertools import islice
 from pathlib import Path
 from typing import Self
 
@@ -10,15 +11,14 @@ import pandas as pd
 
 from ...base.errors import InputError, suggest
 from ...base.settings import read_json
-from .tables import MOST_TITLES, Table, heading, read_table
+from .tables import TOP_ROWS, Table, heading, read_table
 
 MAX_BYTES, MAX_TASKS = 5_000_000, 12
 
-_INPUTS = ("input", "x", "question", "prompt", "text", "sentence")
-_LABELS = ("label", "y", "answer", "output", "completion", "target")
+_INPUTS = ("input", "x", "question", "prompt", "text", "sentence", "source")
+_LABELS = ("label", "y", "answer", "output", "completion", "target", "response")
 _TASKS, _INDICES = ("task", "relation"), ("", "#", "id", "index", "unnamed:_0")
 _TORN = "These inputs have several labels, and are left out"
-"""Further down, `question,answer` is taken to be a pair."""
 
 Columns = tuple[str | None, str | None]
 """The user's choice of the inputs' and the labels' columns: by heading, or by number from 1."""
@@ -76,8 +76,11 @@ def read_pairs(
         if len(labels) > 1
     )
     sides = {} if chosen else {"inputs": x, "labels": y}
-    numbered = [f"The {s} may be row numbers." for s, at in sides.items() if _is_index(table, at)]
-    notes = tuple(filter(None, (remark, *numbered, *table.notes, torn and f"{_TORN}: {torn}.")))
+    doubts = [f"The {s} may be row numbers." for s, at in sides.items() if _is_index(table, at)]
+    for place, row in islice(table.rows.items(), TOP_ROWS):
+        if all(_candidates(row)) and not all(_candidates(table.headings)):
+            doubts.append(f"The pair in {place} may be the header; if so, choose by its headings.")
+    notes = tuple(filter(None, (remark, *doubts, *table.notes, torn and f"{_TORN}: {torn}.")))
     WordPairs(table.name, tasks, notes).require(least)
     first = next(iter(tasks.values()))[0]
     read = (
@@ -93,39 +96,19 @@ def _read(path: Path, chosen: list[str]) -> Table:
     if path.suffix.lower() == ".json":
         return Table.of_json(path.name, read_json(path, MAX_BYTES), "pair")
 
-    def is_header(names: list[str], above: list[str], is_best: bool) -> bool:
-        if chosen or {"input", "label"} <= {*names}:
-            return {*chosen} <= {*names}
-        if not (is_best and _named(names) and len(above) <= MOST_TITLES):
-            return False
-        if above and not any(re.search(r"\d{4}|^#", row) for row in above):  # Titles have dates.
-            raise InputError(
-                f"{path.name}: the row {', '.join(names):.60} may be a pair, or the header under a "
-                "title; delete what is above the header, or choose the columns"
-            )
-        return True
+    def is_header(names: list[str], is_on_top: bool) -> bool:
+        """Further down, `question,answer` is a pair."""
+        is_named = {*(chosen or ("input", "label"))} <= {*names}
+        return is_named or (is_on_top and not chosen and all(_candidates(names)))
 
-    if not (chosen and all(name.isdecimal() and len(name) < 3 for name in chosen)):
-        return read_table(path, MAX_BYTES, is_header)
-    table = read_table(path, MAX_BYTES, None)
-    if _named([*map(heading, next(iter(table.rows.values())))]):
-        raise InputError(f"{path.name} has a header; choose its columns by their headings")
-    return table
+    is_numbered = chosen and all(name.isdecimal() and len(name) < 3 for name in chosen)
+    return read_table(path, MAX_BYTES, None if is_numbered else is_header)
 
 
-def _candidates(headings: list[str]) -> list[list[int]]:
+def _candidates(headings: Iterable[object]) -> list[list[int]]:
     """The columns that are named like inputs, and like labels, with the likeliest first."""
-    names = [name.removesuffix("s") for name in headings]
-    # Among other columns, a `source` often says where a text is from, and a `response` is a guess.
-    is_pair = sum(name not in (*_INDICES, *_TASKS) for name in names) == 2
-    inputs = (*_INPUTS, "source") if "target" in names or is_pair else _INPUTS
-    labels = (*_LABELS, "response") if is_pair else _LABELS
-    return [[names.index(name) for name in own if name in names] for own in (inputs, labels)]
-
-
-def _named(headings: list[str]) -> tuple[int, int] | None:
-    x, y = _candidates(headings)
-    return (x[0], y[0]) if x and y else None
+    names = [heading(cell).removesuffix("s") for cell in headings]
+    return [[names.index(name) for name in own if name in names] for own in (_INPUTS, _LABELS)]
 
 
 def _is_index(table: Table, column: int) -> bool:
@@ -138,10 +121,6 @@ def _is_index(table: Table, column: int) -> bool:
 def _columns(table: Table, chosen: list[str]) -> tuple[int, int, int | None, str]:
     """Those of the inputs, the labels and the tasks, and a remark if no name settles them."""
     names = [*map(heading, table.headings)]
-    inputs = [] if chosen else _candidates(names)[0]
-    is_spare_x = inputs[1:] and table.headings[inputs[0]] == "X" and "Y" not in table.headings
-    if is_spare_x and _is_index(table, inputs[0]):
-        names[inputs[0]] = "index"  # R's name for one that it has read back.
     used = [
         at
         for at, name in enumerate(names)
@@ -151,18 +130,18 @@ def _columns(table: Table, chosen: list[str]) -> tuple[int, int, int | None, str
     task = task if len(used) > 2 else None
     for name in (name for name in chosen if name not in names):
         raise InputError(f"{table.name} has no column {name!r}; {suggest(name, names)}")
-    if named := (tuple(map(names.index, chosen)) or _named(names)):
-        x, y = named
+    xs, ys = [[names.index(name)] for name in chosen] or _candidates(names)
+    if xs and ys:
+        x, y, rivals = xs[0], ys[0], xs[1:] + ys[1:]
         if x == y or names.count(names[x]) > 1 or names.count(names[y]) > 1:
             raise InputError(f"{table.name}: give the inputs and the labels one column each")
-        rivals = [at for side in _candidates(names) for at in side[1:]]
         if (names[x], names[y]) != ("input", "label"):
             rivals = [at for at in used if at not in (x, y, task) and names[at] not in _INDICES]
         remark = (
             f"The column {' or '.join(repr(table.headings[at]) for at in rivals)} could hold the "
             "inputs or the labels too. If it does, choose the columns."
         )
-        return x, y, None if task in named else task, remark * bool(rivals and not chosen)
+        return x, y, None if task in (x, y) else task, remark * bool(rivals and not chosen)
     rest = [at for at in used if at != task]
     if len(rest) > 2:
         rest = [at for at in rest if names[at] not in _INDICES]
