@@ -14,6 +14,7 @@ from typing import Self
 
 import pandas as pd
 import torch
+import torch.nn.functional as F
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
@@ -174,6 +175,17 @@ class Fit:
         fitted = self.fitted(rows, batch).to(patterns)
         found[:, :, rows.used] = fitted.where(rows.keys[:, None], patterns[:, :, rows.used])
         return found
+
+
+def rescaled(role: Role) -> Role:
+    """With each quantity at one size in every row, as a norm on the query would leave it."""
+
+    def follows(batch: Batch) -> dict[str, Tensor]:
+        keys, quantities = role.keys(batch), role.quantities(batch)
+        size = keys.sum(dim=-1, keepdim=True).sqrt()
+        return {name: size * F.normalize(own * keys, dim=-1) for name, own in quantities.items()}
+
+    return replace(role, follows=follows)
 
 
 def fit_heads(

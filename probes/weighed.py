@@ -12,7 +12,7 @@ from itertools import chain
 from typing import TypeVar, cast
 
 import torch
-from jaxtyping import Float
+from jaxtyping import Bool, Float
 from torch import Tensor
 
 from iclprobe.trained_models.base.intervals import Estimate, ratio_interval
@@ -33,7 +33,7 @@ LEAST_ROOM = 0.15
 _BACKGROUND = 0.5
 """A key outside the role is background if it has under this share of its row's largest weight."""
 _ROUNDING = 1e-4
-"""A value that changes by this share of the head's usual size has not changed."""
+"""This share of a head's usual value, or of a row's largest weight, is as good as none."""
 
 Runs = Callable[[Batch, slice], Callable[[Key], Tensor]]
 """The activations of some of a batch's prompts. The caller may have them already."""
@@ -62,6 +62,7 @@ class Weighed:
     room: Float[Tensor, "batch head"]
     attention: Float[Tensor, "kept head row key"]
     predicted: Float[Tensor, "kept row key"]
+    seen: Bool[Tensor, "kept row key"]
     found: dict[Hashable, object] = field(default_factory=dict, init=False, repr=False)
 
     @cached_property
@@ -105,6 +106,32 @@ class Weighed:
         total = self._summed(heads).sum(dim=-1)[:, None, :, None]
         return replace(self, attention=self.attention / total.where(total > 0, 1.0))
 
+    def alone(self, head: Head) -> "Weighed":
+        own = slice(index := self.heads.index(head), index + 1)
+        parts = (self.above_null, self.room, self.attention)
+        return Weighed([head], *(part[:, own] for part in parts), self.predicted, self.seen)
+
+    def with_sinks(self, heads: Sequence[Head]) -> "Weighed":
+        """As if every key outside the role were a sink to these heads."""
+        factors = torch.where(self.predicted > 0, 1, _LEAST_WEIGHT)
+        return self._with(heads, lambda own: _discounted(own, self.seen, factors))
+
+    def levelled(self, heads: Sequence[Head]) -> "Weighed":
+        """As if these heads gave every key that they reach as much as the strongest."""
+
+        def level(own: Tensor) -> Tensor:
+            most = own.amax(dim=-1, keepdim=True)
+            return most * (own > _ROUNDING * most)
+
+        return self._with(heads, level)
+
+    def _with(self, heads: Sequence[Head], change: Callable[[Tensor], Tensor]) -> "Weighed":
+        if not heads:
+            return self
+        every = zip(self.heads, self.attention.unbind(dim=1), strict=True)
+        found = [change(own) if head in heads else own for head, own in every]
+        return replace(self, attention=torch.stack(found, dim=1))
+
     def _summed(self, heads: Sequence[Head]) -> Float[Tensor, "kept row key"]:
         """Less the background, which would blur the difference between a role and its rivals."""
         summed = self.attention[:, [self.heads.index(head) for head in heads]].sum(dim=1)
@@ -121,7 +148,7 @@ def weigh(
     nulls = {role: null_of(model, role, batch) for role in roles}
     cells = {role: _cells(model, role, batch) for role in roles}
     sums = {role: torch.zeros(2, len(batch), len(heads), dtype=torch.float64) for role in roles}
-    kept: dict[Role, list[tuple[Tensor, Tensor]]] = {role: [] for role in roles}
+    kept: dict[Role, list[tuple[Tensor, ...]]] = {role: [] for role in roles}
     for start in range(0, len(batch) if roles else 0, size):
         prompts = slice(start, start + size)
         shares = as_shares(model, attention_patterns(model, batch[prompts])).flatten(1, 2)
@@ -145,11 +172,20 @@ def weigh(
                 mass = null = total
             sums[role][:, prompts] = torch.stack([mass - null, total - null]).sum(dim=-1)
             if start < _KEPT_PROMPTS and start * attention[0].numel() < _KEPT_WEIGHTS:
-                kept[role].append((attention, predicted.to(attention)))
+                is_seen = (seen[:, 0] > 0).expand_as(predicted)
+                kept[role].append((attention, predicted.to(attention), is_seen))
     return {
         role: Weighed(heads, *sums[role], *map(torch.cat, zip(*kept[role], strict=True)))
         for role in roles
     }
+
+
+def strongest_keys(
+    model: Model, role: Role, head: Head, batch: Batch
+) -> Bool[Tensor, "batch query key"]:
+    """Those of the role's keys that would not be background among them."""
+    on_keys = attention_patterns(model, batch)[:, *head] * role.keys(batch)
+    return on_keys > _BACKGROUND * on_keys.amax(dim=-1, keepdim=True)
 
 
 def as_predicted(

@@ -3,7 +3,9 @@
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, cached_property, partial
+from itertools import chain
 from math import isclose
+from typing import Literal
 
 import pandas as pd
 import torch
@@ -23,10 +25,10 @@ from iclprobe.circuits.engine.native import accelerated
 from iclprobe.circuits.engine.run import Intervention, Source, Values
 from iclprobe.circuits.pairs import Pairs, unexplained
 from iclprobe.probes.attention import RoleScores, output_uniformity, score_heads
-from iclprobe.probes.fit import Fit
+from iclprobe.probes.fit import Fit, rescaled
 from iclprobe.probes.nulls import scored_keys
 from iclprobe.probes.roles import CausalTest, Role
-from iclprobe.probes.weighed import Weighed, as_predicted, weigh
+from iclprobe.probes.weighed import Weighed, as_predicted, strongest_keys, weigh
 from iclprobe.trained_models.base.intervals import (
     Estimate,
     highest,
@@ -75,12 +77,15 @@ class Through:
     role: Role
     heads: Heads
     counterfactual: str
-    only: int | None = None
-    """Through one of each row's keys alone, by its index among them: -1 is the last."""
+    only: int | Literal["strongest"] | None = None
+    """Through some of each row's keys alone: one, by its index among them, or those that a single
+    head attends to most."""
 
-    def keys(self, batch: Batch) -> Bool[Tensor, "batch query key"]:
-        """The one that `only` names."""
+    def keys(self, model: Model, batch: Batch) -> Bool[Tensor, "batch query key"]:
+        """Those that `only` names."""
         assert self.only is not None
+        if self.only == "strongest":
+            return strongest_keys(model, self.role, self.heads[0], batch)
         keys = self.role.keys(batch)
         rank = keys.cumsum(dim=-1)
         return keys & (rank == self.only + 1 + (self.only < 0) * rank[..., -1:])
@@ -160,10 +165,14 @@ class Sample:
 
     @cached_property
     def fitted(self) -> dict[Role, RoleScores]:
-        """For the roles that follow a quantity."""
-        roles = {role.as_patched: role for role in self.roles if role.follows}
-        found = score_heads(self.model, self.batch, list(roles), allows_bias=True) if roles else {}
-        return {role: found[patched] for patched, role in roles.items()}
+        """For the roles that follow a quantity: as it is or rescaled, whichever fits best."""
+        forms = {r: (r.as_patched, rescaled(r.as_patched)) for r in self.roles if r.follows}
+        every = [*chain(*forms.values())]
+        found = score_heads(self.model, self.batch, every, allows_bias=True) if every else {}
+        return {
+            role: max(map(found.__getitem__, own), key=lambda s: s.mean("lift").nan_to_num().max())
+            for role, own in forms.items()
+        }
 
     def fit_of(self, role: Role, heads: Heads) -> Fit:
         fit = self.fitted[role].fit
@@ -332,7 +341,7 @@ class Sample:
                 resting = self.means if self.model.config.attention == "softmax" else None
                 components = self._components(role, name)
                 # The role's own are found once for all of its patches.
-                keys = role.keys if edit.only is None else edit.keys
+                keys = role.keys if edit.only is None else partial(edit.keys, self.model)
                 return FromKeys(sites, keys, self.pairs[name].other, components, resting)
         assert isinstance(edit, Imposed)
         role, sites = (

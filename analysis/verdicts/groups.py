@@ -11,6 +11,7 @@ from torch import Tensor
 from iclprobe.probes.roles import Role
 from iclprobe.trained_models.network.sites import Head
 
+from .appeals import appealed
 from .evidence import (
     Edits,
     Heads,
@@ -23,7 +24,7 @@ from .evidence import (
     throughs,
 )
 from .rule import Thresholds
-from .shortlist import Shortlist, without
+from .shortlist import Shortlist, joined, without
 
 Carried = Callable[[Heads], float]
 
@@ -41,6 +42,8 @@ class Group:
     """They carry the answer too, and hide the group's part until they are ablated."""
     sharing: Heads = ()
     """Those dropped or opposing that divide the predicted keys with the group's own heads."""
+    excused: Heads = ()
+    """They depart from the pattern, in a way that makes no difference to what they carry."""
     is_loose: bool = False
     """Whether some head, or even the best blend of them, follows the quantity only loosely."""
     needs_idle_heads: bool = False
@@ -53,21 +56,24 @@ class Group:
     @property
     def imposed(self) -> Edits:
         """With the other route ablated, or any pattern would do."""
-        pattern = Imposed(self.role, _joined(self.heads, self.sharing))
+        pattern = Imposed(self.role, joined(self.heads, self.sharing))
         return self.given if self.role.picks else (*self.given, pattern)
 
     @property
     def ablations(self) -> tuple[Edits, Edits]:
         """The group is spare if the model survives either: one alone may feed it nonsense.
 
-        They take the opposing heads too, since a pair that cancels is as spare as an idle head.
+        They take the opposing heads too, since a pair that cancels is as spare as an idle head. And
+        they take all of the role's rows, as those that are not patched may feed a second route.
         """
-        sites = sites_of(self.role.test, _joined(self.heads, self.opposing))
+        heads, test = joined(self.heads, self.opposing), self.role.test
+        sites = sites_of(test, heads) + sites_of(replace(test, positions=self.role.queries), heads)
         return (Whole(sites),), (Silenced(sites),)
 
 
 def choose(shortlists: Sequence[Shortlist], sample: Sample, full: bool) -> list[Group]:
-    """A group from each, by patches on `sample`. Unless `full`, heads are only tried alone.
+    """A group from each, by patches on `sample`. Unless `full`, heads are only tried alone,
+    and have no appeal.
 
     A path's group is always pruned, as a head that does not lead there has no part in it.
     """
@@ -86,6 +92,9 @@ class _Choice:
 
     def steps(self) -> Iterator[Iterable[Edits]]:
         """Narrows `group`. Before each step, it yields the runs that the step needs."""
+        if self.full:
+            self.shortlist = own = yield from appealed(self.shortlist, self.sample)
+            self.group = Group(self.role, own.with_pattern, own.offered, excused=own.excused)
         if not (offered := self.group.heads):
             return
         if self.full:
@@ -115,7 +124,7 @@ class _Choice:
         if self.role.follows:
             self.group = self._followers(self.group)
         elif self.shortlist.is_outdone(heads, in_every_row=True):
-            whole = _joined(heads, self.group.sharing)
+            whole = joined(heads, self.group.sharing)
             needs_idle = not self.shortlist.is_outdone(whole, in_every_row=True)
             self.group = Group(self.role, self.group.with_pattern, needs_idle_heads=needs_idle)
 
@@ -130,9 +139,9 @@ class _Choice:
             heads = without(group.heads, *loose)
             if not (heads and self._carried(heads) > self.thresholds.supported):
                 return replace(group, is_loose=True)
-            group = replace(group, heads=heads, dropped=_joined(group.dropped, loose))
+            group = replace(group, heads=heads, dropped=joined(group.dropped, loose))
         # A late step of a descent adds little, though its keys may be read by no other.
-        whole = _joined(group.heads, group.sharing)
+        whole = joined(group.heads, group.sharing)
         return replace(group, is_loose=self.shortlist.is_outdone(whole))
 
     def _close_fitting(self, layer: Heads) -> Heads:
@@ -204,7 +213,7 @@ class _Choice:
             return not self._is_spare(*self._ablations(heads))
 
         if are_needed(kept) or not are_needed(offered):
-            return _joined(kept, ())
+            return joined(kept, ())
         heads = offered
         for head in without(offered, *kept):
             heads = rest if are_needed(rest := without(heads, head)) else heads
@@ -229,7 +238,7 @@ class _Choice:
         yield [_ablating((head,)) for head in tried]
         route: Heads = ()
         for head in (head for head in tried if self._is_spare(_ablating((head,)))):
-            yield [_ablating(wider := _joined(route, (head,)))]
+            yield [_ablating(wider := joined(route, (head,)))]
             route = wider if self._is_spare(_ablating(wider)) else route
         self.group = replace(plain, other_route=route)
         yield [(*self.group.given, patch) for patch in throughs(self.role, plain.heads)]
@@ -286,7 +295,3 @@ def _adds(part: Heads, heads: Heads, carried: Carried) -> tuple[float, float]:
 
 def _ablating(heads: Heads) -> Edits:
     return (Whole(outputs_of(heads)),) if heads else ()
-
-
-def _joined(heads: Heads, others: Heads) -> Heads:
-    return tuple(sorted((*heads, *others)))

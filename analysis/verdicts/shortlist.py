@@ -15,12 +15,25 @@ _TIE = 0.05
 
 
 class Shortlist:
-    """The heads whose attention fits a role, before any is patched."""
+    """The heads whose attention fits a role, before any is patched.
 
-    def __init__(self, sample: Sample, role: Role, thresholds: Thresholds) -> None:
+    An appeal excuses the `straying` heads their other keys, and the `uneven` ones their shares.
+    """
+
+    def __init__(
+        self,
+        sample: Sample,
+        role: Role,
+        thresholds: Thresholds,
+        straying: Heads = (),
+        uneven: Heads = (),
+    ) -> None:
         self.sample, self.role, self.thresholds = sample, role, thresholds
+        self.excused = joined(straying, uneven)
+        if not role.follows:
+            self.weighed = sample.weighed[role].with_sinks(straying).levelled(uneven)
         self.lifts = dict(zip(sample.model.shape.heads, sample.lifts[role].value, strict=True))
-        self.with_pattern = self._lifted(thresholds.lift)
+        self.with_pattern = joined(self._lifted(thresholds.lift), straying)
         # Narrow heads each hold a few terms of a product, and only their sum has its lift.
         self.faint = self._lifted(min(thresholds.adds, thresholds.lift))
         if role.follows and self.is_outdone(self.with_pattern) and not self.is_outdone(self.faint):
@@ -37,15 +50,26 @@ class Shortlist:
         """
         if self.role.follows:  # Its rivals cannot be listed, so it must leave them little room.
             return not heads or self.sample.fit_of(self.role, heads).together < self.thresholds.fit
-        own = self.sample.weighed[self.role]
-        own = own.row_by_row(heads) if in_every_row else own
-        return own.rival(heads) > self._fit(own, heads) + self.thresholds.rival
+        return self._has_rival(
+            self.weighed.row_by_row(heads) if in_every_row else self.weighed, heads
+        )
+
+    def strays(self, head: Head) -> bool:
+        """Whether it has the role's keys in every row, beside much attention to a few others."""
+        own, heads = self.weighed.alone(head), (head,)
+        least = max(self.thresholds.kept, own.mass(heads) + self.thresholds.rival)
+        return least < 1 and own.with_sinks(heads).row_by_row(heads).mass(heads) > least
+
+    def is_uneven(self, head: Head) -> bool:
+        """Whether it reaches just the role's keys, and a rival wins only on their shares."""
+        own, heads = self.weighed.alone(head), (head,)
+        return self.is_outdone(heads) and not self._has_rival(own.levelled(heads), heads)
 
     def completing(self, heads: Heads, others: Heads) -> Heads:
         """The `others`, less each without which all come as near to the predicted shares."""
         if self.role.follows:
             return others
-        own, kept = self.sample.weighed[self.role], others
+        own, kept = self.weighed, others
         for head in others:
             rest = without(kept, head)
             if not own.overlap((*heads, *kept)) > own.overlap((*heads, *rest)) + _ROUNDING:
@@ -56,7 +80,7 @@ class Shortlist:
 
     def _described(self, heads: Heads) -> Heads:
         """Less each head that a rival describes better, unless it completes the others' pattern."""
-        own, kept = self.sample.weighed[self.role], heads
+        own, kept = self.weighed, heads
         for head in sorted(heads, key=lambda head: own.overlap([head])):
             rest = without(kept, head)
             completes = rest and self._fit(own, kept) > self._fit(own, rest) + _ROUNDING
@@ -64,6 +88,9 @@ class Shortlist:
                 kept = rest
         # A head may have completed only others that have since been left out.
         return kept if kept == heads else self._described(kept)
+
+    def _has_rival(self, own: Weighed, heads: Heads) -> bool:
+        return own.rival(heads) > self._fit(own, heads) + self.thresholds.rival
 
     def _fit(self, own: Weighed, heads: Heads) -> float:
         return own.mass(heads) if self.role.is_loose else own.overlap(heads)
@@ -82,3 +109,7 @@ class Shortlist:
 
 def without(heads: Sequence[Head], *left_out: Head) -> Heads:
     return tuple(head for head in heads if head not in left_out)
+
+
+def joined(heads: Heads, others: Heads) -> Heads:
+    return tuple(sorted({*heads, *others}))

@@ -45,7 +45,10 @@ def ends(name: str, estimate: Estimate[float]) -> dict[str, float]:
     return dict(zip(with_ends(name), estimate, strict=True))
 
 
-_TEXT = ("with_pattern", "dropped", "reason", "opposing", "other_route", "weakest", "into")
+_TEXT = (
+    *("with_pattern", "dropped", "reason", "opposing"),
+    *("other_route", "excused", "weakest", "into"),
+)
 VERDICT_COLUMNS = (
     *("condition", "role", "queries", "heads", "counterfactual", "site"),
     *("effect", "low", "high", "verdict", "measure", "pairs", *_TEXT, "lift"),
@@ -166,7 +169,7 @@ class Trial:
                 "into": name_sites(self.testing[condition].readers(role.test)),
                 "lift": pd.Series(self.choosing[condition].lifts[role].value).max(),
             }
-            for name in ("heads", "with_pattern", "dropped", "opposing", "other_route"):
+            for name in ("heads", "with_pattern", "dropped", "opposing", "other_route", "excused"):
                 row[name] = name_heads(getattr(group, name))
             if group.heads:
                 own = gates[gates["condition"] == condition]

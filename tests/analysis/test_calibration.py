@@ -107,11 +107,13 @@ def test_near_roles_are_judged_as_if_each_were_alone():
 
 @pytest.mark.slow
 @pytest.mark.parametrize("seed", [100, 101])
-@pytest.mark.parametrize("name", ["chaperone", "loud-keys", "recency"])
-def test_a_family_whose_heads_follow_a_quantity_is_judged_rightly(name, seed):
+@pytest.mark.parametrize(
+    "name", ["chaperone", "loud-keys", "recency", "unit-query", "aliased", "two-uses"]
+)
+def test_a_family_that_led_to_a_change_is_judged_rightly(name, seed):
     family = experiment.SETS[experiment.SETTLING][name]
-    for grade in family.grades:
-        rows = of(marked(family.build(seed, grade), seed))
+    for grade in [(own,) for own in family.grades] or [()]:
+        rows = of(marked(family.build(seed, *grade), seed))
         assert list(rows["found"]) == list(rows["true"]) and not rows["false"].any()
 
 

@@ -32,7 +32,7 @@ _WRITTEN_APART = {
 }
 _LED_TO_A_CHANGE = (
     *("bookmark", "dormant-pair", "tide", "chaperone", "loud-keys", "runner-up", "recency"),
-    "looped",
+    *("looped", "uneven-pool", "datum", "aliased", "two-uses", "unit-query"),
 )
 
 SETTLING: Mapping[str, Family] = {

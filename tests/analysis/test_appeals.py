@@ -1,0 +1,77 @@
+"""A head that departs from a pattern is excused only if the departure is not read."""
+
+from math import log
+
+import pytest
+
+from iclprobe.analysis.api import probe
+from iclprobe.analysis.papers.calibration.families.parts import example_before
+from iclprobe.analysis.papers.calibration.families.sets import SETTLING
+from iclprobe.analysis.report.claims import claims
+from iclprobe.analysis.theory import roles_for
+from iclprobe.analysis.verdicts.trial import judge
+from iclprobe.circuits.constructions.retrieval.one_sparse import inconsistent, misses
+from iclprobe.circuits.constructions.retrieval.tokenised import GATE, Tokenised
+from iclprobe.circuits.constructions.signals import stack
+from iclprobe.tasks import SparseRetrieval
+from iclprobe.trained_models.network.encodings import Fourier
+
+pytestmark = pytest.mark.lens
+
+BROADCAST, POOLING = ("hypothesis-broadcast", "inputs"), ("label-aggregation", "inputs")
+
+
+def reading_labels(on_first, on_others, value):
+    """The inputs read the labels. These weights are relative to the latest label's."""
+    plan = Tokenised(SparseRetrieval(m=3, examples=5), Fourier())
+    latest = (log(1 / on_others) * example_before(plan.input_of), plan.label_of)
+    scores = [(GATE, plan.is_label), latest, (log(on_first / on_others), plan.label_of[0])]
+    read = plan.attend("read", scores, value(plan))
+    return plan.assemble(plan.retrieve(plan.selected(1e3 * read[: plan.m])), "reading")
+
+
+def from_the_last_label(plan):
+    """The first label's value moves as much, and is written where nothing reads it."""
+    excluded = inconsistent(plan)
+    wanted = plan.relu("wanted", excluded - 20 * (1 - plan.label_of[-2]) - 0.01)
+    return stack(wanted, excluded)
+
+
+def from_every_label(plan):
+    return plan.relu("wanted", misses(plan) - 0.01)
+
+
+def rows(model, claim):
+    role = next(r for r in roles_for(model.task) if (r.name, r.queries) == claim)
+    return judge(model, [role], 128).verdicts
+
+
+def outcomes(verdicts):
+    is_excused = (verdicts["excused"] != "") & (verdicts["excused"] == verdicts["heads"])
+    return set(zip(verdicts["reason"], is_excused, strict=True))
+
+
+@pytest.mark.parametrize("on_first", [2, 5])
+def test_attention_to_a_key_that_is_not_read_is_excused(on_first):
+    found = rows(reading_labels(on_first, 1e-6, from_the_last_label), BROADCAST)
+    assert outcomes(found) == {("carries", True)}
+
+
+def test_attention_to_a_key_that_is_read_is_not_excused():
+    found = rows(reading_labels(2, 1e-6, from_every_label), BROADCAST)
+    assert outcomes(found) == {("rival", False)} and not found["excused"].any()
+
+
+@pytest.mark.parametrize(
+    ("value", "outcome"),
+    [(from_every_label, ("carries", True)), (from_the_last_label, ("rival", False))],
+)
+def test_faint_keys_count_only_if_the_answer_needs_them(value, outcome):
+    assert outcomes(rows(reading_labels(0.05, 0.05, value), POOLING)) == {outcome}
+
+
+@pytest.mark.slow
+def test_a_report_names_the_excused_heads():
+    model = SETTLING["aliased"].build(0, 3).model
+    previous, induction = (c["results"][0]["sentence"] for c in claims(probe(model, prompts=128)))
+    assert "not in what is carried: L0H0 and L0H1." in previous and "carried" not in induction
