@@ -126,8 +126,9 @@ class Fit:
             fitted = self._deviations(rows, coefficients, source)
             return (fitted * (2 * observed - fitted)).sum(dim=-1)
 
-        counts = rows.reached(self.reach).sum(dim=-1)
-        floor = (_FLAT * rows.weights.sum(dim=-1)) ** 2 / counts.clamp(min=1)
+        # A sink hardly raises the floor, yet a mere trace of attention on the keys stays under it.
+        level = rows.weights.where(rows.reached(), _FLAT * rows.weights).sum(dim=-1)
+        floor = (_FLAT * level) ** 2 / rows.reached(self.reach).sum(dim=-1).clamp(min=1)
         spread = observed.square().sum(dim=-1) + floor
         fit, null = explained(self.own, batch), explained(self.null, other)
         return {
