@@ -6,7 +6,7 @@ A rival then describes its attention better, and its work worse. Patches tell th
 from collections.abc import Generator, Iterable
 from dataclasses import replace
 
-from .evidence import Edits, Sample, Through, Whole, path_of, sites_of, throughs
+from .evidence import Edits, Imposed, Sample, Through, Whole, path_of, sites_of, throughs
 from .rule import Thresholds
 from .shortlist import Shortlist
 
@@ -25,12 +25,15 @@ def appealed(shortlist: Shortlist, sample: Sample) -> Generator[Iterable[Edits],
 
 
 def _is_all(patch: Through, sample: Sample, least: Thresholds) -> bool:
-    """Whether the patch moves the answer, and to patch the head's other keys too adds nothing."""
+    """Whether the role's keys matter, and the head's others neither add to them nor stand in."""
     test, moved = patch.role.test, sample.moved((patch,))
-    if moved.norm() < least.minor * sample.pairs[patch.counterfactual].change.norm():
-        return False
     whole = Whole(sites_of(test, patch.heads), patch.counterfactual, path_of(test))
-    return bool((sample.moved((whole,)) - moved).norm() < least.minor * moved.norm())
+    little = least.minor * sample.pairs[patch.counterfactual].change.norm()
+    return bool(
+        moved.norm() >= little
+        and (sample.moved((whole,)) - moved).norm() < least.minor * moved.norm()
+        and sample.moved((Imposed(patch.role, patch.heads, is_absent=True),)).norm() >= little
+    )
 
 
 def _needs_faint_keys(patch: Through, sample: Sample, least: Thresholds) -> bool:

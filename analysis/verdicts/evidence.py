@@ -97,8 +97,8 @@ class Imposed:
 
     role: Role
     heads: Heads
-    is_flat: bool = False
-    """For a role that follows a quantity: the weights without the quantity stand there instead."""
+    is_absent: bool = False
+    """Instead they lose it: their weights no longer follow its quantity, or are 0 at its keys."""
 
 
 @dataclass(frozen=True)
@@ -348,10 +348,12 @@ class Sample:
             edit.role,
             tuple(Site("pattern", *h, edit.role.test.positions) for h in edit.heads),
         )
+        if not role.follows and edit.is_absent:
+            return Impose(sites, lambda batch, own: own * ~role.keys(batch)[:, None])
         if not role.follows:
             return Impose(sites, partial(as_predicted, self.model, role.as_patched))
         fit = self.fit_of(role, edit.heads)
-        return Impose(sites, (replace(fit, own=0 * fit.own) if edit.is_flat else fit).imposed)
+        return Impose(sites, (replace(fit, own=0 * fit.own) if edit.is_absent else fit).imposed)
 
     def _components(self, role: Role, counterfactual: str) -> tuple[str, ...]:
         """Where the theory's pattern stays as it is, the answer must be in the values."""

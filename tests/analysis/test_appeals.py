@@ -62,6 +62,11 @@ def test_attention_to_a_key_that_is_read_is_not_excused():
     assert outcomes(found) == {("rival", False)} and not found["excused"].any()
 
 
+def test_keys_that_are_only_outvoted_are_not_excused():
+    found = rows(SETTLING["loud-latest"].build(100).model, BROADCAST)
+    assert outcomes(found) == {("rival", False)}
+
+
 @pytest.mark.parametrize(
     ("value", "outcome"),
     [(from_every_label, ("carries", True)), (from_the_last_label, ("rival", False))],

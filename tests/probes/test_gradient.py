@@ -311,6 +311,14 @@ def test_with_a_bias_the_fit_is_scikit_learns_r2_beyond_each_positions_mean(monk
     assert allowing.fit.of([0]).together == pytest.approx(r2, abs=1e-4)
 
 
+@pytest.mark.parametrize(("on_sink", "lift"), [(0, 1), (3e3, 1), (1e9, 0)])
+def test_a_sink_hides_no_fit_unless_it_leaves_only_a_trace(on_sink, lift):
+    plan = Descent(TASK)
+    scores = [(plan.x, plan.x), (1, 10 + on_sink * plan.is_query)]
+    found = score_heads(plan.assemble(plan.attend("head", scores, 1)), BATCH, [DUAL_STEP])
+    assert float(found[DUAL_STEP].mean("lift")) == pytest.approx(lift, abs=0.03)
+
+
 def test_a_quantitys_own_bias_earns_no_lift():
     plan, ramp = Descent(TASK), 30 * torch.arange(17.0)
     model = plan.assemble(plan.attend("head", [(plan.x, plan.x), (2, plan.y), (1, 30)], 1))
