@@ -1,12 +1,12 @@
 """A head may depart from a role's pattern in a way that makes no difference to what it carries.
 
-A rival then describes its attention better, and its work worse. Patches tell the two apart.
+A rival then describes its attention better, and its work worse. Edits of the head show that.
 """
 
 from collections.abc import Generator, Iterable
 from dataclasses import replace
 
-from .evidence import Edits, Imposed, Sample, Through, Whole, path_of, sites_of, throughs
+from .evidence import Cut, Edits, Sample, Through, throughs
 from .rule import Thresholds
 from .shortlist import Shortlist
 
@@ -16,24 +16,20 @@ def appealed(shortlist: Shortlist, sample: Sample) -> Generator[Iterable[Edits],
     role, least = shortlist.role, shortlist.thresholds
     if role.follows:
         return shortlist
-    straying = {h: throughs(role, (h,)) for h in shortlist.faint if shortlist.strays(h)}
-    uneven = {h: throughs(role, (h,)) for h in shortlist.with_pattern if shortlist.is_uneven(h)}
-    yield [(patches[0],) for patches in (*straying.values(), *uneven.values())]
-    unread = [h for h, own in straying.items() if all(_is_all(p, sample, least) for p in own)]
-    read = [h for h, own in uneven.items() if _needs_faint_keys(own[0], sample, least)]
-    return Shortlist(shortlist.sample, role, least, tuple(unread), tuple(read))
+    straying = [Cut(role, h, is_on_keys=True) for h in shortlist.faint if shortlist.strays(h)]
+    uneven = [throughs(role, (h,))[0] for h in shortlist.with_pattern if shortlist.is_uneven(h)]
+    yield [(edit,) for edit in (*straying, *uneven)]
+    unread = tuple(cut.head for cut in straying if _needs_no_others(cut, sample, least))
+    read = tuple(patch.heads[0] for patch in uneven if _needs_faint_keys(patch, sample, least))
+    return Shortlist(shortlist.sample, role, least, unread, read)
 
 
-def _is_all(patch: Through, sample: Sample, least: Thresholds) -> bool:
-    """Whether the role's keys matter, and the head's others neither add to them nor stand in."""
-    test, moved = patch.role.test, sample.moved((patch,))
-    whole = Whole(sites_of(test, patch.heads), patch.counterfactual, path_of(test))
-    little = least.minor * sample.pairs[patch.counterfactual].change.norm()
-    return bool(
-        moved.norm() >= little
-        and (sample.moved((whole,)) - moved).norm() < least.minor * moved.norm()
-        and sample.moved((Imposed(patch.role, patch.heads, is_absent=True),)).norm() >= little
-    )
+def _needs_no_others(cut: Cut, sample: Sample, least: Thresholds) -> bool:
+    """Whether the answer suffers without the role's keys, and hardly at all without the others."""
+    harm = sample.moved((cut,)).norm()
+    if harm < least.minor * sample.pairs[cut.role.test.counterfactual].change.norm():
+        return False
+    return bool(sample.moved((replace(cut, is_on_keys=False),)).norm() < least.minor * harm)
 
 
 def _needs_faint_keys(patch: Through, sample: Sample, least: Thresholds) -> bool:

@@ -70,7 +70,7 @@ def _obstacle(group: Group, sample: Sample, thresholds: Thresholds, is_spare: bo
         return "loose-fit"
     # A head can have the pattern, and yet only the level of its weights, or one key, be read.
     if role.follows and (given or not is_spare):
-        flat = sample.kept((*given, Imposed(role, heads, is_absent=True)))
+        flat = sample.kept((*given, Imposed(role, heads, is_flat=True)))
         return "flat-suffices" * (flat.value >= thresholds.kept)
     if role.keeps:
         most = min(_SINGLE_KEYS, int(sample.most_keys(role).max()) + role.ignores_self)

@@ -97,8 +97,24 @@ class Imposed:
 
     role: Role
     heads: Heads
-    is_absent: bool = False
-    """Instead they lose it: their weights no longer follow its quantity, or are 0 at its keys."""
+    is_flat: bool = False
+    """For a role that follows a quantity: the weights without the quantity stand there instead."""
+
+
+@dataclass(frozen=True)
+class Cut:
+    """In the role's rows, a head's attention is zeroed on the role's keys, or else off them."""
+
+    role: Role
+    head: Head
+    is_on_keys: bool
+
+    def rewrite(self, batch: Batch, patterns: Tensor) -> Tensor:
+        keys = scored_keys(self.role, batch)
+        others = ~keys & keys.any(dim=-1, keepdim=True)
+        if self.role.ignores_self:
+            others &= ~torch.eye(keys.shape[-1], dtype=torch.bool)
+        return patterns * ~(keys if self.is_on_keys else others)[:, None]
 
 
 @dataclass(frozen=True)
@@ -108,7 +124,7 @@ class Silenced:
     sites: Sites
 
 
-Edit = Whole | Through | Imposed | Silenced | Patch | Confine
+Edit = Whole | Through | Imposed | Cut | Silenced | Patch | Confine
 Edits = tuple[Edit, ...]
 """Made together, in one run."""
 
@@ -336,6 +352,8 @@ class Sample:
                 return Patch(sites, self.pairs[name].other)
             case Silenced(sites):
                 return Patch(sites, ablated(self.model, self.batch, "zero"))
+            case Cut(role, head):
+                return Impose([Site("pattern", *head, role.test.positions)], edit.rewrite)
             case Through(role, heads, name):
                 sites = tuple(Site("z", *head, role.test.positions) for head in heads)
                 resting = self.means if self.model.config.attention == "softmax" else None
@@ -348,12 +366,10 @@ class Sample:
             edit.role,
             tuple(Site("pattern", *h, edit.role.test.positions) for h in edit.heads),
         )
-        if not role.follows and edit.is_absent:
-            return Impose(sites, lambda batch, own: own * ~role.keys(batch)[:, None])
         if not role.follows:
             return Impose(sites, partial(as_predicted, self.model, role.as_patched))
         fit = self.fit_of(role, edit.heads)
-        return Impose(sites, (replace(fit, own=0 * fit.own) if edit.is_absent else fit).imposed)
+        return Impose(sites, (replace(fit, own=0 * fit.own) if edit.is_flat else fit).imposed)
 
     def _components(self, role: Role, counterfactual: str) -> tuple[str, ...]:
         """Where the theory's pattern stays as it is, the answer must be in the values."""

@@ -5,8 +5,10 @@ from math import log
 import pytest
 
 from iclprobe.analysis.api import probe
+from iclprobe.analysis.loading import load
 from iclprobe.analysis.papers.calibration.families.parts import example_before
 from iclprobe.analysis.papers.calibration.families.sets import SETTLING
+from iclprobe.analysis.papers.calibration.wrong_roles import near_roles
 from iclprobe.analysis.report.claims import claims
 from iclprobe.analysis.theory import roles_for
 from iclprobe.analysis.verdicts.trial import judge
@@ -60,6 +62,15 @@ def test_attention_to_a_key_that_is_not_read_is_excused(on_first):
 def test_attention_to_a_key_that_is_read_is_not_excused():
     found = rows(reading_labels(2, 1e-6, from_every_label), BROADCAST)
     assert outcomes(found) == {("rival", False)} and not found["excused"].any()
+
+
+def test_a_role_with_one_of_several_averaged_keys_is_not_excused():
+    """With three inputs, a patch through either prompt's first key moves all of the answer."""
+    model = load("construction:one-sparse,m=3,examples=3")
+    true = next(role for role in roles_for(model.task) if role.name == "consistent-set")
+    first = next(role for role in near_roles(model, [true]) if "first key only" in role.name)
+    found = judge(model, [first], 128).verdicts.query("condition == 'rademacher'")
+    assert outcomes(found) == {("rival", False)}
 
 
 def test_keys_that_are_only_outvoted_are_not_excused():
