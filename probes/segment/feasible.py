@@ -12,7 +12,7 @@ from typing import Literal
 
 from iclprobe.trained_models.base.errors import InputError, require_known
 
-from .delimiters import COLONS, DEFAULTS, candidates, checked, find, last_column, readings
+from .delimiters import candidates, checked, find, last_column, readings
 from .frames import Frame, best_frame
 from .parses import Parse
 from .splits import Split
@@ -82,7 +82,8 @@ def _contenders(frame: Frame | None, splits: Iterable[Split]) -> tuple[list[Pars
         nearest = nearest if is_a_faulty_list and not frame.joint.opener else None
         if nearest and frame.fault:
             raise _nothing_fits(nearest)
-        skips = any(pair.varies and _reads_the_instruction(pair, parse) for pair in pairs)
+        whole = (pair for pair in pairs if pair.is_open and pair.varies and not pair.instruction)
+        skips = any(pair.lsep in (parse.instruction or "") for pair in whole)
         doubts = nearest.describe_fault() if nearest else frame.fault, _LINES_ABOVE * skips
         rivals = (replace(rival, way=way) for way, rival in enumerate(frame.rivals, 1))
         return [parse, *rivals], [doubt for doubt in doubts if doubt]
@@ -111,31 +112,18 @@ def _distinct(parses: Iterable[Parse]) -> list[Parse]:
 def _is_plainer(pair: Parse, frame: Frame) -> bool:
     """Whether the pair is at least as like equation 1 as the frame is."""
     parse, joint = frame.parse, frame.joint
-    # A colon in an instruction proves nothing.
-    finds_far_more = pair.size >= 2 * parse.size and pair.lsep in {*DEFAULTS} - {*COLONS}
-    if finds_far_more and _reads_the_instruction(pair, parse):
-        return True
     if frame.is_firm or not pair.varies:
         return False
-    misses_blank_lines = parse.esep == "\n" or any("\n\n" in x for x in parse.all_inputs)
-    is_more_marked = pair.lsep != "\n" or (pair.esep == "\n\n" and misses_blank_lines)
-    if parse.lsep == "\n" and is_more_marked and not any("\n" in label for label in pair.labels):
+    if parse.lsep == "\n" != pair.lsep and not any("\n" in label for label in pair.labels):
         # Such a frame may have taken the instruction for its first input.
         skips_more = len(pair.instruction or "") > len(parse.instruction or parse.inputs[0])
         return len(pair.all_inputs) >= parse.size + 2 * skips_more
     if parse.is_open > pair.is_open:
-        return pair.ends_at_a_label_of(parse)
+        return pair.ends_at_a_known_label
     if pair.size != parse.size:
-        is_set_off = joint.opener and (joint.strength or joint.is_sure)
-        return pair.size > parse.size and not (frame.is_named or is_set_off)
+        return pair.size > parse.size and not (frame.is_named or (joint.opener and joint.strength))
     is_alike = (pair.lsep, pair.labels) == (parse.lsep, parse.labels)
     return not joint.is_sure and (is_alike or not joint.strength)
-
-
-def _reads_the_instruction(pair: Parse, parse: Parse) -> bool:
-    """Whether the pair finds more examples, in what the frame takes for an instruction."""
-    has_more = pair.is_open and pair.size > parse.size and not pair.instruction
-    return has_more and pair.esep.isspace() and pair.lsep in (parse.instruction or "")
 
 
 def _nothing_fits(nearest: Split | None) -> InputError:
@@ -179,7 +167,5 @@ def _tidied(prompt: str) -> str:
 
 
 def _is_among(delimiter: str, given: Sequence[str] | None) -> bool:
-    def core(text: str) -> str:
-        return text.strip() or text.strip(" ")  # A tab is no newline.
-
-    return given is None or core(delimiter) in map(core, given)
+    own, *cores = (one.strip() or one.strip(" ") for one in (delimiter, *(given or ())))
+    return given is None or own in cores  # A tab is no newline.

@@ -61,16 +61,25 @@ def best_frame(text: str, is_allowed: Callable[[Parse], bool]) -> Frame | None:
     if ending and ending.is_firm:
         return ending
     names = [f for f in fitting(after_names(tokens)) if f.is_named and not f.is_nested]
-    names = [f for f in names if f.is_firm and not f.inputs_count_up] or names
+    names = [f for f in names if not f.inputs_count_up] or names
     name = _best(names, lambda f: (f.is_firm, not _lacks_lines(f.parse), f.last_cut, f.parse.size))
-    lines = [f for f in fitting(after_lines(tokens)) if f.joint.strength and not f.is_nested]
+    lines = [f for f in fitting(after_lines(tokens)) if not f.is_nested]
     line = _best(lines, lambda f: (not _lacks_lines(f.parse), *_fit(f)))
     if name and line:  # The name may stand within the inputs, and the labels have no delimiter.
         extra = len(line.parse.all_inputs) - len(name.parse.all_inputs)
-        name = None if extra > name.is_firm or (extra >= 0 and _lacks_lines(name.parse)) else name
-    if name and (not ending or _ends_an_example(ending, name)):
+        name = None if extra > name.is_firm or _lacks_lines(name.parse) else name
+    if not ending:
+        return name or line
+    # The prompt may have no open query, though its ending recurs.
+    is_doubtful, size = ending.fault or ending.is_nested, ending.parse.size
+    if name and (is_doubtful or name.parse.ends_at_a_known_label):
         return name
-    return line if line and (not ending or _is_an_accident(ending, line.parse)) else ending
+    if name and name.is_firm and name.parse.size > size:
+        return name
+    # Or some inputs merely end with the same word, and the labels have no delimiter.
+    has_a_sign = re.search(r"[^\w\s]", ending.parse.lsep)
+    is_slight = not has_a_sign and (ending.is_nested or not ending.is_named)
+    return line if line and is_slight and line.parse.is_open and line.parse.size >= size else ending
 
 
 def _best(frames: list[Frame], key: Callable[[Frame], tuple[int, ...]]) -> Frame | None:
@@ -102,21 +111,6 @@ def _lacks_lines(parse: Parse) -> bool:
     return not parse.is_open and last < min(others, default=0) and (not last or len({*others}) == 1)
 
 
-def _ends_an_example(ending: Frame, name: Frame) -> bool:
-    """Whether the prompt has no open query, though its ending recurs."""
-    is_doubtful = ending.fault or ending.is_nested or name.parse.ends_at_a_label_of(ending.parse)
-    return bool(is_doubtful) or (name.is_firm and name.parse.size > ending.parse.size)
-
-
-def _is_an_accident(ending: Frame, line: Parse) -> bool:
-    """Whether some inputs merely end with the same word, and the labels have no delimiter."""
-    parse = ending.parse
-    shared = commonprefix([x[::-1] for x in parse.all_inputs]) + parse.lsep  # noqa: RUF071
-    is_slight = ending.is_nested or (len(shared) < _ENOUGH and not ending.is_named)
-    has_no_sign = not re.search(r"[^\w\s]", parse.lsep)
-    return line.is_open and line.size >= parse.size and has_no_sign and is_slight
-
-
 def _frame_at(tokens: Tokens, cuts: Cuts) -> Frame | None:
     """Numbers that count up before the cuts are the frame's, unless they are firmer as inputs."""
     if rule := TABLE_RULE.search(tokens.text):
@@ -140,7 +134,7 @@ def _frame(tokens: Tokens, cuts: Cuts, fixed: int) -> Frame | None:
         return None
     # A name may stand twice in each example, as in a dialogue. Two cuts are too few to show that.
     is_many = len(cuts) > 2
-    counts = {len(cuts), len(cuts) * (1 + (is_many and joint.is_sure))}
+    counts = {len(cuts), len(cuts) * (1 + is_many)}
     is_set_off = joint.is_sure or (parse.lsep[0] == "\n" and (is_many or not parse.is_open))
     is_name = bool(re.search(r"[^\W\d].", parse.lsep)) and (is_many or not parse.lsep.isalpha())
     name = _AFTER_A_NAME.sub("", parse.lsep)  # What follows it may be a label that recurs.
@@ -163,7 +157,7 @@ def _parse(tokens: Tokens, lsep: Marks, joint: Joint) -> Parse | None:
     has_a_header = joint.opener == range(1) and HEADING.match(tokens.text)
     first = tokens.starts[joint.opener.start] if joint.opener and not has_a_header else None
     parse = Split(tokens.text, lsep, esep, first).in_form()
-    if parse and joint.opener and len(parse.examples) > 2:
+    if parse and len(parse.examples) > 2:
         # The first example may only show the format, as `Answer: <your answer>` does.
         is_blank, *others = map(_PLACEHOLDER.match, parse.labels)
         if is_blank and not any(others) and _PLACEHOLDER.search(parse.inputs[0]):

@@ -51,7 +51,7 @@ class Gaps:
             if joint.is_sure or joint.strength + bool(joint.opener) > later.strength:
                 best = [joint]
             elif joint.strength == later.strength and joint.starts != later.starts:
-                best.insert(len(best) if later.opener else 0, joint)
+                best.append(joint)
         return [self._with_query(joint) for joint in best]
 
     def _may_precede(self, joint: Joint, later: Joint) -> bool:
@@ -77,10 +77,10 @@ class Gaps:
     def _openers(self) -> Iterator[Joint]:
         """What the shortest gap shares with the others and the head, from each place in it."""
         start, stop = min(self.gaps, key=lambda gap: gap[1] - gap[0])
-        reached, seen = start, set[str]()
+        seen = set[str]()
         for at in range(start, stop):
             lead, text = "\n" * (self.keys[at - 1] == "\n"), ""
-            if self.keys[at] == "\n" or (at < reached and not lead) or self._closes(at):
+            if self.keys[at] == "\n" or _CLOSER.match(self.tokens.text, self.tokens.starts[at]):
                 continue
             for key in self.keys[at : min(stop, at + _MAX_OPENER)]:
                 is_in_gaps = (self.keys.find(lead + text + key, *gap) >= 0 for gap in self.gaps)
@@ -88,7 +88,6 @@ class Gaps:
                     break
                 text += key
             if text and lead + text not in seen and (joint := self._opener(lead, text)):
-                reached = at + len(joint.opener)
                 yield joint
             seen.add(lead + text)
 
@@ -103,14 +102,14 @@ class Gaps:
         first = in_head[-min(len(in_head), fewest)]
         opener = range(first, first + tokens.shared([first, *starts], 1, len(text)))
         is_first = not tokens.end_of_text(first)
-        if not opener or (_RULE.match(tokens.text, tokens.starts[first]) and not is_first):
+        if not opener or _RULE.match(tokens.text, tokens.starts[first]):
             return None
         shown = tokens.between(first, opener.stop)
         has_sign, words = bool(_SIGN_OR_LINE_END.search(shown)), len(re.findall(r"[^\W\d]+", shown))
         is_name, is_phrase = has_sign and words > 0, has_sign or words > 1
         beside = tokens.words[starts[0] - 1 : starts[0] + 1]
         is_set_off = first in at_lines if lead else any(map(MARKUP.match, beside))
-        is_clear = is_first or (is_phrase and is_set_off) if lead else is_phrase and len(opener) > 1
+        is_clear = is_first or is_phrase if lead else is_phrase and len(opener) > 1
         if not (is_name or is_clear):
             return None
         odd = _odd([in_head, *found] if is_name or len(in_head) < fewest else found)
@@ -128,15 +127,12 @@ class Gaps:
         for kind in dict.fromkeys(kinds):
             pattern = re.compile(rf"(?<!\n)(?:\n+)??{re.escape(kind)}\n*+(?=.)")
             matches = (pattern.finditer(keys, start + 1, stop) for start, stop in self.gaps)
-            found = [[m.end() for m in own if not self._closes(m.end())] for own in matches]
+            found = [[m.end() for m in own] for own in matches]
             if all(found):
                 odd, in_head = _odd(found), len(pattern.findall(self.head))
                 last = tuple(own[max(0, len(own) - 1 - in_head)] for own in found)
                 for starts in {last, tuple(own[0] for own in found) if odd else last}:
                     yield Joint(starts, self._strength(starts), odd)
-
-    def _closes(self, at: int) -> bool:
-        return bool(_CLOSER.match(self.tokens.text, self.tokens.starts[at]))
 
     def _strength(self, starts: Sequence[int]) -> int:
         tokens = self.tokens

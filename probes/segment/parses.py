@@ -70,9 +70,10 @@ class Parse:
         """Whether most inputs differ. If not, they are the names of fields."""
         return len({*self.all_inputs}) > max(1, len(self.all_inputs) / 2)
 
-    def ends_at_a_label_of(self, other: "Parse") -> bool:
-        """Whether the ending that `other` cuts at is only a label here that has come before."""
-        return not self.query and self.size > other.size and self.labels[-1] in self.labels[:-1]
+    @property
+    def ends_at_a_known_label(self) -> bool:
+        """Such an ending recurs, and so passes for a label delimiter."""
+        return not self.query and self.labels[-1] in self.labels[:-1]
 
 
 def shortened(text: str, width: int = 50) -> str:

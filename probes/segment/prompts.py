@@ -12,7 +12,7 @@ from iclprobe.trained_models.base.devices import usual_modes
 from .feasible import Objective, feasible_parses
 from .language_model import LanguageModel
 from .parses import Parse, Span
-from .warnings import ambiguity, warnings_about
+from .warnings import ambiguity, header_doubts, warnings_about
 
 DEFAULT_LM = "openai-community/gpt2"
 AMBIGUOUS = 3.0
@@ -55,7 +55,8 @@ def segment(
         on_stage(f"Loading {lm}")
         lm = LanguageModel(lm, device)
     spans = (span for parse in parses for span in parse.spans)
-    return conclude(rank(parses, lm.log_likelihoods(spans, on_stage)), doubts)
+    ranked = rank(parses, lm.log_likelihoods(spans, on_stage))
+    return conclude(ranked, [*doubts, *header_doubts(ranked[0][0], lm)])
 
 
 def conclude(ranked: Sequence[tuple[Parse, float]], doubts: Sequence[str] = ()) -> Segmentation:

@@ -211,9 +211,7 @@ class Split:
         gap = self.text[first.stop : second]
         is_set_apart = BLANK_LINE.search(gap) and not BLANK_LINE.search(self.text, second)
         is_a_heading = "\n" not in "".join(first.parts) and HEADING.match(self.text, first.start)
-        return (
-            second if len(chunks) > 2 and "\n" in gap and (is_set_apart or is_a_heading) else None
-        )
+        return second if chunks[2:] and "\n" in gap and (is_set_apart or is_a_heading) else None
 
     def _below(self, start: int) -> list[Chunk]:
         return [c if c.start >= start else c.after(start) for c in self._filled if c.stop > start]

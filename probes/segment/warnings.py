@@ -7,7 +7,8 @@ from itertools import islice
 from os.path import commonprefix
 
 from .delimiters import COLONS, find
-from .parses import Parse, shortened
+from .language_model import LanguageModel
+from .parses import Parse, Span, shortened
 from .splits import TABLE_RULE
 from .tokens import STOPS, shared_endings, words_of
 from .trimming import closes
@@ -16,6 +17,10 @@ _NAMED_LINE = re.compile(r"\n\w+(?: \w+)?[:：]")
 """A line that opens with the name of a field, such as `Final answer:`."""
 _NOT_IN_A_HEADER = re.compile(r"[^\w \t,;|]|\d")
 """Names of columns seldom hold numbers or punctuation."""
+_RUNS_ON = re.compile(r"[\s.,;:。，-]*+(?!\w+\Z|[A-Z]+\s*\Z)\w")
+"""An `esep` with words that no closing sign parts from the label. A lone `but` or `END` is none."""
+_HEADER = 7.0
+"""Nats by which the first example must beat the next two as the names of the columns."""
 _SET_APART = "if it is no example, put a blank line below it"
 
 
@@ -26,6 +31,20 @@ def ambiguity(best: Parse, rival: Parse, margin: float) -> str:
         f"{', cut in other places,' * is_same_pair} is only {margin:.1f} nats behind; "
         "use delimiters that the examples do not contain"
     )
+
+
+def header_doubts(parse: Parse, lm: LanguageModel) -> Iterator[str]:
+    """A header names the kind of the rest: `Country: Peru, Chad` beats `Peru: Chad, Country`."""
+    both = parse.all_inputs, parse.labels
+    columns = [[shortened(field.strip('-*|" '), 30) for field in own[:4]] for own in both]
+    if len(parse.labels) < 2 or _NOT_IN_A_HEADER.search(columns[0][0] + columns[1][0]):
+        return
+    turns = (own[at:] + own[:at] for at in range(len(parse.labels[:3])) for own in columns)
+    lists = [Span(f"{x[:1].upper()}{x[1:]}: {', '.join(rest)}", ends=True) for x, *rest in turns]
+    scores = lm.log_likelihoods(lists)
+    first, *later = (scores[x] + scores[y] for x, y in zip(lists[::2], lists[1::2], strict=True))
+    if first > max(later) + _HEADER:
+        yield f"the first example, {parse.examples[0]}, reads like a header; {_SET_APART}"
 
 
 def warnings_about(parse: Parse) -> Iterator[str]:
@@ -43,6 +62,11 @@ def warnings_about(parse: Parse) -> Iterator[str]:
         yield (
             f"{shortened(parse.instruction)!r} was read as an instruction, though it holds "
             f"{parse.lsep!r}; if it is an example, write it like the others"
+        )
+    if _RUNS_ON.match(parse.esep):
+        yield (
+            f"{shortened(parse.esep.strip())!r} follows every label, and was taken for the frame; "
+            "if it belongs to the labels, give what parts the examples as --esep"
         )
     if parse.aside:
         yield f"{shortened(parse.aside)!r}, above the query, was read as an instruction"
@@ -77,8 +101,6 @@ def _misfits(parse: Parse) -> Iterator[str]:
         yield "nothing marks where the first example starts, so the instruction may hold some of it"
     if len(labels) > 1:
         yield from _contrasts(parse)
-    elif lines[-1] > lines[0] + 2:
-        yield "the query has many more lines than the one example, and may hold others"
 
 
 def _contrasts(parse: Parse) -> Iterator[str]:

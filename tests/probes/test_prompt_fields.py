@@ -151,6 +151,25 @@ def test_an_input_with_two_labels_gets_a_warning():
     assert ["'wet' has several labels" in one for one in found.warnings] == [True]
 
 
+@pytest.mark.parametrize(
+    ("form", "ending"),
+    [
+        ("-- {}\nSELECT {} FROM users;\n\n", "FROM users;"),
+        ("Q: {}\nSQL:\n{}\nFROM users;\n\n", "FROM users;"),
+        ("Q: {}\nA: It is {} km\n\n", "km"),
+        ("{} => {} END\n", None),
+        ("{} is {} but ", None),
+        ('{{in: "{}", want: "{}", ok: true}}\n', None),
+    ],
+)
+def test_words_that_are_taken_from_every_label_are_named(form, ending):
+    prompt = "".join(form.format(*pair) for pair in [*PAIRS, ("tea", "$")]).partition("$")[0]
+    found = read(prompt)
+    assert templates.is_right(found, PAIRS, "tea")
+    named = [one.partition(" follows every label")[0] for one in found.warnings]
+    assert named == [repr(ending)] * bool(ending)
+
+
 def test_a_named_example_delimiter_leaves_the_labels_whole():
     prompt = "maps(a, b).\nmaps(c, d).\nmaps(e,"
     assert only(prompt).examples[0] == ("maps(a", "b")

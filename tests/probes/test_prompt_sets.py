@@ -40,6 +40,21 @@ def test_written_prompts_are_read_right_or_with_a_message(marked, expected, gpt2
     assert right == expected
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("header", "rows"),
+    [
+        ("Country -> Capital", "France -> Paris\nPeru -> Lima\nKenya -> Nairobi\nJapan ->"),
+        ("english: french", "cat: chat\ndog: chien\nhouse: maison\nbird:"),
+        ("Film = Year", "Jaws = 1975\nHeat = 1995\nAlien = 1979\nRocky ="),
+    ],
+)
+def test_a_header_in_the_examples_own_frame_is_named(header, rows, gpt2):
+    assert "reads like a header" in segment(f"{header}\n{rows}", gpt2).warnings[0]
+    plain, apart = segment(rows, gpt2), segment(f"{header}\n\n{rows}", gpt2)
+    assert (plain.warnings, apart.examples, apart.instruction) == ([], plain.examples, header)
+
+
 @pytest.mark.parametrize("seed", range(0, 200, 50))
 def test_the_true_reading_of_a_generated_template_is_feasible(seed):
     for prompt, examples, query in map(templates.drawn, range(seed, seed + 50)):

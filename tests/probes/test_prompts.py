@@ -69,6 +69,8 @@ def test_white_space_does_not_change_the_parse(retyped):
         ("Tunis is this but butter is island but Minsk is", "is", "but", ("Tunis", "this")),
         ("e\u0301is is a but b is", "is", "but", ("e\u0301is", "a")),
         ("12:30: lunch\n7:00:", ":", "\n", ("12:30", "lunch")),
+        ("Heat: Two : 1995\nJaws : 1975\nUp: Go : 2009", ":", "\n", ("Heat: Two", "1995")),
+        ("<s>hot -> cold</s>up ->", "->", "</s>", ("<s>hot", "cold")),
         ("x-ray - scan\nup-beat -", "-", "\n", ("x-ray", "scan")),
         ("Paris is French.\nRome is Italian.\nOslo is", "is", "\n", ("Paris", "French.")),
         ("Q: a: b?\nA: c\n\nQ: d?\nA:", "\nA:", "\n\n", ("Q: a: b?", "c")),
