@@ -108,8 +108,8 @@ class Weighed:
 
     def alone(self, head: Head) -> "Weighed":
         own = slice(index := self.heads.index(head), index + 1)
-        parts = (self.above_null, self.room, self.attention)
-        return Weighed([head], *(part[:, own] for part in parts), self.predicted, self.seen)
+        parts = {name: getattr(self, name)[:, own] for name in ("above_null", "room", "attention")}
+        return replace(self, heads=[head], **parts)
 
     def with_sinks(self, heads: Sequence[Head]) -> "Weighed":
         """As if every key outside the role were a sink to these heads."""

@@ -18,7 +18,7 @@ def appealed(shortlist: Shortlist, sample: Sample) -> Generator[Iterable[Edits],
         return shortlist
     straying = [Cut(role, h, is_on_keys=True) for h in shortlist.faint if shortlist.strays(h)]
     uneven = [throughs(role, (h,))[0] for h in shortlist.with_pattern if shortlist.is_uneven(h)]
-    yield [(edit,) for edit in (*straying, *uneven)]
+    yield [*zip(straying), *zip(uneven)]
     unread = tuple(cut.head for cut in straying if _needs_no_others(cut, sample, least))
     read = tuple(patch.heads[0] for patch in uneven if _needs_faint_keys(patch, sample, least))
     return Shortlist(shortlist.sample, role, least, unread, read)

@@ -63,12 +63,17 @@ class Group:
     def ablations(self) -> tuple[Edits, Edits]:
         """The group is spare if the model survives either: one alone may feed it nonsense.
 
-        They take the opposing heads too, since a pair that cancels is as spare as an idle head. And
-        they take all of the role's rows, as those that are not patched may feed a second route.
+        They take the opposing heads too, since a pair that cancels is as spare as an idle head.
         """
-        heads, test = joined(self.heads, self.opposing), self.role.test
-        sites = sites_of(test, heads) + sites_of(replace(test, positions=self.role.queries), heads)
+        sites = sites_of(self.role.test, joined(self.heads, self.opposing))
         return (Whole(sites),), (Silenced(sites),)
+
+    def widened(self, ablation: Edits) -> Edits:
+        """On all of the role's rows, since those that are not patched may feed a second route."""
+        (edit,) = ablation
+        assert isinstance(edit, Whole | Silenced)
+        others = (site.at(self.role.queries) for site in edit.sites)
+        return (replace(edit, sites=tuple(dict.fromkeys((*edit.sites, *others)))),)
 
 
 def choose(shortlists: Sequence[Shortlist], sample: Sample, full: bool) -> list[Group]:

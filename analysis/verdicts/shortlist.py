@@ -55,10 +55,12 @@ class Shortlist:
         )
 
     def strays(self, head: Head) -> bool:
-        """Whether it has the role's keys in every row, beside much attention to a few others."""
+        """Whether it has the role's pattern in every row, beside much attention to a few others."""
         own, heads = self.weighed.alone(head), (head,)
-        least = max(self.thresholds.kept, own.mass(heads) + self.thresholds.rival)
-        return least < 1 and own.with_sinks(heads).row_by_row(heads).mass(heads) > least
+        if (least := own.mass(heads) + self.thresholds.rival) >= 1:
+            return False
+        own = own.with_sinks(heads).row_by_row(heads)
+        return own.mass(heads) > least and not self._has_rival(own, heads)
 
     def is_uneven(self, head: Head) -> bool:
         """Whether it reaches just the role's keys, and a rival wins only on their shares."""

@@ -267,8 +267,13 @@ def as_judged(verdicts: pd.DataFrame) -> pd.DataFrame:
 
 def _is_spare(group: Group, sample: Sample, thresholds: Thresholds, alpha: float) -> bool:
     """Whether some ablation keeps the answer, and the part of it that the role is about."""
+
+    def survives(way: Edits) -> bool:
+        return sample.kept(way, alpha / len(group.ablations)).low >= thresholds.kept
+
     return bool(group.other_route) or any(
-        sample.kept(way, alpha / len(group.ablations)).low >= thresholds.kept
+        survives(way)
+        and survives(group.widened(way))
         and sample.change_kept(way, group.role.test.counterfactual) > thresholds.supported
         for way in group.ablations
     )

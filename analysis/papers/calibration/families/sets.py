@@ -11,6 +11,8 @@ from ..cases import Family
 from . import (
     held_out_adversarial,
     held_out_blind,
+    held_out_graded,
+    held_out_misleading,
     held_out_plausible,
     induction_copy,
     induction_previous_token,
@@ -29,6 +31,8 @@ _WRITTEN_APART = {
     **held_out_blind.FAMILIES,
     **held_out_adversarial.FAMILIES,
     **held_out_plausible.FAMILIES,
+    **held_out_graded.FAMILIES,
+    **held_out_misleading.FAMILIES,
 }
 _LED_TO_A_CHANGE = (
     *("bookmark", "dormant-pair", "tide", "chaperone", "loud-keys", "runner-up", "recency"),
