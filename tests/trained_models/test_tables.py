@@ -43,6 +43,7 @@ def rows(pattern):
         "state;seat (2020, official)\n" + rows("{x};{y}"),
         "state, seat 2020\n" + rows("{x}, {y}"),
         ",response,prompt\n" + rows("{n},{y},{x}"),
+        "X,text,label\n" + rows("{n},{x},{y}"),
         "output,source\n" + rows("{y},{x}"),
         ",seat\n" + BODY,
         ",state,seat\n" + rows("{n},{x},{y}"),
@@ -120,7 +121,6 @@ def test_inputs_that_may_be_row_numbers_are_said_to_be(tmp_path):
     assert "row numbers" in read(tmp_path, "No.,label\n" + rows("{n},{y}"))[1]
     assert "row numbers" in read(tmp_path, "input,label,note\n" + rows("{n},{x},{y},"))[1]
     assert "row numbers" in read(tmp_path, '"X","land","label"\n' + rows('{n},"{x}","{y}"'))[1]
-    assert "row numbers" in read(tmp_path, "X,text,label\n" + rows("{n},{x},{y}"))[1]
     for index in ("id", "", "index"):
         assert "row numbers" in read(tmp_path, f"{index},label\n" + rows("1{n}0,{y}"))[1]
     assert "row numbers" not in read(tmp_path, "id,label\n" + BODY)[1]

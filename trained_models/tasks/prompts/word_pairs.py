@@ -131,6 +131,8 @@ def _columns(table: Table, chosen: list[str]) -> tuple[int, int, int | None, str
     for name in (name for name in chosen if name not in names):
         raise InputError(f"{table.name} has no column {name!r}; {suggest(name, names)}")
     xs, ys = [[names.index(name)] for name in chosen] or _candidates(names)
+    if xs[1:] and table.headings[xs[0]] == "X" and "y" not in names and _is_index(table, xs[0]):
+        names[xs.pop(0)] = "index"  # R's name for one that it has read back.
     if xs and ys:
         x, y, rivals = xs[0], ys[0], xs[1:] + ys[1:]
         if x == y or names.count(names[x]) > 1 or names.count(names[y]) > 1:
