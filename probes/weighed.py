@@ -112,9 +112,17 @@ class Weighed:
         return replace(self, heads=[head], **parts)
 
     def with_sinks(self, heads: Sequence[Head]) -> "Weighed":
-        """As if every key outside the role were a sink to these heads."""
-        factors = torch.where(self.predicted > 0, 1, _LEAST_WEIGHT)
-        return self._with(heads, lambda own: _discounted(own, self.seen, factors))
+        """As if every key outside the role were a sink to these heads.
+
+        A position at which a head never attends to the role's keys is not scored: it rests there.
+        """
+        keys = self.predicted > 0
+
+        def discount(own: Tensor) -> Tensor:
+            works = ((own * keys).sum(dim=-1) > _LEAST_WEIGHT * own.sum(dim=-1)).any(dim=0)
+            return _discounted(own, self.seen, torch.where(keys, 1, _LEAST_WEIGHT)) * works[:, None]
+
+        return self._with(heads, discount)
 
     def levelled(self, heads: Sequence[Head]) -> "Weighed":
         """As if these heads gave every key that they reach as much as the strongest."""

@@ -55,7 +55,7 @@ class Shortlist:
         )
 
     def strays(self, head: Head) -> bool:
-        """Whether it has the role's pattern in every row, beside much attention to a few others."""
+        """Whether it has the pattern in every prompt, beside much attention to other keys."""
         own, heads = self.weighed.alone(head), (head,)
         if (least := own.mass(heads) + self.thresholds.rival) >= 1:
             return False
@@ -103,7 +103,7 @@ class Shortlist:
         return self.role.picks and any(
             role.picks
             and (role.queries, role.test.positions) == (self.role.queries, self.role.test.positions)
-            and other.lift.value[index] >= self.thresholds.lift
+            and (head in self.excused or other.lift.value[index] >= self.thresholds.lift)
             and other.overlap([head]) > weighed[self.role].overlap([head]) + _TIE
             for role, other in weighed.items()
         )

@@ -108,7 +108,8 @@ def test_near_roles_are_judged_as_if_each_were_alone():
 @pytest.mark.slow
 @pytest.mark.parametrize("seed", [100, 101])
 @pytest.mark.parametrize(
-    "name", ["chaperone", "loud-keys", "recency", "unit-query", "aliased", "two-uses"]
+    "name",
+    ["chaperone", "loud-keys", "recency", "unit-query", "aliased", "two-uses", "need-to-know"],
 )
 def test_a_family_that_led_to_a_change_is_judged_rightly(name, seed):
     family = experiment.SETS[experiment.SETTLING][name]
