@@ -45,8 +45,14 @@ FROM_BAYES = {
     "recency": 0.06,
     "half-spaces": 0.06,
     "neighbourly": 0.06,
+    "introvert": 0.06,
+    "second-opinion": 0.06,
+    "own-residual": 0.06,
+    "pedestal": 0.15,
+    "grainy": 0.1,
 }
-"""A few steps of descent do not converge. Every other model is exact on its first condition."""
+"""A few steps of descent do not converge, and `grainy` is noisy. The rest are exact on their first
+condition."""
 PROMPTS = {
     "size-apart": 256,
     "pipelined": 96,
@@ -56,18 +62,19 @@ PROMPTS = {
     "warm-start": 256,
     "muted": 96,
     "chaperone": 256,
+    "pedestal": 4096,
 }
 """A few prompts measure a mean over w badly, and so too a greedy search's rare errors."""
 LEAST_CORRELATION = dict.fromkeys(
     ("mini-batches", "narrow-heads", "loud-keys", "axis-by-axis", "recency"), 0.3
 )
 """A head favours some of the examples, or of the coordinates. Each has a test of its own."""
-LEAST_MASS = {"cargo": 0.1, "datum": 0.1}
+LEAST_MASS = {"cargo": 0.1, "datum": 0.1, "moored": 0.1}
 """The rest is on the sink."""
 PATCHED_UNDER = {"common-mode": "move"}
 """It keeps the raw labels, and so their leak. The other counterfactual has a test of its own."""
-PATCHED_AT = {("muted", "consistent-set"): "z"}
-"""Its values change with its pattern. The pattern alone has a test of its own."""
+PATCHED_AT = {("muted", "consistent-set"): "z", ("double-check", "label-match"): "z"}
+"""The values must go with the pattern. The pattern alone has a test of its own."""
 
 
 class Run:

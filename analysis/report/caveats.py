@@ -66,7 +66,8 @@ def economies(findings: Measurements) -> list[str]:
         * (budget.prompts < USUAL_PROMPTS),
         "Groups are not pruned: the heads with a pattern are patched together, less those that "
         "oppose the answer, and some of them may add nothing. No second route is looked for, so a "
-        "role that a stronger route hides is not found.",
+        "role that a stronger route hides is not found. Nor is a head excused for attention that "
+        "nothing reads.",
         mapped[budget.map],
         "The table of ablations has resampling only, and the thresholds that choose the groups are "
         "not moved.",

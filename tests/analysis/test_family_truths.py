@@ -38,6 +38,7 @@ LOOKALIKES = {
     ("courier", "hypothesis-broadcast", "inputs"),
     ("neighbourly", "dual-gradient-step", "query"),
     ("damper", "consistent-set", "prediction"),
+    ("headcount", "hypothesis-broadcast", "inputs"),
 }
 """False roles whose keys matter to heads that attend to them. Each has a test of its own."""
 LEAST_EFFECT = {

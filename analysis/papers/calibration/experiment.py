@@ -81,9 +81,9 @@ def run(setup: Setup) -> Writeup:
         remarks=[
             "The family is the unit of each interval. So few families cannot prove a rate as "
             "small as 2%, even with no error, and the claims then stay undecided.",
-            "The held-out families that are not trained were written to mislead, so the rates are "
-            "no forecast for an ordinary model. Eight more were misjudged, led to changes of the "
-            "rule, and count as settling; the manual has the worse rates with them.",
+            "Most held-out families were written to mislead, so the rates are no forecast for an "
+            "ordinary model. Fourteen more were misjudged, led to changes of the rule, and count "
+            "as settling; the manual has the worse rates with them.",
         ],
         claims=list(_claims(overall)),
         exhibits={
