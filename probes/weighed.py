@@ -98,19 +98,23 @@ class Weighed:
         overlaps = below.gather(-1, capped) - below[..., :-1] + even * (rising.shape[-1] - capped)
         return float(overlaps.amax(dim=-1).sum() / rising.sum())
 
+    @_remembered
     def row_by_row(self, heads: Sequence[Head]) -> "Weighed":
         """With every row counting alike for these heads together, even where they all rest.
 
         A role that never names some of the true keys makes them look like sinks.
         """
         total = self._summed(heads).sum(dim=-1)[:, None, :, None]
-        return replace(self, attention=self.attention / total.where(total > 0, 1.0))
+        own = self.of(heads)
+        return replace(own, attention=own.attention / total.where(total > 0, 1.0))
 
-    def alone(self, head: Head) -> "Weighed":
-        own = slice(index := self.heads.index(head), index + 1)
+    @_remembered
+    def of(self, heads: Sequence[Head]) -> "Weighed":
+        own = [self.heads.index(head) for head in heads]
         parts = {name: getattr(self, name)[:, own] for name in ("above_null", "room", "attention")}
-        return replace(self, heads=[head], **parts)
+        return replace(self, heads=heads, **parts)
 
+    @_remembered
     def with_sinks(self, heads: Sequence[Head]) -> "Weighed":
         """As if every key outside the role were a sink to these heads.
 
@@ -124,6 +128,7 @@ class Weighed:
 
         return self._with(heads, discount)
 
+    @_remembered
     def levelled(self, heads: Sequence[Head]) -> "Weighed":
         """As if these heads gave every key that they reach as much as the strongest."""
 

@@ -56,7 +56,7 @@ class Shortlist:
 
     def strays(self, head: Head) -> bool:
         """Whether it has the pattern in every prompt, beside much attention to other keys."""
-        own, heads = self.weighed.alone(head), (head,)
+        own = self.weighed.of(heads := (head,))
         if (least := own.mass(heads) + self.thresholds.rival) >= 1:
             return False
         own = own.with_sinks(heads).row_by_row(heads)
@@ -64,7 +64,7 @@ class Shortlist:
 
     def is_uneven(self, head: Head) -> bool:
         """Whether it reaches just the role's keys, and a rival wins only on their shares."""
-        own, heads = self.weighed.alone(head), (head,)
+        own = self.weighed.of(heads := (head,))
         return self.is_outdone(heads) and not self._has_rival(own.levelled(heads), heads)
 
     def completing(self, heads: Heads, others: Heads) -> Heads:
