@@ -8,7 +8,9 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from io import BytesIO
 from typing import Any
+from unittest.mock import patch
 
+from fontTools.subset import Options
 from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.figure import Figure
 from matplotlib.style import context as style_context
@@ -23,6 +25,9 @@ Drawing = Figure | Callable[[], Figure]
 
 _DPI = {"png": 150, "pdf": 300}
 _NOTEBOOK_DPI = 90
+_LAYOUT_TABLES = ("GSUB", "GPOS", "GDEF", "MATH", "kern")
+"""A PDF places each glyph itself, so its fonts need none of these. To cut them down to the glyphs
+in use is slow, and Matplotlib has no setting to leave them out."""
 # A worker takes as long to start as a figure takes to save, and holds about 150 MB.
 _MIN_FIGURES_A_WORKER, _MAX_WORKERS = 2, 4
 
@@ -72,5 +77,7 @@ def _files(drawing: Drawing, style: dict[Any, Any]) -> dict[str, bytes]:
 
 
 def _drawn(figure: Figure, suffix: str, dpi: int) -> bytes:
-    figure.savefig(file := BytesIO(), format=suffix, dpi=dpi)
+    dropped = [*Options().drop_tables, *_LAYOUT_TABLES]
+    with patch.object(Options, "_drop_tables_default", dropped, create=True):
+        figure.savefig(file := BytesIO(), format=suffix, dpi=dpi)
     return file.getvalue()
