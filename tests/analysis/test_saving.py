@@ -1,3 +1,4 @@
+import re
 import subprocess
 import sys
 from io import BytesIO
@@ -5,7 +6,9 @@ from io import BytesIO
 import numpy as np
 import pandas as pd
 import pytest
+from fontTools.ttLib import TTFont
 from matplotlib import rc_context
+from matplotlib.figure import Figure
 
 from iclprobe.analysis import processes
 from iclprobe.analysis.figures import attention, saving
@@ -42,6 +45,14 @@ def test_the_files_are_what_matplotlib_saves_in_order(cores):
     assert [files["png"] for files in saved] == [plainly_saved(figure) for figure in figures]
     # Publishers refuse Type 3 fonts, which are matplotlib's default.
     assert all(b"/FontFile2" in files["pdf"] for files in saved)
+
+
+def test_a_pdfs_font_has_its_glyphs_and_no_layout_tables():
+    (figure := Figure()).text(0, 0, "AV")
+    (files,) = saving.as_files([figure], STYLE | {"pdf.compression": 0}, 1)
+    start = re.search(rb"/Length1.*?stream\n", files["pdf"], re.DOTALL).end()
+    font = TTFont(BytesIO(files["pdf"][start:]))
+    assert {"A", "V"} <= set(font.getGlyphOrder()) and not {"GSUB", "GPOS", "kern"} & {*font.keys()}
 
 
 @pytest.mark.parametrize("tokens", [1, 30, 200])
