@@ -33,7 +33,7 @@ LEAST_ROOM = 0.15
 _BACKGROUND = 0.5
 """A key outside the role is background if it has under this share of its row's largest weight."""
 _ROUNDING = 1e-4
-"""This share of a head's usual value, or of a row's largest weight, is as good as none."""
+"""A value that changes by this share of the head's usual size has not changed."""
 
 Runs = Callable[[Batch, slice], Callable[[Key], Tensor]]
 """The activations of some of a batch's prompts. The caller may have them already."""
@@ -63,6 +63,8 @@ class Weighed:
     attention: Float[Tensor, "kept head row key"]
     predicted: Float[Tensor, "kept row key"]
     seen: Bool[Tensor, "kept row key"]
+    is_late: Bool[Tensor, " row"]
+    """Whether only the last prediction, which is all that a test measures, can read the row."""
     found: dict[Hashable, object] = field(default_factory=dict, init=False, repr=False)
 
     @cached_property
@@ -118,32 +120,16 @@ class Weighed:
     def with_sinks(self, heads: Sequence[Head]) -> "Weighed":
         """As if every key outside the role were a sink to these heads.
 
-        A position at which a head never attends to the role's keys is not scored: it rests there.
+        A late row in which a head never attends to the role's keys is not scored: it rests there.
         """
-        keys = self.predicted > 0
-
-        def discount(own: Tensor) -> Tensor:
-            works = ((own * keys).sum(dim=-1) > _LEAST_WEIGHT * own.sum(dim=-1)).any(dim=0)
-            return _discounted(own, self.seen, torch.where(keys, 1, _LEAST_WEIGHT)) * works[:, None]
-
-        return self._with(heads, discount)
-
-    @_remembered
-    def levelled(self, heads: Sequence[Head]) -> "Weighed":
-        """As if these heads gave every key that they reach as much as the strongest."""
-
-        def level(own: Tensor) -> Tensor:
-            most = own.amax(dim=-1, keepdim=True)
-            return most * (own > _ROUNDING * most)
-
-        return self._with(heads, level)
-
-    def _with(self, heads: Sequence[Head], change: Callable[[Tensor], Tensor]) -> "Weighed":
         if not heads:
             return self
-        every = zip(self.heads, self.attention.unbind(dim=1), strict=True)
-        found = [change(own) if head in heads else own for head, own in every]
-        return replace(self, attention=torch.stack(found, dim=1))
+        keys, attention = self.predicted > 0, self.attention.clone()
+        for own in (attention[:, self.heads.index(head)] for head in heads):
+            works = ((own * keys).sum(dim=-1) > _LEAST_WEIGHT * own.sum(dim=-1)).any(dim=0)
+            discounted = _discounted(own, self.seen, torch.where(keys, 1, _LEAST_WEIGHT))
+            own.copy_(discounted * (works | ~self.is_late)[:, None])
+        return replace(self, attention=attention)
 
     def _summed(self, heads: Sequence[Head]) -> Float[Tensor, "kept row key"]:
         """Less the background, which would blur the difference between a role and its rivals."""
@@ -187,18 +173,13 @@ def weigh(
             if start < _KEPT_PROMPTS and start * attention[0].numel() < _KEPT_WEIGHTS:
                 is_seen = (seen[:, 0] > 0).expand_as(predicted)
                 kept[role].append((attention, predicted.to(attention), is_seen))
-    return {
-        role: Weighed(heads, *sums[role], *map(torch.cat, zip(*kept[role], strict=True)))
-        for role in roles
-    }
-
-
-def strongest_keys(
-    model: Model, role: Role, head: Head, batch: Batch
-) -> Bool[Tensor, "batch query key"]:
-    """Those of the role's keys that would not be background among them."""
-    on_keys = attention_patterns(model, batch)[:, *head] * role.keys(batch)
-    return on_keys > _BACKGROUND * on_keys.amax(dim=-1, keepdim=True)
+    is_late = torch.arange(model.task.length) > [-1, *model.task.readout_positions][-2]
+    found = {}
+    for role in roles:
+        (above_null, room), late = sums[role], is_late[cells[role].any(dim=-1)]
+        attention, predicted, seen = map(torch.cat, zip(*kept[role], strict=True))
+        found[role] = Weighed(heads, above_null, room, attention, predicted, seen, late)
+    return found
 
 
 def as_predicted(

@@ -52,7 +52,7 @@ def result(findings: Measurements, row: Row) -> str:
         return _no_group(row, scores)
     placed = " ".join(row[name] for name in ("heads", "opposing", "dropped")).split()
     asides = {
-        "Off the pattern, but not in what is carried": row["excused"].split(),
+        "Much on other keys, from which nothing is read": row["excused"].split(),
         "With the pattern but against the answer": row["opposing"].split(),
         "With the pattern but adding next to nothing": row["dropped"].split(),
         "Left out, as another pattern fits better": [

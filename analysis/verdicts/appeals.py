@@ -1,12 +1,12 @@
-"""A head may depart from a role's pattern in a way that makes no difference to what it carries.
+"""A head may attend much to keys outside a role's, from which nothing is read.
 
-A rival then describes its attention better, and its work worse. Edits of the head show that.
+A rival then describes its attention better, and its work worse. Cutting its attention shows that.
 """
 
 from collections.abc import Generator, Iterable
 from dataclasses import replace
 
-from .evidence import Cut, Edits, Sample, Through, throughs
+from .evidence import Cut, Edits, Sample
 from .rule import Thresholds
 from .shortlist import Shortlist
 
@@ -16,24 +16,17 @@ def appealed(shortlist: Shortlist, sample: Sample) -> Generator[Iterable[Edits],
     role, least = shortlist.role, shortlist.thresholds
     if role.follows:
         return shortlist
-    straying = [Cut(role, h, is_on_keys=True) for h in shortlist.faint if shortlist.strays(h)]
-    uneven = [throughs(role, (h,))[0] for h in shortlist.with_pattern if shortlist.is_uneven(h)]
-    yield [*zip(straying), *zip(uneven)]
-    unread = tuple(cut.head for cut in straying if _needs_no_others(cut, sample, least))
-    read = tuple(patch.heads[0] for patch in uneven if _needs_faint_keys(patch, sample, least))
-    return Shortlist(shortlist.sample, role, least, unread, read)
+    cuts = [Cut(role, head, is_on_keys=True) for head in shortlist.faint if shortlist.strays(head)]
+    yield [(cut,) for cut in cuts]
+    excused = tuple(cut.head for cut in cuts if _needs_no_others(cut, sample, least))
+    return Shortlist(shortlist.sample, role, least, excused)
 
 
 def _needs_no_others(cut: Cut, sample: Sample, least: Thresholds) -> bool:
     """Whether the answer suffers without the role's keys, and hardly at all without the others."""
     harm = sample.moved((cut,)).norm()
-    if harm < least.minor * sample.pairs[cut.role.test.counterfactual].change.norm():
+    change = sample.pairs[cut.role.test.counterfactual].change.norm()
+    if harm < least.minor * change:
         return False
-    return bool(sample.moved((replace(cut, is_on_keys=False),)).norm() < least.minor * harm)
-
-
-def _needs_faint_keys(patch: Through, sample: Sample, least: Thresholds) -> bool:
-    """Whether the keys with most of the head's attention give under half of its transfer."""
-    if (transfer := sample.transfer(patch)) < least.minor:
-        return False
-    return sample.transfer(replace(patch, only="strongest")) < least.supported * transfer
+    without_others = sample.moved((replace(cut, is_on_keys=False),)).norm()
+    return bool(without_others < least.minor * harm.minimum(change))

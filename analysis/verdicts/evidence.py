@@ -5,7 +5,6 @@ from dataclasses import dataclass, replace
 from functools import cache, cached_property, partial
 from itertools import chain
 from math import isclose
-from typing import Literal
 
 import pandas as pd
 import torch
@@ -28,7 +27,7 @@ from iclprobe.probes.attention import RoleScores, output_uniformity, score_heads
 from iclprobe.probes.fit import Fit, rescaled
 from iclprobe.probes.nulls import scored_keys
 from iclprobe.probes.roles import CausalTest, Role
-from iclprobe.probes.weighed import Weighed, as_predicted, strongest_keys, weigh
+from iclprobe.probes.weighed import Weighed, as_predicted, weigh
 from iclprobe.trained_models.base.intervals import (
     Estimate,
     highest,
@@ -77,15 +76,12 @@ class Through:
     role: Role
     heads: Heads
     counterfactual: str
-    only: int | Literal["strongest"] | None = None
-    """Through some of each row's keys alone: one, by its index among them, or those that a single
-    head attends to most."""
+    only: int | None = None
+    """Through one of each row's keys alone, by its index among them: -1 is the last."""
 
-    def keys(self, model: Model, batch: Batch) -> Bool[Tensor, "batch query key"]:
-        """Those that `only` names."""
+    def keys(self, batch: Batch) -> Bool[Tensor, "batch query key"]:
+        """The one that `only` names."""
         assert self.only is not None
-        if self.only == "strongest":
-            return strongest_keys(model, self.role, self.heads[0], batch)
         keys = self.role.keys(batch)
         rank = keys.cumsum(dim=-1)
         return keys & (rank == self.only + 1 + (self.only < 0) * rank[..., -1:])
@@ -359,7 +355,7 @@ class Sample:
                 resting = self.means if self.model.config.attention == "softmax" else None
                 components = self._components(role, name)
                 # The role's own are found once for all of its patches.
-                keys = role.keys if edit.only is None else partial(edit.keys, self.model)
+                keys = role.keys if edit.only is None else edit.keys
                 return FromKeys(sites, keys, self.pairs[name].other, components, resting)
         assert isinstance(edit, Imposed)
         role, sites = (

@@ -43,7 +43,7 @@ class Group:
     sharing: Heads = ()
     """Those dropped or opposing that divide the predicted keys with the group's own heads."""
     excused: Heads = ()
-    """They depart from the pattern, in a way that makes no difference to what they carry."""
+    """They attend much to other keys, from which nothing is read."""
     is_loose: bool = False
     """Whether some head, or even the best blend of them, follows the quantity only loosely."""
     needs_idle_heads: bool = False
@@ -82,7 +82,7 @@ def choose(shortlists: Sequence[Shortlist], sample: Sample, full: bool) -> list[
 
     A path's group is always pruned, as a head that does not lead there has no part in it.
     """
-    choices = [_Choice(own, sample, full or bool(own.role.test.into)) for own in shortlists]
+    choices = [_Choice(own, sample, full) for own in shortlists]
     # In step, so that they share the unpatched runs.
     for runs in zip_longest(*(choice.steps() for choice in choices), fillvalue=()):
         sample.prepare(chain(*runs))
@@ -91,13 +91,14 @@ def choose(shortlists: Sequence[Shortlist], sample: Sample, full: bool) -> list[
 
 class _Choice:
     def __init__(self, shortlist: Shortlist, sample: Sample, full: bool) -> None:
-        self.shortlist, self.sample, self.full = shortlist, sample, full
+        self.shortlist, self.sample = shortlist, sample
+        self.appeals, self.full = full, full or bool(shortlist.role.test.into)
         self.role, self.thresholds = shortlist.role, shortlist.thresholds
         self.group = Group(self.role, shortlist.with_pattern, shortlist.offered)
 
     def steps(self) -> Iterator[Iterable[Edits]]:
         """Narrows `group`. Before each step, it yields the runs that the step needs."""
-        if self.full:
+        if self.appeals:
             self.shortlist = own = yield from appealed(self.shortlist, self.sample)
             self.group = Group(self.role, own.with_pattern, own.offered, excused=own.excused)
         if not (offered := self.group.heads):

@@ -17,23 +17,17 @@ _TIE = 0.05
 class Shortlist:
     """The heads whose attention fits a role, before any is patched.
 
-    An appeal excuses the `straying` heads their other keys, and the `uneven` ones their shares.
+    To the heads that an appeal has `excused`, every other key is a sink.
     """
 
     def __init__(
-        self,
-        sample: Sample,
-        role: Role,
-        thresholds: Thresholds,
-        straying: Heads = (),
-        uneven: Heads = (),
+        self, sample: Sample, role: Role, thresholds: Thresholds, excused: Heads = ()
     ) -> None:
-        self.sample, self.role, self.thresholds = sample, role, thresholds
-        self.excused = joined(straying, uneven)
+        self.sample, self.role, self.thresholds, self.excused = sample, role, thresholds, excused
         if not role.follows:
-            self.weighed = sample.weighed[role].with_sinks(straying).levelled(uneven)
+            self.weighed = sample.weighed[role].with_sinks(excused)
         self.lifts = dict(zip(sample.model.shape.heads, sample.lifts[role].value, strict=True))
-        self.with_pattern = joined(self._lifted(thresholds.lift), straying)
+        self.with_pattern = joined(self._lifted(thresholds.lift), excused)
         # Narrow heads each hold a few terms of a product, and only their sum has its lift.
         self.faint = self._lifted(min(thresholds.adds, thresholds.lift))
         if role.follows and self.is_outdone(self.with_pattern) and not self.is_outdone(self.faint):
@@ -61,11 +55,6 @@ class Shortlist:
             return False
         own = own.with_sinks(heads).row_by_row(heads)
         return own.mass(heads) > least and not self._has_rival(own, heads)
-
-    def is_uneven(self, head: Head) -> bool:
-        """Whether it reaches just the role's keys, and a rival wins only on their shares."""
-        own = self.weighed.of(heads := (head,))
-        return self.is_outdone(heads) and not self._has_rival(own.levelled(heads), heads)
 
     def completing(self, heads: Heads, others: Heads) -> Heads:
         """The `others`, less each without which all come as near to the predicted shares."""

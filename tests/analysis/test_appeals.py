@@ -1,8 +1,10 @@
 """A head that departs from a pattern is excused only if the departure is not read."""
 
+from dataclasses import replace
 from math import log
 
 import pytest
+import torch
 
 from iclprobe.analysis.api import probe
 from iclprobe.analysis.loading import load
@@ -78,16 +80,25 @@ def test_keys_that_are_only_outvoted_are_not_excused():
     assert outcomes(found) == {("rival", False)}
 
 
-@pytest.mark.parametrize(
-    ("value", "outcome"),
-    [(from_every_label, ("carries", True)), (from_the_last_label, ("rival", False))],
-)
-def test_faint_keys_count_only_if_the_answer_needs_them(value, outcome):
-    assert outcomes(rows(reading_labels(0.05, 0.05, value), POOLING)) == {outcome}
+def test_a_trace_of_attention_on_a_roles_other_keys_is_no_pooling():
+    found = rows(reading_labels(3, 1e-3, from_the_last_label), POOLING)
+    assert outcomes(found) == {("rival", False)}
+
+
+def test_a_head_does_not_rest_where_it_serves_earlier_predictions():
+    model = load("construction:one-sparse,m=3,examples=5")
+    true = next(role for role in roles_for(model.task) if (role.name, role.queries) == BROADCAST)
+
+    def right_only_at_the_end(batch):
+        first = true.keys(batch).any(dim=-1, keepdim=True) & (torch.arange(model.task.length) == 0)
+        return true.keys(batch).where(batch.example_of[..., None] >= 3, first)
+
+    role = replace(true, weights=right_only_at_the_end, test=replace(true.test, positions="inputs"))
+    assert set(judge(model, [role], 128).verdicts["verdict"]) == {"refuted"}
 
 
 @pytest.mark.slow
 def test_a_report_names_the_excused_heads():
     model = SETTLING["aliased"].build(0, 3).model
     previous, induction = (c["results"][0]["sentence"] for c in claims(probe(model, prompts=128)))
-    assert "not in what is carried: L0H0 and L0H1." in previous and "carried" not in induction
+    assert "nothing is read: L0H0 and L0H1." in previous and "is read" not in induction

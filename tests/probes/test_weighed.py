@@ -27,7 +27,13 @@ def test_the_rival_is_the_best_even_spread_by_brute_force(seed):
         return max(row[keys].clamp(max=row.sum() / len(keys)).sum() for keys in subsets)
 
     weighed = Weighed(
-        [HEAD], torch.zeros(3, 1), torch.ones(3, 1), rows[:, None], 1 + rows, rows >= 0
+        [HEAD],
+        torch.zeros(3, 1),
+        torch.ones(3, 1),
+        rows[:, None],
+        1 + rows,
+        rows >= 0,
+        rows[0, :, 0] < 0,
     )
     expected = sum(map(best, rows.flatten(0, 1))) / rows.sum()
     assert weighed.rival([HEAD]) == pytest.approx(float(expected), abs=1e-5)

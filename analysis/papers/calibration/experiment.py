@@ -82,7 +82,7 @@ def run(setup: Setup) -> Writeup:
             "The family is the unit of each interval. So few families cannot prove a rate as "
             "small as 2%, even with no error, and the claims then stay undecided.",
             "Most held-out families were written to mislead, so the rates are no forecast for an "
-            "ordinary model. Fourteen more were misjudged, led to changes of the rule, and count "
+            "ordinary model. Thirteen more were misjudged, led to changes of the rule, and count "
             "as settling; the manual has the worse rates with them.",
         ],
         claims=list(_claims(overall)),

@@ -36,7 +36,7 @@ _WRITTEN_APART = {
 }
 _LED_TO_A_CHANGE = (
     *("bookmark", "dormant-pair", "tide", "chaperone", "loud-keys", "runner-up", "recency"),
-    *("looped", "uneven-pool", "datum", "aliased", "two-uses", "unit-query", "need-to-know"),
+    *("looped", "datum", "aliased", "two-uses", "unit-query", "need-to-know"),
 )
 
 SETTLING: Mapping[str, Family] = {
