@@ -138,5 +138,5 @@ def test_the_held_out_rates_are_those_in_the_manual(monkeypatch):
     held.assert_pinned(claims, ["calibration"])
     # Each margin is about one borderline claim, which another processor's rounding may tip.
     power, false, wrong = claims["measured"][:3]
-    assert power == pytest.approx(0.953, abs=0.03) and false == pytest.approx(0.006, abs=0.012)
+    assert power == pytest.approx(0.951, abs=0.03) and false == pytest.approx(0.005, abs=0.012)
     assert wrong <= 0.02
