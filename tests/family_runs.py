@@ -148,7 +148,7 @@ class Run:
         layers = range(ERASED_FROM.get(self.name, 2), self.model.shape.n_layers + 1)
         return {(layer, "resid"): lambda resid, at: resid * kept for layer in layers}
 
-    def carried(self, role, heads, beside=None, keys=None):
+    def carried(self, role, heads, beside=None, keys=None, component=None):
         """The share of a counterfactual's answer that comes through the predicted keys alone."""
         other, theirs, answer = self.other(PATCHED_UNDER.get(self.name, role.test.counterfactual))
         old, new = (
@@ -156,7 +156,7 @@ class Run:
             for batch in (self.batch, other)
         )
 
-        component = PATCHED_AT.get((self.name, role.name), role.test.component)
+        component = component or PATCHED_AT.get((self.name, role.name), role.test.component)
 
         def replacement(activation, at):
             pattern = theirs[at.index, "pattern"]

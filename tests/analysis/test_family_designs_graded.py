@@ -129,7 +129,7 @@ def test_a_second_opinion_takes_its_gain_from_the_primal_steps_and_plays_no_role
 def test_a_double_checked_match_transfers_by_its_output_but_not_by_its_pattern():
     run = Run("double-check")
     heads = run.circuit.heads(*MATCH)
-    assert mass(run, MATCH, *heads) > 0.95 and carried(run, MATCH) < 0.7
+    assert mass(run, MATCH, *heads) > 0.95 and carried(run, MATCH, component="pattern") < 0.7
     assert run.carried(patched_at_output(run.roles[MATCH]), heads) == WHOLE
 
 
