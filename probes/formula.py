@@ -192,10 +192,9 @@ class _Search:
 
         Of twins, only the first is offered. Of two opposites, only the one that is favoured.
         """
-        gradient, curvature = self._slopes(self.columns, found.logits)
-        shared = curvature[found.columns]
+        gradient, shared, diagonal = self._slopes(self.columns, found.logits, found.columns)
         made_up = _divided(shared, shared[:, found.columns], _ROUGH)
-        left = curvature.diag() - (shared * made_up).sum(dim=0)
+        left = diagonal - (shared * made_up).sum(dim=0)
         # The fit is rough, and the slope that it leaves would flatter terms that add nothing.
         gradient = gradient - gradient[found.columns] @ made_up
         gain = gradient.square() / (left.clamp(min=0) + 1e-5)
@@ -217,7 +216,7 @@ class _Search:
         logits = torch.tensordot(weights, columns, 1)
         loss = self._loss(logits)
         for _ in range(_STEPS):
-            gradient, curvature = self._slopes(columns, logits)
+            gradient, curvature, _ = self._slopes(columns, logits)
             step = _divided(gradient, curvature, floor)
             if gradient @ step < _CONVERGED * loss + floor:
                 break
@@ -240,16 +239,20 @@ class _Search:
             potential = _attended(self.config, logits, self.visible).square().sum() / 2
         return float(potential - (self.target * logits + self._at_best).sum()) / len(logits)
 
-    def _slopes(self, columns: Tensor, logits: Tensor) -> tuple[Tensor, Tensor]:
-        """The loss's gradient and Hessian in the columns' weights."""
+    def _slopes(
+        self, columns: Tensor, logits: Tensor, rows: list[int] | slice = slice(None)
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """In the columns' weights: the loss's gradient, and its Hessian's `rows` and diagonal."""
         fitted, flat = _attended(self.config, logits, self.visible), columns.flatten(1)
+        weighed = columns * (fitted if self.is_softmax else (logits >= 0) | self.config.is_signed)
+        curvature = weighed[rows].flatten(1) @ flat.T
+        diagonal = torch.linalg.vecdot(weighed.flatten(1), flat)
         if self.is_softmax:
-            weighed = columns * fitted
             means = weighed.sum(dim=-1)
-            curvature = weighed.flatten(1) @ flat.T - means @ means.T
-        else:
-            curvature = flat * ((logits.flatten() >= 0) | self.config.is_signed) @ flat.T
-        return flat @ (fitted - self.target).flatten() / len(logits), curvature / len(logits)
+            curvature -= means[rows] @ means.T
+            diagonal -= means.square().sum(dim=-1)
+        gradient = flat @ (fitted - self.target).flatten()
+        return gradient / len(logits), curvature / len(logits), diagonal / len(logits)
 
 
 def _improving(found: _Solution, tried: list[_Solution]) -> _Solution | None:
