@@ -55,35 +55,36 @@ class RoleScores:
 
     def table(self) -> pd.DataFrame:
         """A row for each head, with a 95% interval on each score."""
-        table = self._table(self.by_prompt, slice(None))
-        for score in self.columns:
-            estimate = self.interval(score)
-            table[f"{score}_low"] = estimate.low.numpy()
-            table[f"{score}_high"] = estimate.high.numpy()
-        return table
+        ends = {
+            f"{score}_{name}": end.numpy()
+            for score in self.columns
+            for name, end in zip(("low", "high"), self.interval(score)[1:], strict=True)
+        }
+        return self._table(self.by_prompt, slice(None), ends)
 
     def table_by_example(self) -> pd.DataFrame:
         rows = self.by_example["rows"][:, 0]
         return pd.concat(
-            self._table(self.by_example, [example]).assign(example=example)
+            self._table(self.by_example, [example], {"example": example})
             for example in range(len(rows))
             if rows[example] or not rows.any()
         )
 
     def table_by_group(self, column: str, groups: dict[str, Tensor]) -> pd.DataFrame:
         return pd.concat(
-            self._table(self.by_prompt, prompts).assign(**{column: group})
+            self._table(self.by_prompt, prompts, {column: group})
             for group, prompts in groups.items()
         )
 
-    def _table(self, sums: dict[str, Tensor], chosen: slice | list[int] | Tensor) -> pd.DataFrame:
-        table = pd.DataFrame(self.heads, columns=["layer", "head"])
-        table.insert(0, "queries", self.role.queries)
-        table.insert(0, "role", self.role.name)
+    def _table(
+        self, sums: dict[str, Tensor], chosen: slice | list[int] | Tensor, more: dict[str, object]
+    ) -> pd.DataFrame:
+        table: dict[str, object] = {"role": self.role.name, "queries": self.role.queries}
+        table["layer"], table["head"] = zip(*self.heads, strict=True)
         for score in self.columns:
             top, bottom = (side[chosen].sum(dim=0) for side in self._sides(sums, score))
             table[score] = _ratio(top, bottom).numpy()
-        return table
+        return pd.DataFrame(table | more)
 
     def _sides(self, sums: dict[str, Tensor], score: str) -> tuple[Tensor, Tensor]:
         """A score's numerator and denominator. One that means nothing for this role is 0 / 0."""
