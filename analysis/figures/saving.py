@@ -23,8 +23,7 @@ from .ticks import stamp_labels
 Drawing = Figure | Callable[[], Figure]
 """A figure, or the call that makes it. That may be left to a fork, so it must run no model."""
 
-_DPI = {"png": 150, "pdf": 300}
-_NOTEBOOK_DPI = 90
+_NOTEBOOK_DPI, _SCREEN_DPI, _PRINT_DPI = 90, 150, 300
 _LAYOUT_TABLES = ("GSUB", "GPOS", "GDEF", "MATH", "kern")
 """A PDF places each glyph itself, so its fonts need none of these. To cut them down to the glyphs
 in use is slow, and Matplotlib has no setting to leave them out."""
@@ -60,7 +59,7 @@ def as_files(
 def _files(drawing: Drawing, style: dict[Any, Any]) -> dict[str, bytes]:
     # Saving changes a figure, so one that others may hold is copied.
     figure = pickle.loads(pickle.dumps(drawing)) if isinstance(drawing, Figure) else drawing()
-    figure.set_dpi(_DPI["png"])
+    figure.set_dpi(_SCREEN_DPI)
     FigureCanvasAgg(figure)  # The layout and the PNG then share their measures of text.
     with style_context(style, after_reset=True):
         for axis in (axis for ax in figure.axes for axis in (ax.xaxis, ax.yaxis)):
@@ -73,7 +72,14 @@ def _files(drawing: Drawing, style: dict[Any, Any]) -> dict[str, bytes]:
         if layout := figure.get_layout_engine():
             layout.execute(figure)
         figure.set_layout_engine(None)
-        return {suffix: _drawn(figure, suffix, dpi) for suffix, dpi in _DPI.items()}
+        dpis = {"png": _SCREEN_DPI, "pdf": _PRINT_DPI if _has_fine_pixels(figure) else _SCREEN_DPI}
+        return {suffix: _drawn(figure, suffix, dpi) for suffix, dpi in dpis.items()}
+
+
+def _has_fine_pixels(figure: Figure) -> bool:
+    """In a PDF, a colour bar is pixels too. It needs few, and each costs a whole page of them."""
+    plots = (ax for ax in figure.axes if ax.get_label() != "<colorbar>")
+    return any(ax.images or any(own.get_rasterized() for own in ax.get_children()) for ax in plots)
 
 
 def _drawn(figure: Figure, suffix: str, dpi: int) -> bytes:

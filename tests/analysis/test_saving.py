@@ -90,3 +90,11 @@ def test_a_worker_imports_nothing_heavy():
         "print({'torch', 'seaborn', 'pandas'} & set(sys.modules))"
     )
     assert subprocess.check_output([sys.executable, "-c", script], text=True) == "set()\n"
+
+
+@pytest.mark.parametrize(("rasterized", "heights"), [(True, [600, 600]), (False, [300])])
+def test_a_pdf_has_fine_pixels_if_it_plots_any(rasterized, heights):
+    ax = (figure := Figure(figsize=(2, 2))).add_axes((0, 0, 1, 1))
+    figure.colorbar(ax.pcolormesh(np.eye(2), rasterized=rasterized), ax=ax)
+    (files,) = saving.as_files([figure], STYLE, cores=1)
+    assert [int(height) for height in re.findall(rb"/Height (\d+)", files["pdf"])] == heights
