@@ -98,9 +98,12 @@ class Split:
             return None
         aside = self._aside[1].strip() if self._aside else ""
         if self.first is not None:
-            instruction = self.text[: self.first].strip() or None
-            fits = len(self._filled) > 1 and not self.faults
-            return self._parse(self._filled, instruction, aside) if fits else None
+            if len(self._filled) < 2 or self.faults:
+                return None
+            is_a_line = "\n" not in self.text[self.first : self._filled[0].stop].strip()
+            is_a_heading = is_a_line and self._is_set_apart(self._filled)
+            start = self._filled[1].start if is_a_heading else self.first
+            return self._parse(self._below(start), self.text[:start].strip() or None, aside)
         start = self._end_of_instruction() if self.faults else 0
         if start is None or len(chunks := self._below(start)) < 2:
             return None
@@ -208,10 +211,14 @@ class Split:
     def _end_of_heading(self, chunks: list[Chunk]) -> int | None:
         """A heading may pass for a whole example."""
         first, second = chunks[0], chunks[1].start
-        gap = self.text[first.stop : second]
-        is_set_apart = BLANK_LINE.search(gap) and not BLANK_LINE.search(self.text, second)
-        is_a_heading = "\n" not in "".join(first.parts) and HEADING.match(self.text, first.start)
-        return second if chunks[2:] and "\n" in gap and (is_set_apart or is_a_heading) else None
+        is_named = "\n" not in "".join(first.parts) and HEADING.match(self.text, first.start)
+        is_above = chunks[2:] and "\n" in self.text[first.stop : second]
+        return second if (is_above and is_named) or self._is_set_apart(chunks) else None
+
+    def _is_set_apart(self, chunks: list[Chunk]) -> bool:
+        """Whether the only blank line among three or more chunks follows the first."""
+        blanks = [blank.end() for blank in BLANK_LINE.finditer(self.text, chunks[0].stop)]
+        return bool(chunks[2:] and blanks) and blanks[-1] <= chunks[1].start
 
     def _below(self, start: int) -> list[Chunk]:
         return [c if c.start >= start else c.after(start) for c in self._filled if c.stop > start]

@@ -17,6 +17,8 @@ _NAMED_LINE = re.compile(r"\n\w+(?: \w+)?[:：]")
 """A line that opens with the name of a field, such as `Final answer:`."""
 _NOT_IN_A_HEADER = re.compile(r"[^\w \t,;|]|\d")
 """Names of columns seldom hold numbers or punctuation."""
+_AROUND = re.compile(r'^\W+|[-*|" ]+$')
+"""A name's bullet, quotes or emphasis."""
 _RUNS_ON = re.compile(r"[\s.,;:。，-]*+(?!\w+\Z|[A-Z]+\s*\Z)\w")
 """An `esep` with words that no closing sign parts from the label. A lone `but` or `END` is none."""
 _HEADER = 7.0
@@ -36,7 +38,7 @@ def ambiguity(best: Parse, rival: Parse, margin: float) -> str:
 def header_doubts(parse: Parse, lm: LanguageModel) -> Iterator[str]:
     """A header names the kind of the rest: `Country: Peru, Chad` beats `Peru: Chad, Country`."""
     both = parse.all_inputs, parse.labels
-    columns = [[shortened(field.strip('-*|" '), 30) for field in own[:4]] for own in both]
+    columns = [[shortened(_AROUND.sub("", field), 30) for field in own[:4]] for own in both]
     if len(parse.labels) < 2 or _NOT_IN_A_HEADER.search(columns[0][0] + columns[1][0]):
         return
     turns = (own[at:] + own[:at] for at in range(len(parse.labels[:3])) for own in columns)

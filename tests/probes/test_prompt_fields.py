@@ -41,6 +41,8 @@ from iclprobe.trained_models.base.errors import InputError
         ("Dish | Kind\n--- | ---\n", "{} | {}"),
         ("Dish | Kind\n-----+-----\n", "{} | {}"),
         ("input -> output\n", "{} -> {}"),
+        ("Q: Dish A: Kind\n\n", "Q: {} A: {}"),
+        ("- Dish -> Kind\n\n", "- {} -> {}"),
         ("", "{} /{}/"),
         ("", "{} ||{}||"),
         ("", "»{}« heißt »{}«"),

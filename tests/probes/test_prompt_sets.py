@@ -46,6 +46,7 @@ def test_written_prompts_are_read_right_or_with_a_message(marked, expected, gpt2
     [
         ("Country -> Capital", "France -> Paris\nPeru -> Lima\nKenya -> Nairobi\nJapan ->"),
         ("english: french", "cat: chat\ndog: chien\nhouse: maison\nbird:"),
+        ("• Country = Capital", "• France = Paris\n• Peru = Lima\n• Kenya = Nairobi\n• Japan ="),
         ("Film = Year", "Jaws = 1975\nHeat = 1995\nAlien = 1979\nRocky ="),
     ],
 )
