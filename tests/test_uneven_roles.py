@@ -7,7 +7,8 @@ import torch
 from mean_task import LENGTH, Mean, every_key, role, solver
 
 from iclprobe import Batch, CausalTest
-from iclprobe.analysis.verdicts.evidence import Imposed, Sample
+from iclprobe.analysis.verdicts.edits import Imposed
+from iclprobe.analysis.verdicts.evidence import Sample
 from iclprobe.analysis.verdicts.measuring import assess
 from iclprobe.probes.attention import score_heads
 from iclprobe.probes.nulls import OtherKeys, null_of

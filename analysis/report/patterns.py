@@ -17,7 +17,7 @@ from iclprobe.trained_models.tasks import Batch
 from ..figures import attention
 from ..figures.saving import Drawing
 from ..figures.style import prompts_title
-from ..verdicts.evidence import Heads
+from ..verdicts.edits import Heads
 from ..verdicts.findings import Measurements, rows_of
 from .page import file_stems
 

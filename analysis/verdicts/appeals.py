@@ -6,7 +6,8 @@ A rival then describes its attention better, and its work worse. Cutting its att
 from collections.abc import Generator, Iterable
 from dataclasses import replace
 
-from .evidence import Cut, Edits, Sample
+from .edits import Cut, Edits
+from .evidence import Sample
 from .rule import Thresholds
 from .shortlist import Shortlist
 
@@ -19,7 +20,7 @@ def appealed(shortlist: Shortlist, sample: Sample) -> Generator[Iterable[Edits],
     cuts = [Cut(role, head, is_on_keys=True) for head in shortlist.faint if shortlist.strays(head)]
     yield [(cut,) for cut in cuts]
     excused = tuple(cut.head for cut in cuts if _needs_no_others(cut, sample, least))
-    return Shortlist(shortlist.sample, role, least, excused)
+    return Shortlist(shortlist.sample, role, least, excused) if excused else shortlist
 
 
 def _needs_no_others(cut: Cut, sample: Sample, least: Thresholds) -> bool:

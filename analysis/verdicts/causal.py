@@ -17,7 +17,8 @@ from iclprobe.trained_models.network.model import Model
 from iclprobe.trained_models.network.sites import Head, Site, name_heads, name_sites
 from iclprobe.trained_models.tasks import Batch
 
-from .evidence import Edits, Heads, Sample, Whole, outputs_of, sites_of
+from .edits import Edits, Heads, Whole, outputs_of, sites_of
+from .evidence import Sample
 
 COLUMNS = {
     "patching": ("counterfactual", "site", "effect", "low", "high"),

@@ -22,7 +22,8 @@ from iclprobe.trained_models.network.model import Model
 from iclprobe.trained_models.network.sites import Head, Site
 from iclprobe.trained_models.tasks import Batch
 
-from .evidence import Edit, Sample, Whole
+from .edits import Edit, Whole
+from .evidence import Sample
 from .rule import THRESHOLDS
 
 _ENTRIES, _LEAST_ROWS = 2**13, 64

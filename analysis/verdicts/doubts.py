@@ -5,7 +5,8 @@ import pandas as pd
 from iclprobe.probes.roles import Role
 from iclprobe.trained_models.base.intervals import Estimate
 
-from .evidence import Heads, Imposed, Sample, Through, throughs
+from .edits import Heads, Imposed, Through, throughs
+from .evidence import Sample
 from .groups import Group
 from .rule import PLAYED, Thresholds
 

@@ -16,7 +16,7 @@ from iclprobe.trained_models.network.sites import parse_heads
 from iclprobe.trained_models.tasks import Batch, Task
 
 from .budget import Budget, Map
-from .evidence import Heads
+from .edits import Heads
 
 
 @dataclass(frozen=True)

@@ -12,17 +12,8 @@ from iclprobe.probes.roles import Role
 from iclprobe.trained_models.network.sites import Head
 
 from .appeals import appealed
-from .evidence import (
-    Edits,
-    Heads,
-    Imposed,
-    Sample,
-    Silenced,
-    Whole,
-    outputs_of,
-    sites_of,
-    throughs,
-)
+from .edits import Edits, Heads, Imposed, Silenced, Whole, outputs_of, sites_of, throughs
+from .evidence import Sample
 from .rule import Thresholds
 from .shortlist import Shortlist, joined, without
 
@@ -65,15 +56,17 @@ class Group:
 
         They take the opposing heads too, since a pair that cancels is as spare as an idle head.
         """
-        sites = sites_of(self.role.test, joined(self.heads, self.opposing))
-        return (Whole(sites),), (Silenced(sites),)
+        return self._ablations_at(self.role.test.positions)
 
-    def widened(self, ablation: Edits) -> Edits:
+    @property
+    def wide_ablations(self) -> tuple[Edits, Edits]:
         """On all of the role's rows, since those that are not patched may feed a second route."""
-        (edit,) = ablation
-        assert isinstance(edit, Whole | Silenced)
-        others = (site.at(self.role.queries) for site in edit.sites)
-        return (replace(edit, sites=tuple(dict.fromkeys((*edit.sites, *others)))),)
+        return self._ablations_at(self.role.test.positions, self.role.queries)
+
+    def _ablations_at(self, *token_sets: str) -> tuple[Edits, Edits]:
+        own = sites_of(self.role.test, joined(self.heads, self.opposing))
+        sites = tuple(site.at(tokens) for tokens in dict.fromkeys(token_sets) for site in own)
+        return (Whole(sites),), (Silenced(sites),)
 
 
 def choose(shortlists: Sequence[Shortlist], sample: Sample, full: bool) -> list[Group]:
@@ -94,14 +87,14 @@ class _Choice:
         self.shortlist, self.sample = shortlist, sample
         self.appeals, self.full = full, full or bool(shortlist.role.test.into)
         self.role, self.thresholds = shortlist.role, shortlist.thresholds
-        self.group = Group(self.role, shortlist.with_pattern, shortlist.offered)
 
     def steps(self) -> Iterator[Iterable[Edits]]:
-        """Narrows `group`. Before each step, it yields the runs that the step needs."""
+        """Makes and narrows `group`. Before each step, it yields the runs that the step needs."""
         if self.appeals:
-            self.shortlist = own = yield from appealed(self.shortlist, self.sample)
-            self.group = Group(self.role, own.with_pattern, own.offered, excused=own.excused)
-        if not (offered := self.group.heads):
+            self.shortlist = yield from appealed(self.shortlist, self.sample)
+        listed, offered = self.shortlist, self.shortlist.offered
+        self.group = Group(self.role, listed.with_pattern, offered, excused=listed.excused)
+        if not offered:
             return
         if self.full:
             yield [*self.group.ablations, *self._runs(offered)]

@@ -28,7 +28,8 @@ from .. import forks
 from ..theory import Roles, Study, chosen_programs, chosen_quantities, named, theories_in
 from . import causal, members
 from .budget import Budget
-from .evidence import Edits, Heads, Sample, joined_tables
+from .edits import Edits, Heads
+from .evidence import Sample, joined_tables
 from .findings import Measurements, has_variables
 from .other_heads import other_heads
 from .programs import fidelities

@@ -9,7 +9,8 @@ from iclprobe.probes.roles import Role
 from iclprobe.trained_models.base.intervals import Estimate
 from iclprobe.trained_models.network.sites import Head, name_heads
 
-from .evidence import Edits, Sample, Whole, sites_of
+from .edits import Edits, Whole, sites_of
+from .evidence import Sample
 from .groups import Group
 from .trial import ends, with_ends
 

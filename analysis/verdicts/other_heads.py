@@ -1,6 +1,6 @@
 """Which heads matter though they play no role, and the tables that describe them."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from itertools import product
 from typing import Any
 
@@ -13,7 +13,8 @@ from iclprobe.trained_models.network.sites import Head, Site, name_heads, parse_
 
 from .budget import Budget
 from .descriptions import Description, Subject, describe
-from .evidence import Sample, Whole
+from .edits import Whole
+from .evidence import Sample
 from .rule import PLAYED, THRESHOLDS
 from .trial import ends, with_ends
 from .wording import label, sentence
@@ -43,20 +44,23 @@ def other_heads(
     budget: Budget,
     seed: int,
 ) -> dict[str, pd.DataFrame]:
-    """The heads that matter and play no role. A model too large for a full map has none."""
-    subjects = {}
-    for condition in patching["condition"].unique() if budget.is_full else ():
-        played = verdicts[(verdicts["condition"] == condition) & verdicts["verdict"].isin(PLAYED)]
-        heads = sorted({*model.shape.heads} - {*parse_heads(" ".join(played["heads"]))})
-        effects = patching.query("condition == @condition and component == 'z'").dropna(
-            subset="head"
-        )
-        if model.reference == "model" and effects["effect"].isna().all():
-            continue  # It fails the gate, so no share of its own change means anything.
-        sample = Sample(model, roles, condition, budget.map_prompts, seed, "map")
-        found = _strongest(sample, heads, effects)
-        subjects[sample] = [subject for subject, matters in found if matters][:MAX_HEADS]
-    return _tables(subjects, quantities, budget, seed)
+    """The heads that matter and play no role, from the tables of one condition.
+
+    A model too large for a full map has none.
+    """
+    if not budget.is_full:
+        return _tables("", ())
+    effects = patching.query("component == 'z'").dropna(subset="head")
+    if model.reference == "model" and effects["effect"].isna().all():
+        return _tables("", ())  # It fails the gate, so no share of its own change means anything.
+    (condition,) = patching["condition"].unique()
+    played = verdicts[verdicts["verdict"].isin(PLAYED)]
+    heads = sorted({*model.shape.heads} - {*parse_heads(" ".join(played["heads"]))})
+    sample = Sample(model, roles, condition, budget.map_prompts, seed, "map")
+    mattering = [subject for subject, matters in _strongest(sample, heads, effects) if matters]
+    subjects = sorted(mattering[:MAX_HEADS], key=lambda subject: subject.head)
+    prompts = max(MIN_PROMPTS, budget.prompts // 2)
+    return _tables(condition, describe(sample, subjects, quantities, prompts, seed))
 
 
 def _scan(
@@ -108,21 +112,17 @@ def _strongest(
     return [(subject, matters) for _, subject, matters in sorted(found, key=lambda own: -own[0])]
 
 
-def _tables(
-    subjects: Mapping[Sample, Sequence[Subject]], quantities: Quantities, budget: Budget, seed: int
-) -> dict[str, pd.DataFrame]:
-    prompts = max(MIN_PROMPTS, budget.prompts // 2)
+def _tables(condition: str, descriptions: Iterable[Description]) -> dict[str, pd.DataFrame]:
     rows: dict[str, list[dict[str, Any]]] = {name: [] for name in COLUMNS}
-    for sample, own in subjects.items():
-        for found in describe(sample, sorted(own, key=lambda s: s.head), quantities, prompts, seed):
-            subject = found.subject
-            place = (sample.condition, *subject.head, subject.queries, subject.counterfactual)
-            address = dict(zip(_ADDRESS, place, strict=True))
-            rows["descriptions"].append(address | _row(found))
-            rows["effect_by_value"] += [
-                address | {"value": value} | ends("effect", effect) | ends("lost", lost)
-                for value, (effect, lost) in found.by_value.items()
-            ]
+    for found in descriptions:
+        subject = found.subject
+        place = (condition, *subject.head, subject.queries, subject.counterfactual)
+        address = dict(zip(_ADDRESS, place, strict=True))
+        rows["descriptions"].append(address | _row(found))
+        rows["effect_by_value"] += [
+            address | {"value": value} | ends("effect", effect) | ends("lost", lost)
+            for value, (effect, lost) in found.by_value.items()
+        ]
     return {name: pd.DataFrame(own, columns=COLUMNS[name]) for name, own in rows.items()}
 
 

@@ -6,7 +6,8 @@ from iclprobe.probes.roles import Role
 from iclprobe.probes.weighed import Weighed
 from iclprobe.trained_models.network.sites import Head
 
-from .evidence import Heads, Sample
+from .edits import Heads
+from .evidence import Sample
 from .rule import Thresholds
 
 _ROUNDING = 1e-6

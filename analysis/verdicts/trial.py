@@ -27,7 +27,8 @@ from iclprobe.trained_models.tasks.prompts.task import PromptTask
 from ..theory import Roles, chosen_roles
 from .budget import require_probe_limits, require_probe_memory
 from .doubts import doubt
-from .evidence import Edits, Heads, Sample, Whole, path_of, sites_of
+from .edits import Edits, Heads, Whole, path_of, sites_of
+from .evidence import Sample
 from .groups import Group, choose
 from .rule import PLAYED, THRESHOLDS, Thresholds
 from .shortlist import Shortlist
@@ -273,9 +274,9 @@ def _is_spare(group: Group, sample: Sample, thresholds: Thresholds, alpha: float
 
     return bool(group.other_route) or any(
         survives(way)
-        and survives(group.widened(way))
+        and survives(wide)
         and sample.change_kept(way, group.role.test.counterfactual) > thresholds.supported
-        for way in group.ablations
+        for way, wide in zip(group.ablations, group.wide_ablations, strict=True)
     )
 
 

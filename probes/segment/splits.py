@@ -102,8 +102,8 @@ class Split:
                 return None
             is_a_line = "\n" not in self.text[self.first : self._filled[0].stop].strip()
             is_a_heading = is_a_line and self._is_set_apart(self._filled)
-            start = self._filled[1].start if is_a_heading else self.first
-            return self._parse(self._below(start), self.text[:start].strip() or None, aside)
+            first = self._filled[1].start if is_a_heading else self.first
+            return self._parse(self._below(first), self.text[:first].strip() or None, aside)
         start = self._end_of_instruction() if self.faults else 0
         if start is None or len(chunks := self._below(start)) < 2:
             return None

@@ -15,6 +15,7 @@ from iclprobe.analysis.verdicts import causal
 from iclprobe.analysis.verdicts.budget import Budget
 from iclprobe.analysis.verdicts.descriptions import Share, served
 from iclprobe.analysis.verdicts.evidence import Sample
+from iclprobe.analysis.verdicts.measuring import _by_name
 from iclprobe.analysis.verdicts.other_heads import COLUMNS, other_heads
 from iclprobe.analysis.verdicts.wording import UNDESCRIBED
 from iclprobe.circuits.constructions.blueprint import Blueprint
@@ -32,12 +33,13 @@ def described(model, condition=None, prompts=128, heads=None):
 
 def beside(model, verdicts, prompts=128):
     """The tables of a probe in which each group of heads got this verdict, in each condition."""
-    budget, conditions = Budget(prompts), model.task.conditions
-    rows = [(c, heads, verdict) for c in conditions for heads, verdict in verdicts.items()]
-    maps = (Sample(model, (), c, budget.map_prompts, 0, "map") for c in conditions)
-    patching = pd.concat(map(causal.patching_map, maps), ignore_index=True)
-    judged = pd.DataFrame(rows, columns=["condition", "heads", "verdict"])
-    return other_heads(model, (), chosen_quantities(model.task, None), judged, patching, budget, 0)
+    budget, quantities, tables = Budget(prompts), chosen_quantities(model.task, None), []
+    judged = pd.DataFrame(verdicts.items(), columns=["heads", "verdict"])
+    for condition in model.task.conditions:
+        patching = causal.patching_map(Sample(model, (), condition, budget.map_prompts, 0, "map"))
+        patching = patching.reset_index(drop=True)
+        tables.append(other_heads(model, (), quantities, judged, patching, budget, 0))
+    return _by_name(tables)
 
 
 @pytest.fixture(scope="module")

@@ -12,7 +12,8 @@ from iclprobe.probes.roles import Role
 from iclprobe.trained_models.network.hooks import attention_patterns
 
 from ...verdicts.causal import lacks_keys
-from ...verdicts.evidence import Heads, Sample, Whole, sites_of
+from ...verdicts.edits import Heads, Whole, sites_of
+from ...verdicts.evidence import Sample
 from ...verdicts.rule import THRESHOLDS
 
 

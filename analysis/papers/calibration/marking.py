@@ -12,7 +12,7 @@ from iclprobe.trained_models.base.seeds import stream
 from iclprobe.trained_models.network.sites import name_heads, parse_heads
 
 from ...theory import roles_for
-from ...verdicts.evidence import Heads
+from ...verdicts.edits import Heads
 from ...verdicts.findings import CLAIM
 from ...verdicts.rule import PLAYED, THRESHOLDS, Thresholds
 from ...verdicts.trial import Trial
