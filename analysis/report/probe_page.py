@@ -1,5 +1,6 @@
 """The page of `iclprobe probe`."""
 
+from collections import defaultdict
 from functools import partial
 from pkgutil import resolve_name
 from typing import Any
@@ -160,20 +161,21 @@ def _strongest_unexplained(findings: Measurements) -> list[dict[str, Any]]:
 
 
 def _sensitivity(findings: Measurements) -> list[dict[str, Any]]:
-    """For each moved threshold, the verdicts that change."""
-    usual = findings.verdicts[[*CLAIM, "verdict"]]
-    found = []
-    for (name, value), moved in findings.tables["thresholds"].groupby(
-        ["threshold", "value"], sort=False
-    ):
+    """For each moved threshold, the verdicts that change: the claim, and from what to what."""
+    usual, found = _by_claim(findings.verdicts), []
+    moves = findings.tables["thresholds"].groupby(["threshold", "value"], sort=False)
+    for (name, value), rows in moves:
         if name == "uniform" and not any(role.claims_uniformity for role in findings.roles):
             continue
-        both = usual.merge(
-            moved[[*CLAIM, "verdict"]], on=CLAIM, how="outer", suffixes=("", "_moved")
-        )
-        both = both.fillna(NOT_JUDGED)
-        changes = both[both["verdict"] != both["verdict_moved"]].to_dict("records")
+        moved = _by_claim(rows)
+        both = ((*claim, usual[claim], moved[claim]) for claim in sorted(usual | moved))
+        changes = [change for change in both if change[-2] != change[-1]]
         found.append(
             {"name": name, "value": value, "usual": getattr(THRESHOLDS, name), "changes": changes}
         )
     return found
+
+
+def _by_claim(verdicts: pd.DataFrame) -> dict[tuple[str, ...], str]:
+    claims = zip(*(verdicts[name] for name in CLAIM), strict=True)
+    return defaultdict(lambda: NOT_JUDGED, zip(claims, verdicts["verdict"], strict=True))
