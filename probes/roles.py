@@ -55,6 +55,8 @@ class Role:
       attention should vary across the keys that `weights` marks. `fit` then replaces `mass`.
     - `picks` lets the heads pick among the keys in a way that the theory does not predict. The
       shares are then not tested, so a role with too many keys can be supported.
+    - `observed_only` says that it was only seen in a trained model, and is no step of the
+      construction. A report lists such roles apart. No verdict depends on it.
     """
 
     name: str
@@ -76,8 +78,6 @@ class Role:
     follows: Quantities | None = None
     picks: bool = False
     observed_only: bool = False
-    """Whether the paper only saw this in a trained model, and it is no step of the construction.
-    A report lists such roles apart. No verdict depends on it."""
 
     def __post_init__(self) -> None:
         if self.follows and (self.ignores_self or self.claims_uniformity or self.keeps):

@@ -51,7 +51,7 @@ def replicate(
     listing: Annotated[bool, typer.Option("--list", help="List the experiments.")] = False,
     plugin: PluginFile = None,
 ) -> None:
-    """Redo the paper's experiments, and report which of its claims hold."""
+    """Redo the papers' experiments, and report which of their claims hold."""
     from ..theory import about, named
 
     own = opened(plugin).theories

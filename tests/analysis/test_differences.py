@@ -63,3 +63,10 @@ def test_a_run_that_did_not_learn_counts_in_no_claim():
     columns = ["inputs", "arm", "seed", "has_learned", "uniformity", "gaussian"]
     claims = list(experiment.claims(pd.DataFrame(rows, columns=columns)))
     assert all(claim.held and "2 of 3 seeds" in claim.measure for claim in claims)
+
+
+def test_the_interval_of_a_uniformity_is_one_of_shares():
+    arm = next(arms("mixed")).name
+    runs = pd.DataFrame({"uniformity": [0.6, 0.8], "gaussian": 0.0, "has_learned": True})
+    claim = next(experiment.claims(runs.assign(inputs="mixed", arm=arm)))
+    assert (claim.measured, claim.low, claim.high) == pytest.approx((0.7, 0, 1))

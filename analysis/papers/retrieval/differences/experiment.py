@@ -5,6 +5,7 @@ from math import nan
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pandas as pd
 
 from iclprobe.probes.attention import output_uniformity
@@ -100,7 +101,10 @@ def claims(runs: pd.DataFrame) -> Iterator[Claim]:
             values = own.loc[own["has_learned"], column]
             measure = "uniformity" if inputs == "mixed" else "way to Bayes"
             measure += f", in the {len(values)} of {len(own)} seeds that learned"
-            yield judged(f"{claim}: {arm.change}", source, measure, over_seeds(values), least=least)
+            found = over_seeds(values)
+            if column == "uniformity":  # Student's interval does not know that it is a share.
+                found = Estimate(*np.clip(found, 0, 1).tolist())
+            yield judged(f"{claim}: {arm.change}", source, measure, found, least=least)
 
 
 def summary(runs: pd.DataFrame, columns: list[str]) -> pd.DataFrame:
