@@ -14,7 +14,7 @@ import sys
 from _thread import interrupt_main
 from collections import Counter, deque
 from collections.abc import Callable, Generator, Iterator, Sequence
-from contextlib import closing, suppress
+from contextlib import closing, contextmanager, suppress
 from functools import partial
 from queue import SimpleQueue
 from threading import Thread
@@ -33,20 +33,29 @@ _SECONDS_TO_STOP = 10
 _ALLOCATIONS_A_COLLECTION = 20_000
 
 
-def collect_rarely() -> None:
-    """In a process that is ours alone: a full collection visits every imported object."""
+class _AgesImports:
+    """A finder that finds nothing. What imports make is here to stay, so it grows old unvisited.
+
+    A callback of the collector could do this too, but Python would drop a Ctrl-C that fell there.
+    """
+
     modules = 0
 
-    def pass_over_imports(phase: str, _: object) -> None:
-        """What they made is here to stay, so it goes to the oldest generation unvisited."""
-        nonlocal modules
-        if phase == "start" and modules < len(sys.modules):
-            modules = len(sys.modules)
+    def find_spec(self, *_: object, **__: object) -> None:
+        if self.modules < len(sys.modules):
+            self.modules = len(sys.modules)
             gc.freeze()
             gc.unfreeze()
 
+
+@contextmanager
+def collecting_rarely() -> Iterator[None]:
+    """For the life of a process that is ours alone: a full collection visits every import."""
     gc.set_threshold(_ALLOCATIONS_A_COLLECTION)
-    gc.callbacks.append(pass_over_imports)
+    sys.meta_path.insert(0, finder := _AgesImports())
+    yield
+    sys.meta_path.remove(finder)
+    gc.freeze()  # Exiting would collect several times more.
 
 
 def cpu_count() -> int:
@@ -181,9 +190,9 @@ def _stop(workers: list[_Worker], gently: bool) -> None:
             workers.pop().jobs.close()
 
 
+@collecting_rarely()
 def _serve() -> None:
     """Do jobs until told to stop, or until the parent has gone."""
-    collect_rarely()
     jobs: SimpleQueue[bytes] = SimpleQueue()
     parent = os.dup(1)
     with suppress(OSError):

@@ -1,6 +1,5 @@
 """The command line. Commands import torch only once they run, which keeps `--help` quick."""
 
-import gc
 import io
 import os
 import signal
@@ -13,7 +12,7 @@ from iclprobe.trained_models.base.errors import InputError
 from iclprobe.trained_models.base.memory import is_out_of_memory
 
 from .. import forks
-from ..processes import collect_rarely
+from ..processes import collecting_rarely
 from . import models, probing, replicate, segment, sweep
 from ._shared import printable
 
@@ -41,19 +40,16 @@ def _app() -> typer.Typer:
     return app
 
 
+@collecting_rarely()
 def run() -> int:
     """The program: `main`, in a process that is ours alone."""
-    collect_rarely()
     forks.allow()
     # Torch's idle threads spin for milliseconds, which on a shared core stalls every small product.
     if "OMP_WAIT_POLICY" not in os.environ:
         os.environ.setdefault("GOMP_SPINCOUNT", "1000")
     # Arrow, in which pandas keeps text, would reserve 1 GB, and `ulimit` counts that as used.
     os.environ.setdefault("ARROW_DEFAULT_MEMORY_POOL", "system")
-    status = main()
-    gc.callbacks.clear()  # That of `collect_rarely` would undo the freeze.
-    gc.freeze()  # Exiting would collect several times more.
-    return status
+    return main()
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

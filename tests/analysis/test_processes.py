@@ -100,13 +100,13 @@ def test_a_job_tells_its_stages_and_is_taken_up_again_if_its_process_dies(monkey
 def test_what_is_made_beside_an_import_grows_old_at_once_and_can_still_be_collected():
     script = """
 import gc, weakref
-from iclprobe.analysis.processes import collect_rarely
+from iclprobe.analysis.processes import collecting_rarely
 
 class Cycle:
     def __init__(self):
         self.itself = self
 
-collect_rarely()
+(rarely := collecting_rarely()).__enter__()
 early = weakref.ref(Cycle())
 import colorsys
 gc.collect(0)
@@ -118,6 +118,27 @@ print(early() is None)
 """
     printed = subprocess.check_output([sys.executable, "-c", script], text=True)
     assert printed.split() == ["False", "True", "True"]
+
+
+def test_an_interrupt_during_a_collection_is_not_lost():
+    script = """
+import signal, time
+from iclprobe.analysis.processes import collecting_rarely
+
+signal.signal(signal.SIGALRM, signal.default_int_handler)
+with collecting_rarely():
+    for attempt in range(20):
+        try:
+            signal.setitimer(signal.ITIMER_REAL, 0.01 + attempt / 1000)
+            kept = []
+            while signal.getitimer(signal.ITIMER_REAL)[0]:
+                kept.append([[] for _ in range(100)])
+            time.sleep(0.05)
+            print("lost")
+        except KeyboardInterrupt:
+            pass
+"""
+    assert "lost" not in subprocess.check_output([sys.executable, "-c", script], text=True)
 
 
 def test_what_a_command_froze_for_its_exit_stays_frozen_after_a_late_import():
