@@ -268,4 +268,5 @@ def _row_norm(rows: Tensor) -> Tensor:
 
 def _divided(wanted: Tensor, curvature: Tensor, floor: float) -> Tensor:
     """The ridge is for the directions in which the loss is flat."""
-    return torch.linalg.solve(curvature + 1e-3 * floor * torch.eye(len(curvature)), wanted)
+    ridge = 1e-3 * floor * torch.eye(len(curvature), dtype=curvature.dtype)
+    return torch.linalg.solve(curvature + ridge, wanted)

@@ -83,6 +83,7 @@ def reports():
     live = iclprobe.wrap(models[0].hooked(), models[0].task, engine="hooks")
     return [
         *iclprobe.probe(models[0], prompts=16, fit=True).tables.values(),
+        *iclprobe.probe(models[1], prompts=16).tables.values(),
         iclprobe.compare(models, prompts=16).table("verdicts"),
         iclprobe.discover_circuit(models[0], prompts=16).edges,
         iclprobe.patch(live, "L1H0.z", prompts=16),
@@ -232,7 +233,7 @@ def test_overflow_in_float16_is_not_blamed_on_training(random_model):
         iclprobe.wrap(live.half(), model.task)
 
 
-@pytest.mark.parametrize("fault", [errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP])
+@pytest.mark.parametrize("fault", [errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP, errno.EINVAL, 524])
 def test_a_filesystem_without_locks_can_be_written_to(fault, tmp_path, monkeypatch):
     def refuse(*arguments):
         raise OSError(fault, os.strerror(fault))

@@ -13,6 +13,8 @@ from .errors import InputError
 
 _LOCK = ".iclprobe.lock"
 _STAGE = ".iclprobe.partial"
+_NO_LOCKS = (errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP, errno.EINVAL, 524)
+"""How filesystems say that they have none. The last is Linux's own ENOTSUPP, from NFS or Lustre."""
 
 
 def expanded(path: Path | str) -> Path:
@@ -79,7 +81,7 @@ def _acquire(lock: BaseFileLock) -> None:
     try:
         lock.acquire()
     except OSError as error:
-        if error.errno not in (errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP):
+        if error.errno not in _NO_LOCKS:
             raise
 
 

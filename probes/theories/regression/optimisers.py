@@ -100,7 +100,7 @@ def _newton_schulz(_: Objective, x: Tensor, y: Tensor, settings: Tunings) -> Ite
 
 
 def _newton_raphson(objective: Objective, x: Tensor, y: Tensor, _: Tunings) -> Iterator[Tensor]:
-    w, penalty = x.new_zeros(len(x), 1, x.shape[-1]), objective.l2 * torch.eye(x.shape[-1])
+    w, penalty = x.new_zeros(len(x), 1, x.shape[-1]), objective.l2 * torch.eye(x.shape[-1]).to(x)
     while True:
         p = (w @ x.mT).sigmoid()
         gradient = (p - objective.unsigned(y)[:, None]) @ x + objective.l2 * w

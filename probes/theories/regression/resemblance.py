@@ -131,7 +131,7 @@ class _Search:
     def _tried(self, penalty: float) -> tuple[Tensor, Tensor]:
         """Points and their errors: a grid, and then twice a search for each number of steps."""
         points = torch.cartesian_prod(_LOG_RATES, self.x.new_tensor([penalty, 0]))
-        errors, counts = self._errors(points), torch.arange(1, self.steps + 1)
+        errors, counts = self._errors(points), torch.arange(1, self.steps + 1).double()
         starts = points[_misfits(errors).argmin(dim=0)]
 
         def best_with(new: Tensor) -> tuple[Tensor, int]:
@@ -157,7 +157,7 @@ class _Search:
         def misfit(numbers: ArrayLike) -> float:
             return float(_misfits(self._errors(joined(numbers)[None])).min())
 
-        simplex = (point[:free] + _SIMPLEX * torch.eye(free + 1, free).flip(0)).numpy()
+        simplex = (point[:free] + _SIMPLEX * torch.eye(free + 1, free).to(point).flip(0)).numpy()
         options = {"initial_simplex": simplex, "xatol": 1e-3, "fatol": torch.inf}
         return joined(minimize(misfit, simplex[0], method="Nelder-Mead", options=options).x)
 
