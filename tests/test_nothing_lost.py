@@ -249,3 +249,9 @@ def test_saving_never_replaces_another_librarys_model(random_model, tmp_path):
     with pytest.raises(InputError, match="was not written by iclprobe"):
         iclprobe.save(random_model(), tmp_path, overwrite=True)
     assert are_intact(tmp_path, "config.json", "model.safetensors")
+
+
+def test_another_tools_config_with_our_keys_is_not_replaced(tmp_path):
+    (tmp_path / "config.json").write_text('{"format": "pt", "task": "qa", "model": "gpt"}')
+    put(tmp_path, "model.safetensors")
+    assert_refused(tmp_path, "config.json", overwrite=True)

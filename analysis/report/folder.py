@@ -33,7 +33,8 @@ def report_folder(folder: str | Path, overwrite: bool = False) -> Iterator[Path]
 def _to_replace(folder: Path, stage: Path) -> list[str]:
     """File by file, so that a user's own are never moved. Version 0.1 kept no list of its files."""
     new = files_in(stage)
-    ours = files_in(folder) & set(_last_run(folder).get("files", new))
+    listed = _last_run(folder).get("files")
+    ours = files_in(folder) & set(map(str, listed) if isinstance(listed, list) else new)
     refuse_foreign(folder / name for name in new - ours)
     whole = [name for name in FOLDERS if not (folder / name).exists()]
     return [*whole, *sorted(name for name in new | ours if name.partition("/")[0] not in whole)]

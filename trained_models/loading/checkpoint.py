@@ -35,8 +35,9 @@ def save(model: Model, folder: str | Path, *, overwrite: bool = False) -> None:
 def holds_checkpoint(folder: Path) -> bool:
     """Whether iclprobe wrote its config. A Hugging Face model's files have the same names."""
     with suppress(InputError):
-        stored = read_json(folder / CONFIG)
-        return isinstance(stored, dict) and {"format", "task", "model"} <= stored.keys()
+        match read_json(folder / CONFIG):
+            case {"format": int(), "task": dict(), "model": dict()}:
+                return True
     return False
 
 
