@@ -32,6 +32,13 @@ def rows(pattern):
     [
         "# states, and their seats\nstate,seat\n" + BODY,
         "# state,seat\n" + BODY,
+        "# state, seat\n" + BODY,
+        "#, state, seat\n" + rows("{n},{x},{y}"),
+        "# columns: label,input\nstate,seat\n" + BODY,
+        "# each has a label,input\nstate,seat\n" + BODY,
+        "# row number, label, input\n" + rows("{n},{y},{x}"),
+        ",task,answer\n" + rows("{n},{x},{y}"),
+        "input,label\n" + rows("\ufeff{x},{y}"),
         "state, seat\n" + BODY,
         "Seats, as of 1999\nstate,seat\n" + BODY,
         'The "best list\nstate,seat\n' + BODY,
@@ -328,3 +335,26 @@ def test_a_key_that_only_later_objects_have_is_named(tmp_path):
     stored[-1]["task"] = "other"
     (path := tmp_path / "pairs.json").write_text(json.dumps(stored))
     assert "not read: task" in read_pairs(path).notes[-1]
+
+
+def test_a_comment_that_names_the_columns_is_not_the_header(tmp_path):
+    names = "prompt,counterfactual,answer,counterfactual_answer\n"
+    (tmp_path / "own.csv").write_text(f"# columns: {names}{names}" + rows("{x} is,{y} is, a, b"))
+    assert len(read_prompts(tmp_path / "own.csv").rows) == len(PAIRS)
+
+
+@pytest.mark.parametrize(
+    ("text", "note"),
+    [
+        ('input\tlabel\tnote\n"Up\tfilm\nEmma\tbook\tx\nIt"\tbook\na\tb\n', "join several lines"),
+        ("input,label,note\n" + rows("{x},{y},") + "1,000,many\n", "too many or another table: 5"),
+    ],
+)
+def test_a_spare_column_hides_no_slip(text, note, tmp_path):
+    assert note in read(tmp_path, text)[1]
+
+
+def test_a_frames_whole_numbers_stay_whole_and_its_named_index_is_a_column():
+    frame = pd.DataFrame({"input": [11, 12, 13], "label": [2, 3, None], "note": [*"abc"]})
+    (pairs,) = read_pairs(frame.dropna().set_index("input")).tasks.values()
+    assert pairs == [("11", "2"), ("12", "3")]

@@ -36,14 +36,14 @@ class Table:
 
     @classmethod
     def of(cls, frame: pd.DataFrame) -> Self:
-        """An index of text is a column too, unless it repeats one or is the keys of a `concat`."""
-        text = [
-            at
-            for at, name in enumerate(frame.index.names)
-            if frame.index.get_level_values(at).astype(object).inferred_type == "string"
-            and (frame.index.nlevels == 1 if name is None else name not in frame.columns)
+        """An index is a column too if it has a name of its own, or has none and holds text."""
+        is_text = frame.index.astype(object).inferred_type == "string"
+        names = enumerate(frame.index.names)
+        kept = [
+            at for at, name in names if (is_text if name is None else name not in frame.columns)
         ]
-        frame = frame.reset_index(text, allow_duplicates=True) if text else frame
+        frame = frame.reset_index(kept, allow_duplicates=True) if kept else frame
+        frame = frame.convert_dtypes()  # Beside a missing value, pandas has made 2.0 of a 2.
         cells = frame.astype(object).where(frame.notna(), "").itertuples(index=False, name=None)
         rows = {f"row {at}": own for at, own in enumerate(cells)}
         return cls("the DataFrame", [*map(str, frame.columns)], rows)
@@ -93,7 +93,8 @@ def read_table(
     `keeps_spaces`, a cell may open with a space, unless each heading after the first does. It may
     end with one, unless spaces line the columns up.
     """
-    name, lines = path.name, io.StringIO(read_text(path, max_bytes)).readlines()
+    text = read_text(path, max_bytes).replace("\n\ufeff", "\n")  # As where files were joined.
+    name, lines = path.name, io.StringIO(text).readlines()
     if any("\0" in line for line in lines):
         raise InputError(f"{name} is not a text file; save it as CSV")
     separator, first = _start(name, lines, is_header)
@@ -141,8 +142,11 @@ def _start(name: str, lines: list[str], is_header: IsHeader | None) -> tuple[str
     readings = {separator: _split(name, opening, 1, separator) for separator in _SEPARATORS}
     wide = {key: [row for row in rows if len(row.filled) > 1] for key, rows in readings.items()}
     best, *others = sorted(_SEPARATORS, key=lambda separator: -len(wide[separator]))
+    last = wide[best][-1].text if wide[best] else ""
     for separator in (best, *others):
-        for at, row in enumerate(wide[separator]):
+        remarks = [_is_remark(row, separator, last) for row in wide[separator]]
+        # A remark may name the columns too, so it is tried last.
+        for at, row in sorted(enumerate(wide[separator]), key=lambda own: remarks[own[0]]):
             is_titled = any(re.search(r"^#|\d{4}", above.text) for above in wide[best][:at])
             is_set_apart = not at or is_titled or not lines[row.line - 2].strip(f"{separator} \n")
             is_on_top = separator == best and at < TOP_ROWS and is_set_apart
@@ -152,16 +156,20 @@ def _start(name: str, lines: list[str], is_header: IsHeader | None) -> tuple[str
         raise InputError(
             f"{name} has no two columns; separate them by commas, semicolons, tabs or bars"
         )
-    rows = [row for row in rows if not _is_remark(row.text, best, rows[-1].text)] or rows
+    rows = [row for row in rows if not _is_remark(row, best, last)] or rows
     # pandas leaves the heading of its index empty. A title starts at the left.
     has_two = mode(row.filled[-1] for row in rows) == 1
     return best, min([rows[0], *(row for row in readings[best] if has_two and row.filled == [1])])
 
 
-def _is_remark(text: str, separator: str, last_row: str) -> bool:
-    """A comment or a dated title, whose comma is punctuation."""
+def _is_remark(row: _Row, separator: str, last_row: str) -> bool:
+    """A comment or a dated title, which is prose. NumPy writes a header as `# x, y`."""
+    text, has_a_pause = row.text, separator == "," and ", " in row.text
+    if text.startswith("#"):
+        words = [len(cell.strip("#").split()) for cell in row.cells]
+        return ": " in row.cells[0] or words[0] > 2 or (has_a_pause and max(words) > 1)
     is_dated = ", " not in last_row and '"' not in text and bool(re.search(r"\b\d{4}\b", text))
-    return separator == "," and ", " in text and (text.startswith("#") or is_dated)
+    return has_a_pause and is_dated
 
 
 def _body(
@@ -210,10 +218,11 @@ def _strays(
 ) -> list[int]:
     """The lines of the rows that lack a value, or that are laid out as few others are."""
     numbered = [row for row in rows if any(map(str.isdecimal, row.headings))]
+    usual = mode(row.filled[-1] for row in rows) if rows else 0
     oddities = [
         (
             any(" #" in f" {cell}" for cell in row.headings),
-            not headings[row.filled[-1]],
+            row.filled[-1] > usual or not headings[row.filled[-1]],
             row is rows[-1] and numbered == [row],  # Total,5
             at > 0 and not lines[row.line - 2].strip(f"{separator} \n"),
             # The comma of a footer's prose, or one that a spare column takes up.
@@ -260,5 +269,7 @@ def _has_row_name(row: _Row, headings: int, separator: str) -> bool:
 
 
 def _joins_rows(text: str, separator: str, columns: int) -> bool:
-    lines = text.rstrip("\n").split("\n")
-    return len(lines) > 1 and all(line.count(separator) == columns - 1 for line in lines)
+    """Prose holds commas, so those must be as many as a row has. It holds no tabs."""
+    counts = [line.count(separator) for line in text.rstrip("\n").split("\n")]
+    has_inner_tabs = separator == "\t" and all(counts) and sum(counts) >= columns
+    return len(counts) > 1 and (has_inner_tabs or {*counts} == {columns - 1})

@@ -127,7 +127,8 @@ def _columns(table: Table, chosen: list[str]) -> tuple[int, int, int | None, str
         if name or any(str(row[at]).strip() for row in table.rows.values())
     ]
     task = next((at for at in used if names[at].removesuffix("s") in _TASKS), None)
-    task = task if len(used) > 2 else None
+    numbering = [at for at in used if names[at] in _INDICES and _is_index(table, at)]
+    task = task if len(used) - len(numbering[:1]) > 2 else None
     for name in (name for name in chosen if name not in names):
         raise InputError(f"{table.name} has no column {name!r}; {suggest(name, names)}")
     xs, ys = [[names.index(name)] for name in chosen] or _candidates(names)
