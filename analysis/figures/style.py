@@ -40,6 +40,7 @@ STYLE: dict[Any, Any] = {
     "image.cmap": SEQUENTIAL,  # Seaborn's own is unknown to a process that has not imported it.
     "legend.frameon": False,
     "pdf.fonttype": 42,
+    "text.hinting": "no_hinting",  # A PDF has the PNG's layout, so its text must be as wide.
     "text.parse_math": False,  # A model's name may hold dollar signs.
 }
 

@@ -8,7 +8,9 @@ import pandas as pd
 import pytest
 from fontTools.ttLib import TTFont
 from matplotlib import rc_context
+from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.figure import Figure
+from matplotlib.textpath import text_to_path
 
 from iclprobe.analysis import processes
 from iclprobe.analysis.figures import attention, saving
@@ -98,3 +100,15 @@ def test_a_pdf_has_fine_pixels_if_it_plots_any(rasterized, heights):
     figure.colorbar(ax.pcolormesh(np.eye(2), rasterized=rasterized), ax=ax)
     (files,) = saving.as_files([figure], STYLE, cores=1)
     assert [int(height) for height in re.findall(rb"/Height (\d+)", files["pdf"])] == heights
+
+
+@pytest.mark.parametrize("size", [6, 7.5, 9.24])
+def test_the_layout_measures_text_as_a_pdf_draws_it(size):
+    words, figure = "hypothesis-broadcast (inputs) " * 3 + "x", Figure(dpi=150)
+    with rc_context(STYLE):
+        text = figure.text(0, 0, words, size=size)
+        points = text.get_window_extent(FigureCanvasAgg(figure).get_renderer()).width * 72 / 150
+        outline = text_to_path.get_text_width_height_descent(
+            words, text.get_fontproperties(), False
+        )
+    assert points == pytest.approx(outline[0], abs=1.5)
