@@ -5,7 +5,7 @@
 set -eu
 export PIP_DISABLE_PIP_VERSION_CHECK=1
 folder=$1 versions=$2 extras=${3:+[$3]}
-uv=.venv/bin/uv
+python=${PYTHON:-python3} uv=.venv/bin/uv
 
 # In an environment made here, `.clone` names the clone, or else the process that is installing.
 # Nothing can mend one that was cut short or moved, so it is made again. Others are never removed.
@@ -25,19 +25,21 @@ marked() {
   return $status
 }
 
+# A new pip takes seconds to set up, so Python's own serves until uv has installed one.
+pip() { if [ -x .venv/bin/pip ]; then .venv/bin/pip "$@"; else "$python" -m pip "$@"; fi; }
 if [ ! -x $uv ]; then
-  python=${PYTHON:-python3}
   "$python" -c 'import sys; sys.exit(sys.version_info < (3, 11))' ||
     { echo "$python is not Python 3.11 or later; try make PYTHON=python3.11" >&2; exit 2; }
   [ -d .venv ] || { mkdir .venv && echo $$ >.venv/.clone; }
-  "$python" -m venv .venv
-  .venv/bin/pip install -q --no-compile "uv>=0.13,<0.14"
+  "$python" -m venv --without-pip .venv
+  "$python" -c 'import pip; assert pip.__version__ >= "22.3"' 2>/dev/null || "$python" -m venv .venv
+  pip --python .venv install -q --no-compile "uv>=0.13,<0.14"
   mark .venv "$(pwd -P)"
 fi
 [ -d "$folder" ] || { $uv venv -q --python .venv/bin/python "$folder" && echo $$ >"$folder/.clone"; }
 
 # uv does not read pip's settings, and a mirror may be the only way to the packages.
-pip_setting() { .venv/bin/pip config get "global.$1" 2>/dev/null || true; }
+pip_setting() { pip config get "global.$1" 2>/dev/null || true; }
 index=${UV_DEFAULT_INDEX:-${PIP_INDEX_URL:-$(pip_setting index-url)}}
 links=${PIP_FIND_LINKS:-$(pip_setting find-links)}
 set -- --python "$folder" --system-certs --constraints "$folder/pins.txt" -e ".$extras"
@@ -47,7 +49,7 @@ for link in $links; do set -- "$@" --find-links "$link"; done
 # The lock's torch is the CUDA build, so the lock gives versions only: the CPU build has the same.
 $uv export -q --frozen --all-extras --no-hashes --no-emit-project >"$folder/locked.txt"
 case $versions in
-  locked) cp "$folder/locked.txt" "$folder/pins.txt" ;;
+  locked) cp "$folder/locked.txt" "$folder/pins.txt" && set -- "$@" pip ;;
   oldest) set -- "$@" --resolution lowest-direct ;;
   newest) set -- "$@" --upgrade ;;
 esac

@@ -9,10 +9,13 @@ import pytest
 ROOT = Path(__file__).parents[1]
 STAND_IN = """#!/bin/sh
 case "$*" in
-  "-m venv .venv")
+  "-m venv --without-pip .venv")
     mkdir -p .venv/bin
-    for tool in python pip iclprobe; do cp "$0" .venv/bin/$tool; done ;;
-  "install "*) cp "$0" .venv/bin/uv ;;
+    for tool in python iclprobe; do cp "$0" .venv/bin/$tool; done ;;
+  "-m venv .venv") cp "$0" .venv/bin/pip ;;
+  "-c import pip"*) [ -z "$NO_PIP" ] ;;
+  "-m pip --python .venv install "*) [ -z "$NO_PIP" ] && cp "$0" .venv/bin/uv ;;
+  "--python .venv install "*) cp "$0" .venv/bin/uv ;;
   "pip install "*)
     [ -z "$OFFLINE" ] || exit 2
     [ -z "$STOPPED" ] || { touch .venv/half-written; kill $$; }
@@ -47,6 +50,12 @@ def test_an_install_that_was_stopped_is_made_again(clone, is_first):
     assert is_first or succeeds(clone, "probe")
     assert not succeeds(clone, "bench", "STOPPED=1") and (clone / ".venv/half-written").exists()
     assert succeeds(clone, "probe") and not (clone / ".venv/half-written").exists()
+
+
+@pytest.mark.parametrize("lacks_pip", ["", "1"])
+def test_pip_is_set_up_only_for_a_python_that_has_none(clone, lacks_pip):
+    assert succeeds(clone, "probe", f"NO_PIP={lacks_pip}") and installs(clone) == [str(clone)]
+    assert (clone / ".venv/bin/pip").exists() == bool(lacks_pip)
 
 
 def test_a_copied_clone_does_not_run_the_originals_code(clone):
