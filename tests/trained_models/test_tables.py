@@ -58,6 +58,7 @@ def rows(pattern):
         '"","state","seat"\n' + rows('"{n}","{x}","{y}"'),
         "state\tseat\n" + rows("{n}\t{x}\t{y}"),
         "sentence,source,label\n" + rows("{x},web-{n},{y}"),
+        "sentence,source,target\n" + rows("s{n},{x},{y}"),
         "id,source,label\n" + rows("{n},{x},{y}"),
         "target,note,source\n" + rows("{y},,{x}"),
         "input,label\n" + rows("{x},{y}\n\ufeffInput,Label"),
@@ -66,6 +67,14 @@ def rows(pattern):
 def test_the_forms_that_programs_and_people_write(text, tmp_path):
     pairs, notes = read(tmp_path, text)
     assert pairs == PAIRS and "Read 3 rows" in notes and "'Chile' -> 'Santiago'" in notes
+
+
+@pytest.mark.parametrize(
+    "top", ["state, GDP 2020", "Wealth, May 2021\nstate, GDP 2020", "Wealth, 2021\nstate,2020"]
+)
+def test_a_dated_line_above_numbers_is_their_header(top, tmp_path):
+    pairs, notes = read(tmp_path, f"{top}\n" + rows("{x},{n}.5"))
+    assert pairs == [("Chile", "1.5"), ("Mali", "2.5"), ("Laos", "3.5")] and "'state'" in notes
 
 
 def test_falling_back_on_the_order_is_said_and_a_choice_ends_it(tmp_path):

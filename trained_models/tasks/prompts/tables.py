@@ -19,6 +19,8 @@ from ...base.settings import read_text
 TOP_ROWS, _SEPARATORS, _FIRST_LINES = 3, "\t;,|", 200
 _RULE = re.compile(r"(?=.*\|)(?=.*-)[\s:|-]+|(?=.*---)(?:-{3,}+|[\s:|,;+])+|```\w*\s*")
 """What is drawn under a header, and what Markdown puts around a file."""
+_NUMBER = re.compile(r"(?!(19|20)\d\d$)[-+]?[\d.,]*\d%?")
+"""But for a year, which may head a column."""
 _MISSING = re.compile(r"#?N/?A|n/a|<NA>|NaN|nan|NULL|null|None|\\N")
 """What R, Python, a database or a spreadsheet writes for a missing value."""
 
@@ -156,7 +158,9 @@ def _start(name: str, lines: list[str], is_header: IsHeader | None) -> tuple[str
         raise InputError(
             f"{name} has no two columns; separate them by commas, semicolons, tabs or bars"
         )
-    rows = [row for row in rows if not _is_remark(row, best, last)] or rows
+    start = next((at for at, row in enumerate(rows) if not _is_remark(row, best, last)), 0)
+    # A row with a number in it is no header, so what looks like a remark above it is one.
+    rows = rows[start - 1 if start and any(map(_NUMBER.fullmatch, rows[start].cells)) else start :]
     # pandas leaves the heading of its index empty. A title starts at the left.
     has_two = mode(row.filled[-1] for row in rows) == 1
     return best, min([rows[0], *(row for row in readings[best] if has_two and row.filled == [1])])

@@ -108,7 +108,10 @@ def _read(path: Path, chosen: list[str]) -> Table:
 def _candidates(headings: Iterable[object]) -> list[list[int]]:
     """The columns that are named like inputs, and like labels, with the likeliest first."""
     names = [heading(cell).removesuffix("s") for cell in headings]
-    return [[names.index(name) for name in own if name in names] for own in (_INPUTS, _LABELS)]
+    xs, ys = ([name for name in own if name in names] for own in (_INPUTS, _LABELS))
+    if ys[:1] == ["target"]:  # Its partner is `source`, which elsewhere may name a corpus.
+        xs.sort(key="sentence".__eq__)
+    return [[*map(names.index, own)] for own in (xs, ys)]
 
 
 def _is_index(table: Table, column: int) -> bool:
