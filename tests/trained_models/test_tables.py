@@ -70,11 +70,12 @@ def test_the_forms_that_programs_and_people_write(text, tmp_path):
 
 
 @pytest.mark.parametrize(
-    "top", ["state, GDP 2020", "Wealth, May 2021\nstate, GDP 2020", "Wealth, 2021\nstate,2020"]
+    "header", ["state, GDP 2020", "# state, GDP per head", "state,2020", ",0", ",GDP", "0,1"]
 )
-def test_a_dated_line_above_numbers_is_their_header(top, tmp_path):
-    pairs, notes = read(tmp_path, f"{top}\n" + rows("{x},{n}.5"))
-    assert pairs == [("Chile", "1.5"), ("Mali", "2.5"), ("Laos", "3.5")] and "'state'" in notes
+@pytest.mark.parametrize("title", ["", "Wealth, May 2021\n", "# taken from an atlas, rounded\n"])
+def test_the_header_above_numbers_may_look_like_a_remark(title, header, tmp_path):
+    pairs, _ = read(tmp_path, f"{title}{header}\n" + rows("{x},{n}.5"))
+    assert pairs == [("Chile", "1.5"), ("Mali", "2.5"), ("Laos", "3.5")]
 
 
 def test_falling_back_on_the_order_is_said_and_a_choice_ends_it(tmp_path):

@@ -20,7 +20,6 @@ TOP_ROWS, _SEPARATORS, _FIRST_LINES = 3, "\t;,|", 200
 _RULE = re.compile(r"(?=.*\|)(?=.*-)[\s:|-]+|(?=.*---)(?:-{3,}+|[\s:|,;+])+|```\w*\s*")
 """What is drawn under a header, and what Markdown puts around a file."""
 _NUMBER = re.compile(r"(?!(19|20)\d\d$)[-+]?[\d.,]*\d%?")
-"""But for a year, which may head a column."""
 _MISSING = re.compile(r"#?N/?A|n/a|<NA>|NaN|nan|NULL|null|None|\\N")
 """What R, Python, a database or a spreadsheet writes for a missing value."""
 
@@ -159,11 +158,17 @@ def _start(name: str, lines: list[str], is_header: IsHeader | None) -> tuple[str
             f"{name} has no two columns; separate them by commas, semicolons, tabs or bars"
         )
     start = next((at for at, row in enumerate(rows) if not _is_remark(row, best, last)), 0)
-    # A row with a number in it is no header, so what looks like a remark above it is one.
-    rows = rows[start - 1 if start and any(map(_NUMBER.fullmatch, rows[start].cells)) else start :]
     # pandas leaves the heading of its index empty. A title starts at the left.
-    has_two = mode(row.filled[-1] for row in rows) == 1
-    return best, min([rows[0], *(row for row in readings[best] if has_two and row.filled == [1])])
+    has_two = mode(row.filled[-1] for row in rows[start:]) == 1
+    first = min([rows[start], *(row for row in readings[best] if has_two and row.filled == [1])])
+    # Right above data, what looks like a remark is the header.
+    return best, rows[start - 1] if start and first is rows[start] and _is_data(first) else first
+
+
+def _is_data(row: _Row) -> bool:
+    """It holds a number. But a year may head a column, and pandas numbers its own from 0."""
+    cells = [*filter(None, row.headings)]
+    return cells != [*map(str, range(len(cells)))] and any(map(_NUMBER.fullmatch, cells))
 
 
 def _is_remark(row: _Row, separator: str, last_row: str) -> bool:
