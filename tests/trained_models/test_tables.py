@@ -170,6 +170,12 @@ def test_a_remark_in_a_table_of_two_columns_is_named(stray, tmp_path):
     assert "another table: 5." in read(tmp_path, f"input,label\n{BODY}{stray}\n")[1]
 
 
+@pytest.mark.parametrize("name", ["Total", "Grand Total", "**Sum**", "Totals:", "Totana"])
+def test_a_total_below_other_numbers_is_named(name, tmp_path):
+    notes = read(tmp_path, "input,label\n" + rows("{x},{n}.5") + f"{name},7.5\n")[1]
+    assert ("another table: 5." in notes) == (name != "Totana")
+
+
 @pytest.mark.parametrize("pattern", ["{x},#00{n}", "{x},{y}\n", "{x}, {y}", "{x},C#"])
 def test_rows_that_are_all_alike_are_not_suspected(pattern, tmp_path):
     assert "may hold" not in read(tmp_path, "input,label\n" + rows(pattern))[1]

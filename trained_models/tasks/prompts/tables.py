@@ -232,7 +232,7 @@ def _strays(
         (
             any(" #" in f" {cell}" for cell in row.headings),
             row.filled[-1] > usual or not headings[row.filled[-1]],
-            row is rows[-1] and numbered == [row],  # Total,5
+            row is rows[-1] and (numbered == [row] or _is_total(row)),
             at > 0 and not lines[row.line - 2].strip(f"{separator} \n"),
             # The comma of a footer's prose, or one that a spare column takes up.
             not keeps_spaces and f"{separator} " in row.text and '"' not in row.text,
@@ -245,6 +245,10 @@ def _strays(
         for row, own in zip(rows, oddities, strict=True)
         if any(compress(own, are_rare)) or any(map(_MISSING.fullmatch, row.headings))
     ]
+
+
+def _is_total(row: _Row) -> bool:
+    return bool(re.fullmatch(r"(grand_)?(totals?|sum):?", heading(row.cells[row.filled[0]])))
 
 
 def _split(
