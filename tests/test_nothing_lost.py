@@ -1,4 +1,5 @@
 import json
+import shutil
 from itertools import count
 from pathlib import Path
 
@@ -202,6 +203,30 @@ def test_a_saved_model_brings_no_curve_and_is_no_snapshot(tmp_path):
 
     iclprobe.save(model, tmp_path / "run/snapshots/step-000002", overwrite=True)
     assert_refused(tmp_path / "run", "config.json", overwrite=True)
+
+
+@pytest.mark.parametrize("is_finished", [True, False])
+@pytest.mark.parametrize("change", [{"seed": 1}, {"model": {"n_layers": 2, "d_model": 4}}])
+def test_another_runs_snapshot_is_kept(change, is_finished, tmp_path):
+    out, step = tmp_path / "out", "snapshots/step-000002"
+    iclprobe.train(RECIPE | change, tmp_path / "other")
+    iclprobe.train(RECIPE, out) if is_finished else stopped_run(out)
+    shutil.copytree(tmp_path / "other" / step, out / step, dirs_exist_ok=True)
+    assert_refused(out, "config.json", overwrite=True)
+
+    theirs = contents(out / step)
+    iclprobe.train(RECIPE | {"training": {"steps": 1}}, out, overwrite=True)
+    assert contents(out / step) == theirs and not (out / "snapshots/step-000000").exists()
+
+
+def test_a_snapshot_from_before_a_setting_existed_is_the_runs_own(tmp_path):
+    iclprobe.train(RECIPE, tmp_path)
+    path = tmp_path / "snapshots/step-000000/config.json"
+    config = json.loads(path.read_text())
+    del config["training"]["recipe"]["training"]["targets"]
+    path.write_text(json.dumps(config))
+    iclprobe.train(RECIPE | {"training": {"steps": 1}}, tmp_path, overwrite=True)
+    assert not (tmp_path / "snapshots").exists()
 
 
 def test_the_advice_after_an_interrupted_overwrite_works(tmp_path, monkeypatch, capsys):

@@ -106,7 +106,9 @@ class EarlierRun:
         found = []
         for step, at in self._snapshots(self.recipe).items():
             is_cut_short = self.saved_step is not None and not os.path.lexists(at / CONFIG)
-            if is_cut_short or _record(at).get("step") == step:
+            record = _record(at)
+            is_own = record.get("step") == step and _agree(record.get("recipe"), self.recipe)
+            if is_cut_short or is_own:
                 found += [at / WEIGHTS, at / CONFIG]
         is_at_end = self.saved_step == schedule(self.recipe)[0]
         if is_at_end and not os.path.lexists(self.folder / CONFIG):
@@ -124,6 +126,13 @@ class EarlierRun:
 def _record(checkpoint: Path) -> dict[str, Any]:
     record = holds_checkpoint(checkpoint) and read_json(checkpoint / CONFIG).get("training")
     return record if isinstance(record, dict) else {}
+
+
+def _agree(one: Any, other: Any) -> bool:
+    """On the settings that both hold, since a run that a later version resumed has more."""
+    if isinstance(one, dict) and isinstance(other, dict):
+        return all(_agree(one[key], other[key]) for key in one.keys() & other.keys())
+    return bool(one == other)
 
 
 def schedule(recipe: Any) -> tuple[int, int]:
